@@ -1,0 +1,1 @@
+"""What every family shares. Nothing here names a family."""

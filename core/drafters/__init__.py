@@ -1,0 +1,1 @@
+"""Sources of drafts. They choose which rows run, never a row's bits."""

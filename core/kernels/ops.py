@@ -1,0 +1,198 @@
+"""The operations that forwards are written against. A back end gives each row the same bits whatever runs beside it.
+
+Activations are float32 `[rows, ...]` and dense along their last axis; views with other strides are welcome. No
+operation changes its inputs. A forward does all its arithmetic here or in its family's kernels, never in torch, so
+that it can be recorded.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import ClassVar, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from lanewise.core.kernels.layout import Layout
+from lanewise.core.state.kinds import Pool
+from lanewise.core.weights.formats import Format, Stored
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Rows of one format, still quantised, in the order that a back end's kernels read."""
+
+    format: Format
+    rows: int
+    columns: int
+    tensors: tuple[Tensor, ...]
+    scale: float = 1.0  # multiplies every weight
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """One or more projections of the same input, stacked by rows."""
+
+    parts: tuple[Packed, ...]
+    sizes: tuple[int, ...]  # the rows of each projection, to split the product by
+
+    @property
+    def rows(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def columns(self) -> int:
+        return self.parts[0].columns
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """Rows made ready for `matmul`, in a form that only their back end knows."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """What happens to each query and key head before they meet: an RMS norm, if given, and then a rotation.
+
+    With n frequencies, values i and i + n of a head turn by the float32 product position * frequencies[i].
+    """
+
+    frequencies: Tensor  # float32 [n], 1 <= n <= head size / 2
+    q_norm: Tensor | None = None  # float32 [head size]; both or neither
+    k_norm: Tensor | None = None
+    eps: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class DrawTables:
+    """The sampling settings of the stream in each slot.
+
+    A logit becomes a score in this order. If its token is in the prompt or the reply, it is divided by `repetition`
+    if positive and multiplied if not. If the reply holds the token c > 0 times, it loses `presence + c * frequency`.
+    It gains the bias, and is divided by the temperature. The drafts on a row's path count as part of its reply.
+
+    At temperature 0 the highest score wins. Otherwise top-k, top-p (of the mass that top-k left) and min-p each keep
+    the scores at or above a threshold, ties included, and the highest score plus `reference.noise` wins. Equal
+    results go to the lower id.
+    """
+
+    seeds: Tensor  # int64 [slots]
+    temperature: Tensor  # float32 [slots], as are the next five
+    top_p: Tensor
+    min_p: Tensor
+    repetition: Tensor
+    presence: Tensor
+    frequency: Tensor
+    top_k: Tensor  # int32 [slots]; 0 keeps all
+    adjusted: Tensor  # int32 [slots]; if 0 there is no penalty or bias, and the next two are stale
+    seen: Tensor  # int32 [slots, vocab]: twice the count in the reply, plus one if in the prompt
+    bias: Tensor  # float32 [slots, vocab]
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """One value for each output row."""
+
+    tokens: Tensor  # int32; -1 where a logit is NaN or +inf, or none is finite
+    logprobs: Tensor  # float32: the token's logit minus the normaliser
+    normalisers: Tensor  # float32: log(sum(exp(logits)))
+
+
+class Ops(ABC):
+    """A back end."""
+
+    kind: ClassVar[Literal["cpu", "gpu"]]  # picks a family's own kernels
+    cache_type: ClassVar[torch.dtype]
+    buckets: tuple[int, ...]  # rising row counts that are worth recording; a round is padded to the next one
+    prompt_rows: int  # the most rows in a round
+    mixed_rows: int  # the most prompt rows in a round that streams are decoding in
+    row_cost: float  # roughly what one more row adds to a narrow round, as a share of that round
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pack(self, *projections: Stored) -> Matrix:
+        """Stack projections on the device. Neighbours of one format share a launch."""
+        parts = []
+        for form, group in groupby(projections, key=lambda stored: stored.format):
+            data = [stored.data.to(self.device) for stored in group]
+            parts.append(self._pack(Stored(form, torch.cat(data) if len(data) > 1 else data[0])))
+        return Matrix(tuple(parts), tuple(stored.rows for stored in projections))
+
+    def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
+        """x @ weights.T, plus the residual: [rows, weights.rows]."""
+        out = self.empty(len(x.values), weights.rows)
+        first = 0
+        for part in weights.parts:
+            columns = slice(first, first + part.rows)
+            self._matmul(x, part, None if residual is None else residual[:, columns], out[:, columns])
+            first += part.rows
+        return out
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Room for a kernel's output."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    @abstractmethod
+    def _pack(self, stored: Stored) -> Packed: ...
+
+    @abstractmethod
+    def _matmul(self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        """The tokens' rows of a table that has one part: [rows, table.columns]."""
+
+    @abstractmethod
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        """x[rows], for int32 rows."""
+
+    @abstractmethod
+    def operand(self, x: Tensor) -> Operand:
+        """x [rows, width] as it is."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Operand:
+        """x / sqrt(mean(x * x) + eps) * weight."""
+
+    @abstractmethod
+    def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
+        """silu(gate) * up."""
+
+    @abstractmethod
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
+        """Attention of each row over its stream's committed tokens, its ancestors and itself: [rows, heads * size].
+
+        q is [rows, heads, size], and k and v are [rows, kv heads, size]; query head h reads kv head h // (heads / kv
+        heads), at the scale size ** -0.5. Each row's keys, then its values, are written to its scratch entry. In a
+        ring, a row sees only the last `span` positions, its own among them.
+        """
+
+    @abstractmethod
+    def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:
+        """The token after each of the layout's output rows, from logits [outputs, vocab]."""
+
+    @abstractmethod
+    def move(self, data: Tensor, moves: Tensor) -> None:
+        """Copy entries within data [layers, entries, width], in every layer.
+
+        `moves` is int32: a count, then that many pairs of source and destination. No entry is written twice, or both
+        read and written.
+        """
+
+    @abstractmethod
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """Note the kernels that `work` launches. Returns its result, and a call that runs them again to refill it.
+
+        `work` may really run meanwhile, more than once.
+        """
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """The device memory that can still be taken."""

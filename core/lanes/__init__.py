@@ -1,0 +1,1 @@
+"""Streams, their windows, and the rounds that advance them together."""

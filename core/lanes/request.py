@@ -1,0 +1,105 @@
+"""What goes into the round loop and what comes out. All of it can cross to another process."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.core.errors import RequestError
+
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 64
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    def check(self, vocab: int) -> None:
+        _require_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        _require_integer("top_k", self.top_k, 0, math.inf)
+        _require_number("temperature", self.temperature, 0, 100)
+        _require_number("top_p", self.top_p, 0, 1)
+        _require_number("min_p", self.min_p, 0, 1)
+        _require_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        _require_number("presence_penalty", self.presence_penalty, -2, 2)
+        _require_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        for token, bias in self.logit_bias.items():
+            _require_integer("logit_bias", token, 0, vocab - 1, "a token id in logit_bias")
+            _require_number("logit_bias", bias, -100, 100)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    max_tokens: int | None = None  # clamped to the room that the prompt leaves
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    draft: bool = True
+    top_logprobs: int = 0
+    score: bool = False  # generate nothing, and report the logits of every prompt row
+
+    def check(self, vocab: int, context: int) -> None:
+        """Raise a `RequestError` for the first field that a model of this size cannot honour."""
+        if not self.prompt:
+            raise RequestError("prompt", "prompt must hold at least one token")
+        if len(self.prompt) > (limit := context if self.score else context - 1):
+            message = f"prompt is too long: {len(self.prompt)} tokens > {limit} maximum context length"
+            raise RequestError("prompt", message, "context_length_exceeded")
+        for token in self.prompt:
+            if type(token) is not int or not 0 <= token < vocab:
+                _require_integer("prompt", token, 0, vocab - 1, "a token id in prompt")
+        if self.max_tokens is not None:
+            _require_integer("max_tokens", self.max_tokens, 1, math.inf)
+        _require_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        if len(self.stop) > MAX_STOPS or not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise RequestError("stop", f"stop must be at most {MAX_STOPS} strings, none of them empty")
+        self.sampling.check(vocab)
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: FinishReason
+    rounds: int  # that gave a token
+    drafted: int
+    accepted: int
+    cached_tokens: int = 0
+
+
+@dataclass
+class Update:
+    """What one round gave one stream. Its last update has either a `finish` or an `error`."""
+
+    stream_id: int
+    tokens: list[int] = field(default_factory=list)  # with the token that ends the reply
+    logprobs: list[float] = field(default_factory=list)  # under the unfiltered model
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # for each token, if asked for
+    text: str = ""  # without any part of a stop string, and never half a character
+    logits: NDArray[np.float32] | None = None  # [rows, vocab], when scoring
+    finish: Finish | None = None
+    error: str | None = None
+
+
+def _require_integer(name: str, value: object, low: int, high: float, subject: str | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(name, f"{subject or name} must be an integer {bounds}, not {value!r:.40}")
+
+
+def _require_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise RequestError(name, f"{name} must be a number from {low} to {high}, not {value!r:.40}")

@@ -1,0 +1,1 @@
+"""What streams remember between rounds, and the memory that it takes."""

@@ -1,0 +1,73 @@
+"""The kinds of state that a family can declare. The core keeps them without knowing what they mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+PAGE = 64  # entries in a page
+
+
+@dataclass(frozen=True, eq=False)
+class Pages:
+    """An entry in the cache type for every `stride` tokens of a stream, written by the last of them."""
+
+    layers: tuple[int, ...]
+    width: int
+    stride: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """An entry in the cache type for each of a stream's last `window` tokens."""
+
+    layers: tuple[int, ...]
+    width: int
+    window: int
+
+
+@dataclass(frozen=True, eq=False)
+class Trail:
+    """A float32 entry for each of a stream's last `reach` tokens, for later rounds alone to read.
+
+    Only rows with a note have a scratch entry, so a long prompt chunk takes no room. Without a reach, a trail keeps
+    the accepted drafts that the stream's slots have yet to absorb.
+    """
+
+    layers: tuple[int, ...]
+    width: int
+    reach: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """`width` float32 values for each stream, zero at first: a recurrence over its tokens.
+
+    A forward absorbs the drafts accepted in the stream's last round, then the window's certain rows, and no others.
+    """
+
+    layers: tuple[int, ...]
+    width: int
+
+
+Kind = Pages | Ring | Trail | Slot
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """One layer's share of a kind, as kernels see it. Position p of the stream in slot s is at entry
+
+    - Pages: `table[s, e // PAGE] + e % PAGE`, where e = p // stride;
+    - Ring and Trail: `base + s * span + p % span`;
+    - Slot: `s`.
+
+    Entries below `base` are the round's scratch: one for each row, or for each note in a Trail.
+    """
+
+    data: Tensor  # [entries, width]
+    base: int
+    span: int  # 0 for Pages and Slot
+    table: Tensor  # int32 [slots, pages]
+
+
+Pools = Mapping[tuple[Kind, int], Pool]  # by kind and layer

@@ -1,0 +1,1 @@
+"""Lanewise: fast LLM serving with exactly the reply that plain decoding gives."""
