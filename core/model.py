@@ -1,8 +1,8 @@
 """What a family gives the core."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 
 from torch import Tensor
 
@@ -26,6 +26,18 @@ class Model(ABC):
     def vocab(self) -> int:
         return self.output.rows
 
+    @property
+    def weight_bytes(self) -> int:
+        return _bytes_in(self)
+
+    @property
+    def round_bytes(self) -> int:
+        """The weights that every round reads: of an embedding table that is not also the head, next to nothing."""
+        return self.weight_bytes - (0 if self.embedding is self.output else _bytes_in(self.embedding))
+
+    def block_matrices(self) -> list[Matrix]:
+        return [part for part in _walk(self.blocks) if isinstance(part, Matrix)]
+
     def embed(self, layout: Layout) -> Tensor:
         return self.ops.embed(self.embedding, layout.tokens)
 
@@ -36,3 +48,18 @@ class Model(ABC):
     @abstractmethod
     def head(self, x: Tensor) -> Tensor:
         """Logits [rows, vocab]."""
+
+
+def _walk(value: object) -> Iterator[object]:
+    """The value, and all that its fields and items hold."""
+    yield value
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _walk(item)
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from _walk(getattr(value, field.name))
+
+
+def _bytes_in(value: object) -> int:
+    return sum({id(part): part.nbytes for part in _walk(value) if isinstance(part, Tensor)}.values())

@@ -1,0 +1,26 @@
+"""Small tables that the host writes and kernels read."""
+
+from collections.abc import Mapping
+
+import torch
+
+_ALIGNMENT = 4  # values; Triton compiles a kernel again for a pointer that is not on 16 bytes
+
+
+class Staging:
+    """Named int32 vectors that reach the device in one copy, always at the same addresses."""
+
+    def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
+        spans, end = {}, 0
+        for name, size in sizes.items():
+            spans[name] = slice(end, end + size)
+            end += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self._host = torch.zeros(end, dtype=torch.int32)
+        self._device = self._host.to(device)
+        self.host = {name: self._host.numpy()[span] for name, span in spans.items()}
+        self.device = {name: self._device[span] for name, span in spans.items()}
+
+    def upload(self) -> None:
+        """The host's side is not pinned, so the driver has read it by the time this returns."""
+        if self._device is not self._host:
+            self._device.copy_(self._host, non_blocking=True)

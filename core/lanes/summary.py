@@ -1,0 +1,19 @@
+"""What was loaded, in a form that can cross to another process."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    family: str
+    device: str
+    vocab: int
+    context: int
+    parallel: int
+    drafters: tuple[str, ...]
+    file_bytes: int  # of the target's tensors, as stored
+    weight_bytes: int  # on the device, a draft model's included
+    state_bytes: int
+    workspace_bytes: int
+    cache_tokens: int  # shared by all streams

@@ -1,0 +1,14 @@
+"""The bounds that memory is planned for, and that every round stays within."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    streams: int
+    context: int  # tokens of one stream
+    cache_tokens: int  # tokens of all streams together
+    rows: int  # in a round
+    drafts: int  # draft rows in a round
+    depth: int  # drafts on one path
+    outputs: int  # rows of logits in a round
