@@ -3,18 +3,39 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any, Literal
 
-from lanewise.core.weights.formats import Format, Stored
+from torch import Tensor
+
+from lanewise.core.errors import ModelError
+from lanewise.core.weights.blocks import decode
+from lanewise.core.weights.formats import FORMATS, Format, Stored
+from lanewise.core.weights.settings import Settings, refusal
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    format: Format
-    shape: tuple[int, ...]  # in torch's order
+    format: Format  # may be one that no back end reads; `Checkpoint.check` refuses those
+    shape: Shape  # in torch's order
+
+    @property
+    def rows(self) -> int:
+        return prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.format.row_bytes(self.columns)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(ABC):
     name: str  # what clients and messages call the model
     dialect: Literal["gguf", "hf"]  # whose names the keys and tensors have
@@ -24,10 +45,44 @@ class Checkpoint(ABC):
     folder: Path | None  # where a safetensors model keeps its tokenizer and templates
 
     @property
-    @abstractmethod
     def nbytes(self) -> int:
         """The stored size of all tensors."""
+        return sum(info.nbytes for info in self.tensors.values())
+
+    @property
+    def settings(self) -> Settings:
+        """The architecture's own settings. A GGUF's are asked for without their prefix."""
+        return Settings(self.name, self.metadata, f"{self.architecture}." if self.dialect == "gguf" else "")
+
+    def info(self, name: str) -> TensorInfo:
+        if name not in self.tensors:
+            raise self.error(f"the tensor {name} is missing")
+        return self.tensors[name]
+
+    def check(self, name: str, *shape: int) -> TensorInfo:
+        """Refuse a tensor that is missing, in an unsupported format, or of another shape. Axes of 1 do not count."""
+        info = self.info(name)
+        if info.format not in FORMATS:
+            supported = ", ".join(form.name for form in FORMATS)
+            raise self.error(f"the tensor {name} has the unsupported type {info.format.name} (supported: {supported})")
+        if [size for size in info.shape if size != 1] != [size for size in shape if size != 1]:
+            raise self.error(f"the tensor {name} has the shape {list(info.shape)}, but should have {list(shape)}")
+        if shape[-1] % info.format.block:
+            raise self.error(f"the tensor {name} has rows that are not whole {info.format.name} blocks")
+        return info
+
+    def matrix(self, name: str, *shape: int) -> Stored:
+        """A tensor as it is stored, with all axes but the last as rows. Raises what `check` raises."""
+        info = self.check(name, *shape)
+        return Stored(info.format, self._read(name).view(prod(shape[:-1]), -1))
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """A tensor's values, as float32 in memory of their own."""
+        return decode(self.matrix(name, *shape)).view(shape).clone()
+
+    def error(self, cause: str) -> ModelError:
+        return refusal(self.name, cause)
 
     @abstractmethod
-    def matrix(self, name: str, *shape: int) -> Stored:
-        """A tensor as it is stored. Raises a `ModelError` if it is missing or has another shape."""
+    def _read(self, name: str) -> Tensor:
+        """A tensor's bytes: contiguous uint8."""

@@ -1,0 +1,94 @@
+"""The settings and tensors that nearly every decoder has."""
+
+from dataclasses import dataclass
+
+from lanewise.core.weights.checkpoint import Checkpoint, Shape
+from lanewise.core.weights.loading import EMBEDDING, HF_OUTPUT, OUTPUT
+from lanewise.core.weights.settings import Settings
+
+
+@dataclass(frozen=True)
+class Decoder:
+    vocab: int
+    width: int
+    layers: int
+    ffn_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    eps: float
+    max_context: int
+    tied: bool  # the embedding is also the output head
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> "Decoder":
+        keys = checkpoint.settings
+        keys.expect("expert_count", 0, feature="a mixture of experts")
+        width, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
+        head_size = keys.integer("attention.key_length", width // heads)
+        keys.expect("attention.value_length", head_size, feature="a value size other than the key size")
+        return cls(
+            vocab=checkpoint.info(EMBEDDING).rows,
+            width=width,
+            layers=keys.integer("block_count") - keys.integer("nextn_predict_layers", 0, least=0),
+            ffn_width=keys.integer("feed_forward_length"),
+            heads=heads,
+            kv_heads=keys.integer("attention.head_count_kv", heads),
+            head_size=head_size,
+            eps=keys.number("attention.layer_norm_rms_epsilon"),
+            max_context=keys.integer("context_length"),
+            tied=OUTPUT not in checkpoint.tensors,
+        )._checked(checkpoint)
+
+    @classmethod
+    def from_hf(cls, checkpoint: Checkpoint, config: Settings) -> "Decoder":
+        """`config` is the whole config, or its text section."""
+        config.expect("hidden_act", "silu", "swish", feature="this activation")
+        config.expect("attention_bias", False, feature="a bias in attention")
+        config.expect("mlp_bias", False, feature="a bias in the feed-forward network")
+        width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+        may_tie = any(level.flag("tie_word_embeddings", False) for level in (config, checkpoint.settings))
+        return cls(
+            vocab=config.integer("vocab_size"),
+            width=width,
+            layers=config.integer("num_hidden_layers"),
+            ffn_width=config.integer("intermediate_size"),
+            heads=heads,
+            kv_heads=config.integer("num_key_value_heads", heads),
+            head_size=config.integer("head_dim", width // heads),
+            eps=config.number("rms_norm_eps", 1e-6),
+            max_context=config.integer("max_position_embeddings"),
+            tied=may_tie and HF_OUTPUT not in checkpoint.tensors,
+        )._checked(checkpoint)
+
+    @property
+    def cache_width(self) -> int:
+        """A token's keys and values in one layer."""
+        return 2 * self.kv_heads * self.head_size
+
+    def outer_shapes(self) -> dict[str, Shape]:
+        """The tensors before and after the blocks."""
+        table = (self.vocab, self.width)
+        return {EMBEDDING: table, "output_norm.weight": (self.width,)} | ({} if self.tied else {OUTPUT: table})
+
+    def attention_shapes(self) -> dict[str, Shape]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        return {
+            "attn_q.weight": (queries, self.width),
+            "attn_k.weight": (keys, self.width),
+            "attn_v.weight": (keys, self.width),
+            "attn_output.weight": (self.width, queries),
+        }
+
+    def ffn_shapes(self) -> dict[str, Shape]:
+        up = (self.ffn_width, self.width)
+        return {"ffn_gate.weight": up, "ffn_up.weight": up, "ffn_down.weight": up[::-1]}
+
+    def _checked(self, checkpoint: Checkpoint) -> "Decoder":
+        if not 0 < self.layers <= len(checkpoint.tensors):  # before anything is sized by it
+            raise checkpoint.error(f"it claims {self.layers:,} layers, but holds {len(checkpoint.tensors)} tensors")
+        if self.heads % self.kv_heads:
+            raise checkpoint.error(f"{self.heads} query heads cannot share {self.kv_heads} key heads evenly")
+        if not self.vocab:
+            raise checkpoint.error("its embedding has no rows")
+        return self

@@ -1,0 +1,62 @@
+"""GGUF models, whole or split into shards."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.gguf_header import read_header
+from lanewise.core.weights.mapped import MappedCheckpoint, MappedFile, index_extents
+from lanewise.core.weights.settings import Settings, refusal
+
+_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
+
+
+def shard_names(filename: str) -> list[str]:
+    """All the files of the model that this file is, or is a shard of."""
+    if not (shard := _SHARD.fullmatch(filename)):
+        return [filename]
+    return [f"{shard['stem']}-{index + 1:05}-of-{shard['count']}.gguf" for index in range(int(shard["count"]))]
+
+
+def model_name(filename: str) -> str:
+    shard = _SHARD.fullmatch(filename)
+    return PurePath(shard["stem"] if shard else filename.removesuffix(".gguf")).name
+
+
+def gguf_models(filenames: Iterable[str]) -> list[str]:
+    """The first file of each model among these. Vision towers and hidden files are not models."""
+    files = [name for name in filenames if name.endswith(".gguf") and not PurePath(name).name.startswith(".")]
+    return sorted({shard_names(name)[0] for name in files if "mmproj" not in name})
+
+
+def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
+    shards = [path.with_name(filename) for filename in shard_names(path.name)]
+    for shard in shards:
+        if shard != path and not shard.exists():
+            raise refusal(path, f"the shard {shard.name} is missing")
+    headers = [read_header(MappedFile(shard)) for shard in shards]
+    for index, (shard, (keys, _)) in enumerate(zip(shards, headers, strict=True)):
+        _check_place(Settings(str(shard), keys, "split."), index, len(shards))
+
+    metadata = headers[0][0]
+    settings = Settings(str(path), metadata)
+    extents = index_extents(extent for _, extents in headers for extent in extents)
+    if (expected := settings.integer("split.tensors.count", len(extents), least=0)) != len(extents):
+        raise settings.error(f"its shards hold {len(extents)} tensors, but should hold {expected}")
+    return MappedCheckpoint(
+        name=name or model_name(path.name),
+        dialect="gguf",
+        architecture=settings.text("general.architecture"),
+        metadata=metadata,
+        tensors={tensor: extent.info for tensor, extent in extents.items()},
+        folder=None,
+        extents=extents,
+    )
+
+
+def _check_place(split: Settings, index: int, count: int) -> None:
+    own_index, own_count = split.integer("no", 0, least=0), split.integer("count", 0, least=0) or 1  # 0 once merged
+    if (own_index, own_count) != (index, count):
+        ending = f"-{own_index + 1:05}-of-{own_count:05}.gguf"
+        raise split.error(f"this is shard {own_index + 1} of {own_count}, so its name must end in {ending}")

@@ -1,0 +1,120 @@
+"""What loaders share. A loader is written for a GGUF's names; a dialect says how a checkpoint departs from them."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from lanewise.core.kernels.ops import Matrix, Ops
+from lanewise.core.weights.blocks import decode
+from lanewise.core.weights.checkpoint import Checkpoint, Shape
+from lanewise.core.weights.formats import F32, Stored
+
+Fix = Callable[[Stored], Stored]
+
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+HF_OUTPUT = "lm_head.weight"
+
+# The names that most families have in common, without the model's or the block's prefix.
+HF_NAMES = {
+    EMBEDDING: "embed_tokens.weight",
+    "output_norm.weight": "norm.weight",
+    "attn_norm.weight": "input_layernorm.weight",
+    "attn_q.weight": "self_attn.q_proj.weight",
+    "attn_k.weight": "self_attn.k_proj.weight",
+    "attn_v.weight": "self_attn.v_proj.weight",
+    "attn_q_norm.weight": "self_attn.q_norm.weight",
+    "attn_k_norm.weight": "self_attn.k_norm.weight",
+    "attn_output.weight": "self_attn.o_proj.weight",
+    "ffn_norm.weight": "post_attention_layernorm.weight",
+    "ffn_gate.weight": "mlp.gate_proj.weight",
+    "ffn_up.weight": "mlp.up_proj.weight",
+    "ffn_down.weight": "mlp.down_proj.weight",
+}
+
+_BLOCK = re.compile(r"^blk\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    rename: Callable[[str], str] = str
+    fixes: Mapping[str, Fix] = field(default_factory=dict)  # by role; each gives the layout that the forward wants
+    ignored: tuple[str, ...] = ()  # glob patterns of tensors that the forward has no use for
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """A checkpoint's tensors on their way to a back end."""
+
+    checkpoint: Checkpoint
+    ops: Ops
+    shapes: Mapping[str, Shape]
+    dialect: Dialect
+    prefix: str = ""
+
+    @classmethod
+    def open(cls, checkpoint: Checkpoint, ops: Ops, shapes: Mapping[str, Shape], dialect: Dialect) -> "Weights":
+        """Refuses a checkpoint that does not hold exactly these tensors, before any of it is read."""
+        expected = {dialect.rename(name): shape for name, shape in shapes.items()}
+        for name in checkpoint.tensors:
+            if name not in expected and not any(fnmatchcase(name, pattern) for pattern in dialect.ignored):
+                cause = "biases are not supported" if name.endswith(".bias") else "its role is unknown"
+                raise checkpoint.error(f"the tensor {name} cannot be used: {cause}")
+        for name, shape in expected.items():
+            checkpoint.check(name, *shape)
+        return cls(checkpoint, ops, shapes, dialect)
+
+    def block(self, index: int) -> "Weights":
+        return replace(self, prefix=f"blk.{index}.")
+
+    def matrix(self, *names: str) -> Matrix:
+        """Projections of the same input, stacked."""
+        return self.ops.pack(*map(self._stored, names))
+
+    def floats(self, name: str) -> Tensor:
+        """A small tensor, as contiguous float32 on the device."""
+        return decode(self._stored(name)).to(self.ops.device, copy=True).view(self.shapes[self.prefix + name])
+
+    def embedding_and_output(self) -> tuple[Matrix, Matrix]:
+        embedding = self.matrix(EMBEDDING)
+        return embedding, self.matrix(OUTPUT) if OUTPUT in self.shapes else embedding
+
+    def _stored(self, name: str) -> Stored:
+        full_name = self.prefix + name
+        stored = self.checkpoint.matrix(self.dialect.rename(full_name), *self.shapes[full_name])
+        return self.dialect.fixes[name](stored) if name in self.dialect.fixes else stored
+
+
+def role(name: str) -> str:
+    """A tensor's name without its block."""
+    return _BLOCK.sub("", name)
+
+
+def block_of(name: str) -> int | None:
+    block = _BLOCK.match(name)
+    return int(block[1]) if block else None
+
+
+def in_blocks(blocks: Iterable[Mapping[str, Shape]]) -> dict[str, Shape]:
+    """The shapes of each block in turn, under their full names."""
+    return {f"blk.{index}.{name}": shape for index, block in enumerate(blocks) for name, shape in block.items()}
+
+
+def hf_renamer(prefix: str, names: Mapping[str, str]) -> Callable[[str], str]:
+    """From a GGUF's names to those of transformers, whose decoder lies under `prefix`."""
+
+    def rename(name: str) -> str:
+        if name == OUTPUT:
+            return HF_OUTPUT
+        block = block_of(name)
+        return prefix + ("" if block is None else f"layers.{block}.") + names[role(name)]
+
+    return rename
+
+
+def on_values(change: Callable[[Tensor], Tensor]) -> Fix:
+    """A fix that computes in float32."""
+    return lambda stored: Stored(F32, change(decode(stored)).contiguous().view(torch.uint8))

@@ -1,0 +1,115 @@
+"""Hugging Face models: a config.json beside one safetensors file or several."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from lanewise.core.weights.checkpoint import Checkpoint, TensorInfo
+from lanewise.core.weights.formats import FLOAT_TYPES, Format
+from lanewise.core.weights.mapped import Extent, MappedCheckpoint, MappedFile, index_extents
+from lanewise.core.weights.settings import Settings, refusal
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_MAX_JSON_BYTES = 1 << 25
+_MAX_AXES = 8
+
+# Types that no back end reads are described too, so that a refusal can name them.
+_OTHER_TYPES = {1: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0", 2: "U16 I16", 4: "U32 I32", 8: "U64 I64 F64"}
+_FORMATS = {name: Format(name, -1, 1, size) for size, names in _OTHER_TYPES.items() for name in names.split()}
+_FORMATS |= {form.name: form for form in FLOAT_TYPES}
+
+
+def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
+    """`path` is the model's folder, or its file, or any of its shards."""
+    folder = path if path.is_dir() else path.parent
+    if not (folder / CONFIG).exists():
+        raise refusal(path, f"a safetensors model needs a {CONFIG} beside its weights")
+    config = Settings(str(path), _read_json(folder / CONFIG))
+    if (quantization := config.section("quantization_config")).values:
+        method = quantization.text("quant_method", "unnamed method")
+        raise config.error(f"quantised safetensors ({method}) are not supported; use a GGUF or the original weights")
+
+    files = _weight_files(path, folder)
+    extents = index_extents(extent for file in files for extent in _read_header(MappedFile(file)))
+    has_own_name = files == [path] and path.name != WEIGHTS
+    return MappedCheckpoint(
+        name=name or (path.stem if has_own_name else _folder_name(folder)),
+        dialect="hf",
+        architecture=config.text("model_type"),
+        metadata=config.values,
+        tensors={tensor: extent.info for tensor, extent in extents.items()},
+        folder=folder,
+        extents=extents,
+    )
+
+
+def indexed_shards(index: Path) -> list[str]:
+    """The names of the files that an index lists."""
+    names = Settings(str(index), _read_json(index)).section("weight_map").values.values()
+    if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
+        raise refusal(index, "its weight_map must name files in its own folder")
+    return sorted(set(names))
+
+
+def _folder_name(folder: Path) -> str:
+    """A snapshot in the hub's cache is named by a hash, so it goes by its repository."""
+    absolute = Path(os.path.abspath(folder))
+    repository = absolute.parent.parent.name
+    if absolute.parent.name == "snapshots" and repository.startswith("models--"):
+        return repository.removeprefix("models--").replace("--", "/")
+    return absolute.name
+
+
+def _weight_files(path: Path, folder: Path) -> list[Path]:
+    if path == folder and (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if (folder / INDEX).exists():
+        shards = [folder / name for name in indexed_shards(folder / INDEX)]
+        if path == folder or path in shards:
+            for shard in shards:
+                if not shard.exists():
+                    raise refusal(folder, f"the shard {shard.name} is missing")
+            return shards
+    files = sorted(folder.glob("*.safetensors")) if path == folder else [path]
+    if len(files) != 1:
+        raise refusal(folder, f"the folder holds neither {WEIGHTS} nor {INDEX}")
+    return files
+
+
+def _read_header(file: MappedFile) -> list[Extent]:
+    start = 8 + int.from_bytes(file.data[:8], "little")
+    if start > _MAX_JSON_BYTES:
+        raise refusal(file.path, "not a safetensors file")
+    if start > len(file.data):
+        raise refusal(file.path, f"the file is cut short or damaged: it ends in its header, at byte {len(file.data):,}")
+    header = _parse_json(file.path, file.data[8:start])
+    return [_extent(file, start, name, entry) for name, entry in header.items() if name != "__metadata__"]
+
+
+def _extent(file: MappedFile, start: int, name: str, entry: object) -> Extent:
+    match entry:
+        case {"dtype": str(dtype)} if dtype not in _FORMATS:
+            raise refusal(file.path, f"the tensor {name} has the unknown type {dtype}")
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [first, last]} if len(shape) <= _MAX_AXES:
+            info = TensorInfo(_FORMATS[dtype], tuple(shape))
+            if all(type(n) is int and 0 <= n < 2**63 for n in (*shape, first, last)) and last - first == info.nbytes:
+                return Extent(name, info, file, start + first)
+    raise refusal(file.path, f"the header is damaged: the type, shape and offsets of the tensor {name} do not agree")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return _parse_json(path, MappedFile(path).data[:_MAX_JSON_BYTES])
+
+
+def _parse_json(path: Path, text: bytes) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise refusal(path, f"its JSON is damaged: {error}") from error
+    if not isinstance(parsed, dict):
+        raise refusal(path, "its JSON is not an object")
+    return parsed

@@ -1,0 +1,77 @@
+"""A model's settings, read with their types checked: a file can hold anything."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lanewise.core.errors import ModelError
+
+_LONGEST_CAUSE = 400
+_LARGEST_FLOAT32 = 3.4e38
+
+
+def refusal(subject: object, cause: str) -> ModelError:
+    """An error of one printable line, even where the cause quotes a damaged file."""
+    if len(cause) > _LONGEST_CAUSE:
+        cause = f"{cause[: _LONGEST_CAUSE // 2]}...{cause[-_LONGEST_CAUSE // 2 :]}"
+    return ModelError("".join(c if c.isprintable() else repr(c)[1:-1] for c in f"{subject}: {cause}"))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A key without a default is required. A null counts as absent."""
+
+    model: str
+    values: Mapping[str, Any]
+    prefix: str = ""
+
+    def get(self, key: str) -> Any:
+        return self.values.get(self.prefix + key)
+
+    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        expected = f"a whole number of at least {least}"
+        return int(self._checked(key, default, expected, lambda value: type(value) is int and least <= value < 2**31))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        def fits(value: Any) -> bool:
+            return type(value) in (int, float) and 0 < value < _LARGEST_FLOAT32
+
+        return float(self._checked(key, default, "a positive number", fits))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._checked(key, default, "a string", lambda value: isinstance(value, str)))
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return bool(self._checked(key, default, "true or false", lambda value: isinstance(value, bool)))
+
+    def choices(self, key: str, length: int, *allowed: object) -> list[Any]:
+        """A list of `length` items, each one of those allowed."""
+
+        def fits(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == length and all(item in allowed for item in value)
+
+        return list(self._checked(key, None, f"a list of {length}, each {' or '.join(map(repr, allowed))}", fits))
+
+    def section(self, key: str) -> "Settings":
+        """A nested JSON object; empty if absent."""
+        return Settings(self.model, self._checked(key, {}, "an object", lambda value: isinstance(value, dict)))
+
+    def expect(self, key: str, *supported: object, feature: str) -> None:
+        """Refuse the model if it sets `key` to anything else."""
+        value = self.get(key)
+        if value is not None and value not in supported:
+            raise self.error(f"{feature} is not supported ({self.prefix}{key} is {reprlib.repr(value)})")
+
+    def error(self, cause: str) -> ModelError:
+        return refusal(self.model, cause)
+
+    def _checked(self, key: str, default: object, expected: str, fits: Callable[[Any], bool]) -> Any:
+        value = self.get(key)
+        if value is None:
+            if default is None:
+                raise self.error(f"the setting {self.prefix}{key} is missing")
+            return default
+        if not fits(value):
+            raise self.error(f"the setting {self.prefix}{key} must be {expected}, not {reprlib.repr(value)}")
+        return value

@@ -1,0 +1,77 @@
+"""Random weights at a real model's shapes and types, made on the device as they are asked for."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lanewise.core.weights.checkpoint import Checkpoint, TensorInfo
+from lanewise.core.weights.formats import FLOAT_TYPES, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, Format, Stored
+
+# Where a block keeps its float16 scales, and the values that give random codes a mean of 0 and a deviation of 1.
+_UNIT_SCALES = {
+    Q8_0: (0, [1 / 74]),
+    Q4_0: (0, [1 / 4.64]),
+    Q4_K: (0, [1 / 250, 7.5 / 250]),
+    Q5_K: (0, [1 / 527, 15.5 / 527]),
+    Q6_K: (208, [1 / 1400]),
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """The header of a GGUF that does not exist."""
+
+    architecture: str
+    settings: Mapping[str, Any]  # without the architecture's prefix
+    tensors: Mapping[str, TensorInfo]
+    constants: Mapping[str, float] = field(default_factory=dict)  # float tensors that hold one value throughout
+
+
+def synthesize(name: str, blueprint: Blueprint, device: torch.device) -> Checkpoint:
+    """A tensor's values follow from its name and the kind of device."""
+    architecture = blueprint.architecture
+    metadata = {f"{architecture}.{key}": value for key, value in blueprint.settings.items()}
+    metadata |= {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
+    return _Synthetic(name, "gguf", architecture, metadata, blueprint.tensors, None, blueprint.constants, device)
+
+
+def random_matrix(form: Format, rows: int, columns: int, generator: torch.Generator) -> Stored:
+    """Weights of deviation columns ** -0.5, on the generator's device."""
+    deviation, device = columns**-0.5, generator.device
+    if form in FLOAT_TYPES:
+        values = torch.empty(rows, columns, dtype=FLOAT_TYPES[form], device=device)
+        return Stored(form, values.normal_(0, deviation, generator=generator).view(torch.uint8))
+
+    blocks = torch.empty(rows * columns // form.block, form.block_bytes, dtype=torch.uint8, device=device)
+    blocks.random_(generator=generator)
+    offset, unit = _UNIT_SCALES[form]
+    scales = blocks[:, offset : offset + 2 * len(unit)].view(torch.float16)
+    scales[:] = torch.tensor(unit, device=device) * deviation
+    if form == Q4_0:  # its codes average -0.5, which scales of either sign cancel
+        scales[::2] *= -1
+    return Stored(form, blocks.view(rows, -1))
+
+
+def q4_k_m_format(layer: int, layers: int) -> Format:
+    """The format that a Q4_K_M file gives to this layer's more sensitive matrices."""
+    eighth = layers // 8
+    is_outer = not eighth <= layer < 7 * layers // 8
+    return Q6_K if is_outer or (layer - eighth) % 3 == 2 else Q4_K
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Synthetic(Checkpoint):
+    constants: Mapping[str, float]
+    device: torch.device
+
+    def _read(self, name: str) -> Tensor:
+        info = self.tensors[name]
+        if name in self.constants:
+            values = torch.full(info.shape, self.constants[name], dtype=FLOAT_TYPES[info.format], device=self.device)
+            return values.view(torch.uint8)
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        return random_matrix(info.format, info.rows, info.columns, generator).data
