@@ -1,0 +1,63 @@
+"""What a family of models is, and how the right one is found. Nothing in the core names one."""
+
+import importlib
+import logging
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+
+import torch
+
+from lanewise.core.kernels.ops import Ops
+from lanewise.core.model import Model
+from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.settings import refusal
+from lanewise.core.weights.synthetic import Blueprint, synthesize
+
+_PACKAGE = "lanewise.families"  # also the name of the entry-point group
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """A family's package exposes one as `FAMILY`, without importing any back end."""
+
+    name: str
+    architectures: tuple[str, ...]  # values of a GGUF's general.architecture
+    model_types: tuple[str, ...]  # values of a config.json's model_type
+    load: Callable[[Checkpoint, Ops], Model]
+    synthetic: Mapping[str, Callable[[], Blueprint]] = field(default_factory=dict)
+
+
+@cache
+def families() -> tuple[Family, ...]:
+    """The built-in families, then those that other packages name in an entry point."""
+    modules = pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__, f"{_PACKAGE}.")
+    found = [importlib.import_module(module.name).FAMILY for module in modules if module.ispkg]
+    for entry in entry_points(group=_PACKAGE):
+        try:
+            loaded = entry.load()
+            found.append(loaded if isinstance(loaded, Family) else loaded.FAMILY)
+        except Exception as error:  # one broken package must not take the other families with it
+            logger.warning("The family %s (%s) could not be loaded: %s", entry.name, entry.value, error)
+    return tuple(found)
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    supported: dict[str, Family] = {}
+    for family in families():
+        supported |= dict.fromkeys(family.architectures if checkpoint.dialect == "gguf" else family.model_types, family)
+    if checkpoint.architecture not in supported:
+        names = ", ".join(sorted(supported))
+        raise checkpoint.error(f"the architecture {checkpoint.architecture} is not supported (supported: {names})")
+    return supported[checkpoint.architecture]
+
+
+def open_synthetic(name: str, device: torch.device) -> Checkpoint:
+    blueprints = {model: blueprint for family in families() for model, blueprint in family.synthetic.items()}
+    if name not in blueprints:
+        raise refusal(name, f"no such synthetic model (available: {', '.join(sorted(blueprints))})")
+    return synthesize(name, blueprints[name](), device)

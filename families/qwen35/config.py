@@ -1,0 +1,106 @@
+"""A Qwen3.5's settings, and the tensors that they call for."""
+
+from dataclasses import dataclass
+
+from lanewise.core.weights.checkpoint import Checkpoint, Shape
+from lanewise.core.weights.decoder import Decoder
+from lanewise.core.weights.loading import in_blocks
+from lanewise.core.weights.rotary import Rotary
+from lanewise.core.weights.settings import Settings
+
+
+@dataclass(frozen=True)
+class Config:
+    decoder: Decoder
+    rotary: Rotary
+    recurrent: tuple[bool, ...]  # for each block: Gated DeltaNet, or else attention
+    key_heads: int
+    value_heads: int
+    state_size: int  # of DeltaNet's key and value heads alike
+    taps: int  # of the convolution
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> "Config":
+        keys = checkpoint.settings
+        if isinstance(keys.get("attention.head_count_kv"), list) or "blk.0.ssm_dt" in checkpoint.tensors:
+            raise keys.error("Ollama's own export of this model is not supported; use a GGUF made by llama.cpp")
+        decoder = Decoder.from_gguf(checkpoint)
+        if keys.get("attention.recurrent_layers") is None:
+            recurrent = _by_interval(keys, decoder.layers)
+        else:
+            flags = keys.choices("attention.recurrent_layers", keys.integer("block_count"), True, False)
+            recurrent = tuple(map(bool, flags[: decoder.layers]))
+        return cls(
+            decoder,
+            Rotary.from_gguf(keys, decoder.head_size),
+            recurrent,
+            key_heads=keys.integer("ssm.group_count"),
+            value_heads=keys.integer("ssm.time_step_rank"),
+            state_size=keys.integer("ssm.state_size"),
+            taps=keys.integer("ssm.conv_kernel", least=2),
+        )._checked(keys)
+
+    @classmethod
+    def from_hf(cls, checkpoint: Checkpoint) -> "Config":
+        config = checkpoint.settings
+        if config.get("text_config") is not None:
+            config = config.section("text_config")
+        config.expect("attn_output_gate", True, feature="attention without its gate")
+        decoder = Decoder.from_hf(checkpoint, config)
+        if config.get("layer_types") is None:
+            recurrent = _by_interval(config, decoder.layers)
+        else:
+            kinds = config.choices("layer_types", decoder.layers, "linear_attention", "full_attention")
+            recurrent = tuple(kind == "linear_attention" for kind in kinds)
+        state_size = config.integer("linear_key_head_dim")
+        config.expect("linear_value_head_dim", state_size, feature="a value size other than the key size")
+        return cls(
+            decoder,
+            Rotary.from_hf(config, decoder.head_size, default_share=0.25),
+            recurrent,
+            key_heads=config.integer("linear_num_key_heads"),
+            value_heads=config.integer("linear_num_value_heads"),
+            state_size=state_size,
+            taps=config.integer("linear_conv_kernel_dim", least=2),
+        )._checked(config)
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * self.state_size
+
+    def shapes(self) -> dict[str, Shape]:
+        decoder = self.decoder
+        width, values = decoder.width, self.value_heads * self.state_size
+        common = decoder.ffn_shapes() | {"attn_norm.weight": (width,), "post_attention_norm.weight": (width,)}
+        delta_net: dict[str, Shape] = {
+            "attn_qkv.weight": (self.channels, width),
+            "attn_gate.weight": (values, width),
+            "ssm_alpha.weight": (self.value_heads, width),
+            "ssm_beta.weight": (self.value_heads, width),
+            "ssm_conv1d.weight": (self.channels, self.taps),
+            "ssm_a": (self.value_heads,),
+            "ssm_dt.bias": (self.value_heads,),
+            "ssm_norm.weight": (self.state_size,),
+            "ssm_out.weight": (width, values),
+        }
+        attention = decoder.attention_shapes() | {
+            "attn_q.weight": (2 * decoder.heads * decoder.head_size, width),  # queries and their gates
+            "attn_q_norm.weight": (decoder.head_size,),
+            "attn_k_norm.weight": (decoder.head_size,),
+        }
+        blocks = (common | (delta_net if recurrent else attention) for recurrent in self.recurrent)
+        return decoder.outer_shapes() | in_blocks(blocks)
+
+    def _checked(self, settings: Settings) -> "Config":
+        if self.value_heads % self.key_heads:
+            raise settings.error(f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly")
+        if self.state_size < 16 or self.state_size.bit_count() != 1:
+            raise settings.error(f"DeltaNet heads of {self.state_size} are not supported, only powers of two from 16")
+        if all(self.recurrent) or not any(self.recurrent):
+            raise settings.error("a model without both DeltaNet and attention blocks is not supported")
+        return self
+
+
+def _by_interval(settings: Settings, layers: int) -> tuple[bool, ...]:
+    interval = settings.integer("full_attention_interval", 4)
+    return tuple((index + 1) % interval != 0 for index in range(layers))

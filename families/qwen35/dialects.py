@@ -1,0 +1,63 @@
+"""How each kind of file departs from the layout that the forward reads, which is a GGUF's."""
+
+import torch
+from torch import Tensor
+
+from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.formats import Stored
+from lanewise.core.weights.loading import HF_NAMES, Dialect, Fix, hf_renamer, on_values
+from lanewise.families.qwen35.config import Config
+
+_HF_NAMES = HF_NAMES | {
+    "post_attention_norm.weight": "post_attention_layernorm.weight",
+    "attn_qkv.weight": "linear_attn.in_proj_qkv.weight",
+    "attn_gate.weight": "linear_attn.in_proj_z.weight",
+    "ssm_alpha.weight": "linear_attn.in_proj_a.weight",
+    "ssm_beta.weight": "linear_attn.in_proj_b.weight",
+    "ssm_conv1d.weight": "linear_attn.conv1d.weight",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm.weight": "linear_attn.norm.weight",
+    "ssm_out.weight": "linear_attn.out_proj.weight",
+}
+_NORMS_AROUND_ZERO = ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm")  # not ssm_norm
+
+
+def gguf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
+    """Blocks past the last layer belong to the MTP head."""
+    extra = checkpoint.settings.integer("nextn_predict_layers", 0, least=0)
+    if extra > config.decoder.layers:
+        raise checkpoint.error(f"it claims {extra:,} MTP blocks for {config.decoder.layers} layers")
+    return Dialect(ignored=tuple(f"blk.{config.decoder.layers + index}.*" for index in range(extra)))
+
+
+def hf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
+    def regroup(x: Tensor, axis: int) -> Tensor:
+        """transformers keeps a key head's value heads together; a GGUF deals them out, one key head after another."""
+        grouped = x.unflatten(axis, (config.key_heads, config.value_heads // config.key_heads, -1))
+        return grouped.transpose(axis, axis + 1).flatten(axis, axis + 2)
+
+    def rows(stored: Stored) -> Stored:
+        return Stored(stored.format, regroup(stored.data, 0))
+
+    def columns(stored: Stored) -> Stored:
+        return Stored(stored.format, regroup(stored.data, 1))
+
+    def value_rows(stored: Stored) -> Stored:
+        first = 2 * config.key_heads * config.state_size
+        return Stored(stored.format, torch.cat([stored.data[:first], regroup(stored.data[first:], 0)]))
+
+    fixes: dict[str, Fix] = {
+        "attn_qkv.weight": value_rows,
+        "attn_gate.weight": rows,
+        "ssm_alpha.weight": rows,
+        "ssm_beta.weight": rows,
+        "ssm_conv1d.weight": value_rows,
+        "ssm_a": on_values(lambda log: -regroup(log, 1).exp()),
+        "ssm_dt.bias": columns,
+        "ssm_out.weight": columns,
+    }
+    fixes |= {f"{norm}.weight": on_values(lambda weight: weight + 1) for norm in _NORMS_AROUND_ZERO}
+    nested = any(name.startswith("model.language_model.") for name in checkpoint.tensors)
+    rename = hf_renamer("model.language_model." if nested else "model.", _HF_NAMES)
+    return Dialect(rename, fixes, ignored=("mtp.*", "model.visual.*", "visual.*"))

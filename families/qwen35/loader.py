@@ -1,0 +1,87 @@
+"""Builds a Qwen3.5 from a GGUF or from safetensors."""
+
+from torch import Tensor
+
+from lanewise.core.kernels.ops import Attention, Ops
+from lanewise.core.state.kinds import Pages, Slot, Trail
+from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.loading import Weights
+from lanewise.families.qwen35.config import Config
+from lanewise.families.qwen35.dialects import gguf_dialect, hf_dialect
+from lanewise.families.qwen35.forward import AttentionMixer, Block, DeltaMixer, Qwen35
+from lanewise.families.qwen35.kernels import kernels_for
+from lanewise.families.qwen35.kernels.interface import Delta
+
+
+def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
+    if checkpoint.dialect == "gguf":
+        config = Config.from_gguf(checkpoint)
+        dialect = gguf_dialect(checkpoint, config)
+    else:
+        config = Config.from_hf(checkpoint)
+        dialect = hf_dialect(checkpoint, config)
+    decoder = config.decoder
+    weights = Weights.open(checkpoint, ops, config.shapes(), dialect)
+
+    embedding, output = weights.embedding_and_output()
+    frequencies = config.rotary.frequencies().to(ops.device)
+    blocks = tuple(_block(weights.block(index), config, index, frequencies) for index in range(decoder.layers))
+
+    delta = next(block.mixer.delta for block in blocks if isinstance(block.mixer, DeltaMixer))
+    delta_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if recurrent)
+    attention_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if not recurrent)
+    cache = Pages(attention_layers, decoder.cache_width)
+    conv_inputs = Trail(delta_layers, delta.channels, reach=config.taps - 1)
+    steps = Trail(delta_layers, delta.step_width)
+    recurrence = Slot(delta_layers, delta.value_heads * delta.size * delta.size)
+    return Qwen35(
+        ops=ops,
+        kernels=kernels_for(ops),
+        embedding=embedding,
+        output=output,
+        blocks=blocks,
+        output_norm=weights.floats("output_norm.weight"),
+        cache=cache,
+        conv_inputs=conv_inputs,
+        steps=steps,
+        recurrence=recurrence,
+        state=(cache, conv_inputs, steps, recurrence),
+        max_context=decoder.max_context,
+        head_size=decoder.head_size,
+        eps=decoder.eps,
+    )
+
+
+def _block(weights: Weights, config: Config, index: int, frequencies: Tensor) -> Block:
+    return Block(
+        attn_norm=weights.floats("attn_norm.weight"),
+        mixer=_delta_net(weights, config) if config.recurrent[index] else _attention(weights, config, frequencies),
+        post_attention_norm=weights.floats("post_attention_norm.weight"),
+        ffn_gate_up=weights.matrix("ffn_gate.weight", "ffn_up.weight"),
+        ffn_down=weights.matrix("ffn_down.weight"),
+    )
+
+
+def _delta_net(weights: Weights, config: Config) -> DeltaMixer:
+    return DeltaMixer(
+        inputs=weights.matrix("attn_qkv.weight", "attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight"),
+        delta=Delta(
+            key_heads=config.key_heads,
+            value_heads=config.value_heads,
+            size=config.state_size,
+            conv=weights.floats("ssm_conv1d.weight").T.contiguous(),
+            a=weights.floats("ssm_a"),
+            dt_bias=weights.floats("ssm_dt.bias"),
+        ),
+        ssm_norm=weights.floats("ssm_norm.weight"),
+        output=weights.matrix("ssm_out.weight"),
+    )
+
+
+def _attention(weights: Weights, config: Config, frequencies: Tensor) -> AttentionMixer:
+    q_norm, k_norm = weights.floats("attn_q_norm.weight"), weights.floats("attn_k_norm.weight")
+    return AttentionMixer(
+        inputs=weights.matrix("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+        attention=Attention(frequencies, q_norm, k_norm, config.decoder.eps),
+        output=weights.matrix("attn_output.weight"),
+    )

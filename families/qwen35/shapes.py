@@ -1,0 +1,86 @@
+"""The published models' shapes and types, for measuring speed on random weights."""
+
+from functools import partial
+
+from lanewise.core.weights.checkpoint import Shape, TensorInfo
+from lanewise.core.weights.decoder import Decoder
+from lanewise.core.weights.formats import BF16, F32, Q4_K, Q6_K, Format
+from lanewise.core.weights.loading import OUTPUT, block_of, role
+from lanewise.core.weights.rotary import Rotary
+from lanewise.core.weights.synthetic import Blueprint, q4_k_m_format
+from lanewise.families.qwen35.config import Config
+
+_SENSITIVE = ("attn_qkv.weight", "attn_v.weight", "ffn_down.weight")
+_CONSTANTS = {"ssm_a": -0.1, "ssm_dt.bias": 0.0}  # every other vector is a norm, of ones
+
+
+def blueprint(
+    *, layers: int, width: int, ffn_width: int, heads: int, kv_heads: int, value_heads: int, tied: bool, quantised: bool
+) -> Blueprint:
+    """A Q4_K_M file if quantised, and otherwise a BF16 one."""
+    decoder = Decoder(
+        248_320, width, layers, ffn_width, heads, kv_heads, head_size=256, eps=1e-6, max_context=262_144, tied=tied
+    )
+    recurrent = tuple(index % 4 != 3 for index in range(layers))
+    config = Config(decoder, Rotary(64, 1e7), recurrent, key_heads=16, value_heads=value_heads, state_size=128, taps=4)
+
+    def format_of(name: str, shape: Shape) -> Format:
+        if len(shape) == 1 or role(name) == "ssm_conv1d.weight":
+            return F32
+        if not quantised:
+            return BF16
+        if (block := block_of(name)) is not None and role(name) in _SENSITIVE:
+            return q4_k_m_format(block, layers)
+        return Q6_K if name == OUTPUT else Q4_K
+
+    shapes = config.shapes()
+    tensors = {name: TensorInfo(format_of(name, shape), shape) for name, shape in shapes.items()}
+    constants = {name: _CONSTANTS.get(role(name), 1.0) for name, shape in shapes.items() if len(shape) == 1}
+    return Blueprint("qwen35", _settings(config), tensors, constants)
+
+
+def _settings(config: Config) -> dict[str, object]:
+    decoder = config.decoder
+    return {
+        "block_count": decoder.layers,
+        "context_length": decoder.max_context,
+        "embedding_length": decoder.width,
+        "feed_forward_length": decoder.ffn_width,
+        "attention.head_count": decoder.heads,
+        "attention.head_count_kv": decoder.kv_heads,
+        "attention.key_length": decoder.head_size,
+        "attention.layer_norm_rms_epsilon": decoder.eps,
+        "attention.recurrent_layers": list(config.recurrent),
+        "rope.dimension_count": config.rotary.width,
+        "rope.freq_base": config.rotary.base,
+        "ssm.conv_kernel": config.taps,
+        "ssm.group_count": config.key_heads,
+        "ssm.state_size": config.state_size,
+        "ssm.time_step_rank": config.value_heads,
+    }
+
+
+SYNTHETIC = {
+    "qwen35-27b": partial(
+        blueprint,
+        layers=64,
+        width=5120,
+        ffn_width=17408,
+        heads=24,
+        kv_heads=4,
+        value_heads=48,
+        tied=False,
+        quantised=True,
+    ),
+    "qwen35-0.8b": partial(
+        blueprint,
+        layers=24,
+        width=1024,
+        ffn_width=3584,
+        heads=8,
+        kv_heads=2,
+        value_heads=16,
+        tied=True,
+        quantised=False,
+    ),
+}
