@@ -1,0 +1,123 @@
+"""Models to test with: tiny random ones made by transformers, a small real one, and the reference's logits."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+FIXTURES = Path(__file__).resolve().parents[3] / "shared" / "fixtures"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 384
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "dtype": "bfloat16",
+}
+_LLAMA = _COMMON | {"num_hidden_layers": 2}
+_QWEN35 = _COMMON | {
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+
+
+def tiny_llama(
+    folder: Path, *, gguf: bool = False, quant: str = "BF16", window: int | None = None, seed: int = 0, **config: Any
+) -> Path:
+    """A random Llama, or with a window a Mistral. See `_make` for what is written and returned."""
+    from transformers import LlamaConfig, MistralConfig
+
+    fields = _LLAMA | config
+    made = LlamaConfig(**fields) if window is None else MistralConfig(sliding_window=window, **fields)
+    return _make(Path(folder), made, seed, quant if gguf else None)
+
+
+def tiny_qwen35(folder: Path, *, gguf: bool = False, quant: str = "BF16", seed: int = 0, **config: Any) -> Path:
+    """A random Qwen3.5: three DeltaNet blocks, then one of attention."""
+    from transformers import Qwen3_5TextConfig
+
+    return _make(Path(folder), Qwen3_5TextConfig(**_QWEN35 | config), seed, quant if gguf else None)
+
+
+@cache
+def smollm2() -> Path:
+    """The folder of the real SmolLM2-135M, downloaded on first use."""
+    from lanewise.core.weights.source import open_checkpoint
+
+    folder = open_checkpoint(SMOLLM2).folder
+    assert folder is not None
+    return folder
+
+
+def reference_logits(
+    folder: Path, tokens: Sequence[int], dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
+) -> Tensor:
+    """transformers' logits, as float32 [tokens, vocab] on the host. A tiny model's GGUF stands for its folder."""
+    from transformers import AutoModelForCausalLM
+
+    folder = Path(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder if folder.is_dir() else folder.parent, dtype=dtype).to(device)
+    with torch.no_grad():
+        return model(torch.as_tensor(tokens, device=device)[None], use_cache=False).logits[0].float().cpu()
+
+
+def random_tokens(count: int, seed: int = 0) -> list[int]:
+    return torch.randint(VOCAB, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def _make(folder: Path, config: Any, seed: int, quant: str | None) -> Path:
+    """Writes safetensors and returns the folder; with a `quant`, also writes a GGUF and returns that.
+
+    The safetensors then hold the very values that the GGUF decodes to, so that they remain its reference.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    weights, path = _random_weights(config, seed), folder
+    if quant is not None:
+        from tests.support.convert import convert
+
+        path = folder / f"{folder.name}.gguf"
+        weights = convert(config, weights, quant, path)
+        if quant != "BF16":
+            config.dtype = torch.float32
+    config.save_pretrained(folder)
+    save_file({name: values.to(config.dtype) for name, values in weights.items()}, folder / "model.safetensors")
+    return path
+
+
+def _random_weights(config: Any, seed: int) -> dict[str, Tensor]:
+    """Every parameter is random, and exact in bfloat16. Logits have a deviation near 2."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        parameters = dict(AutoModelForCausalLM.from_config(config).named_parameters())
+    head = "model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"
+    generator = torch.Generator().manual_seed(seed)
+    weights = {}
+    for name, parameter in parameters.items():
+        values = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("norm.weight"):
+            adds_one = config.model_type == "qwen3_5_text" and "linear_attn" not in name
+            values = 0.2 * values + (0 if adds_one else 1)
+        elif name.endswith("A_log"):
+            values -= 2  # slow decays, so that early tokens still matter
+        elif name == head:
+            values *= 2 * values.shape[-1] ** -0.5
+        elif values.ndim > 1 and "embed_tokens" not in name:
+            values *= values.shape[-1] ** -0.5
+        weights[name] = values.bfloat16().float()
+    return weights
