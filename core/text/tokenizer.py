@@ -1,0 +1,97 @@
+"""A model's tokenizer, whichever kind of file it came from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from tokenizers import AddedToken, normalizers
+
+from lanewise.core.text.vocabulary import Vocabulary, read_vocabulary
+
+if TYPE_CHECKING:
+    from lanewise.core.weights.checkpoint import Checkpoint
+
+# Added tokens are cut out before text is normalised. So a `_BREAK` inside one hides it, and the normaliser then
+# takes the break away. Both escapes are Unicode noncharacters.
+_ESCAPE = "\ufdd0"
+_BREAK = _ESCAPE + "\ufdd1"
+_ESCAPED_ESCAPE = _ESCAPE + "\ufdd2"
+
+# Files often declare only one of the control tokens after which a model has nothing more to say.
+_ENDS = frozenset(
+    {
+        "<end_of_turn>",
+        "<|end_of_text|>",
+        "<|endoftext|>",
+        "<|end|>",
+        "<|eom_id|>",
+        "<|eot_id|>",
+        "<|file_sep|>",
+        "<|fim_pad|>",
+        "<|im_end|>",
+        "<|repo_name|>",
+    }
+)
+
+
+class Tokenizer:
+    """Safe to share between threads; encoding releases the interpreter's lock."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._backend = vocabulary.backend
+        self._bos = vocabulary.bos
+        added = self._backend.get_added_tokens_decoder()
+        self.pieces: Sequence[bytes] = vocabulary.pieces
+        self.chat_template = vocabulary.chat_template
+        self.named_tokens = vocabulary.named_tokens
+        self.added_tokens = frozenset(token.content for token in added.values())
+        self.control_tokens = frozenset(token.content for token in added.values() if token.special)
+        self.stop_ids = vocabulary.stop_ids | {index for index, token in added.items() if token.content in _ENDS}
+        self._obey_breaks(added.values())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a raw prompt: control tokens are parsed, and a model that wants a BOS gets just one."""
+        ids = self.encode_quoted(text.replace(_ESCAPE, _ESCAPED_ESCAPE))
+        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def encode_quoted(self, text: str) -> list[int]:
+        """The ids of markup whose untrusted parts went through a `Quoter`. Nothing is added."""
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to a reply: nothing for control tokens, padding and ids past the vocabulary."""
+        return self.pieces[token] if 0 <= token < len(self.pieces) else b""
+
+    def spelling(self, token: int) -> str:
+        """How to show a token on its own: control tokens by name, and parts of characters as escapes."""
+        return self.piece(token).decode(errors="backslashreplace") or self._backend.id_to_token(token) or ""
+
+    def _obey_breaks(self, added: Iterable[AddedToken]) -> None:
+        early = [
+            AddedToken(t.content, single_word=t.single_word, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+            for t in added
+            if t.special and t.normalized
+        ]
+        self._backend.add_special_tokens(early)
+        steps = [normalizers.Replace(_BREAK, ""), normalizers.Replace(_ESCAPED_ESCAPE, _ESCAPE)]
+        if self._backend.normalizer is not None:
+            steps.append(self._backend.normalizer)
+        self._backend.normalizer = normalizers.Sequence(steps)
+
+
+class Quoter:
+    """Marks text so that `Tokenizer.encode_quoted` spells out these added tokens like any other characters."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        starts = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in sorted(tokens)]
+        self._starts = re.compile("|".join(starts) or "(?!)")
+
+    def __call__(self, text: str) -> str:
+        return self._starts.sub(rf"\g<0>{_BREAK}", text.replace(_ESCAPE, _ESCAPED_ESCAPE))
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+    vocabulary = read_vocabulary(checkpoint)
+    return None if vocabulary is None else Tokenizer(vocabulary)
