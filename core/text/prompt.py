@@ -31,8 +31,8 @@ def encode_prompt(tokenizer: Tokenizer | None, prompt: Prompt) -> tuple[int, ...
     if tokenizer is None:
         raise RequestError(name, f"this model has no tokenizer, so it takes a prompt of token ids, not text in {name}")
     if isinstance(prompt, str):
-        return tuple(tokenizer.encode(_whole_characters(name, prompt)))
-    return tuple(tokenizer.encode_quoted(_whole_characters(name, _render_chat(tokenizer, prompt))))
+        return tuple(tokenizer.encode(whole_characters(name, prompt)))
+    return tuple(tokenizer.encode_quoted(whole_characters(name, _render_chat(tokenizer, prompt))))
 
 
 def _render_chat(tokenizer: Tokenizer, chat: Chat) -> str:
@@ -97,7 +97,7 @@ def _quote(value: Any, quote: Callable[[str], str]) -> Any:
     return value
 
 
-def _whole_characters(name: str, text: str) -> str:
+def whole_characters(name: str, text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,0 +1,40 @@
+"""What a caller can set about one reply, under the names that Python, the commands and HTTP share."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypedDict
+
+from lanewise.core.errors import RequestError
+from lanewise.core.lanes.request import Request, Sampling
+
+
+class Controls(TypedDict, total=False):
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    draft: bool
+    seed: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+
+
+def make_request(prompt: tuple[int, ...], controls: Controls) -> Request:
+    """A control that is absent or None has its neutral value, and the seed a random one."""
+    if unknown := controls.keys() - Controls.__annotations__.keys():
+        raise TypeError(f"unknown control {min(unknown)!r}; the controls are {', '.join(Controls.__annotations__)}")
+    given: dict[str, Any] = {name: value for name, value in controls.items() if value is not None}
+    given.setdefault("seed", secrets.randbits(32))  # small enough to survive any JSON library
+    if not isinstance(bias := given.get("logit_bias", {}), Mapping):
+        raise RequestError("logit_bias", "logit_bias must map token ids to numbers")
+    given["logit_bias"] = dict(bias)
+    stop = given.get("stop", ())
+    given["stop"] = tuple(stop) if isinstance(stop, Sequence) and not isinstance(stop, str) else (stop,)
+    sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
+    return Request(prompt, Sampling(**sampling), **given)

@@ -1,0 +1,168 @@
+"""The round loop runs away from its callers. This is both ends of that arrangement, whatever lies between them."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Self
+
+from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError
+from lanewise.core.lanes.controls import Controls, make_request
+from lanewise.core.lanes.request import Request, Update
+from lanewise.core.lanes.summary import Summary
+from lanewise.core.options import Options
+from lanewise.core.text.prompt import Chat, Prompt, encode_prompt, whole_characters
+from lanewise.core.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from lanewise.core.lanes.loop import Lanes
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Submit:
+    stream_id: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class Cancel:
+    stream_id: int
+
+
+Order = Submit | Cancel | None  # to the loop; None ends it
+Notice = str | Summary | list[Update] | LanewiseError  # from the loop: progress, readiness, a round, or its death
+Report = Callable[[str], None]
+Assemble = Callable[[Options, Report], "Lanes"]
+
+
+def run_loop(
+    assemble: Assemble, options: Options, orders: SimpleQueue[Order], notify: Callable[[Notice], None]
+) -> None:
+    """Load the model, then run rounds until told to end. Sleeps while there is nothing to do."""
+    lanes = None
+    try:
+        lanes = assemble(options, notify)
+        notify(lanes.summary)
+        while True:
+            while not (lanes.busy and orders.empty()):
+                match orders.get():
+                    case Submit(stream_id, request):
+                        lanes.submit(stream_id, request)
+                    case Cancel(stream_id):
+                        lanes.cancel(stream_id)
+                    case None:
+                        return
+            if updates := lanes.advance():
+                notify(updates)
+    except LanewiseError as error:
+        notify(error)
+    except Exception as error:
+        logger.exception("The round loop failed")
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        notify(SetupError(f"loading failed: {cause}") if lanes is None else GenerationError(f"a round failed: {cause}"))
+
+
+class Host(ABC):
+    """The callers' end. Any thread may use it."""
+
+    summary: Summary
+    tokenizer: Tokenizer | None
+
+    def __init__(self, report: Report) -> None:
+        self.failure: str | None = None  # why the loop takes no more requests
+        self._report = report
+        self._loaded: Future[Summary] = Future()
+        self._stream_ids = itertools.count()
+        self._listeners: dict[int, Callable[[Update], object]] = {}
+        self._lock = threading.RLock()  # the garbage collector may cancel a stream on a thread that holds it
+
+    def prepare(self, prompt: Prompt, controls: Controls, *, top_logprobs: int = 0, score: bool = False) -> Request:
+        """Tokenise and check a request. This is the slow part, and runs on the caller's thread."""
+        request = make_request(encode_prompt(self.tokenizer, prompt), controls)
+        request = replace(request, top_logprobs=top_logprobs, score=score)
+        try:
+            request.check(self.summary.vocab, self.summary.context)
+        except RequestError as error:
+            if error.field == "prompt" and isinstance(prompt, Chat):
+                raise RequestError("messages", error.message, error.code) from None
+            raise
+        if request.stop and self.tokenizer is None:
+            raise RequestError("stop", "stop needs text, and this model has no tokenizer")
+        whole_characters("stop", "".join(request.stop))
+        return request
+
+    def submit(self, request: Request, listener: Callable[[Update], object]) -> int:
+        """Start a stream. The listener is called on another thread, and must not block."""
+        with self._lock:
+            if self.failure:
+                raise GenerationError(self.failure)
+            stream_id = next(self._stream_ids)
+            self._listeners[stream_id] = listener
+        self._send(Submit(stream_id, request))
+        return stream_id
+
+    def cancel(self, stream_id: int) -> None:
+        """Free a stream, unless it has ended."""
+        with self._lock:
+            running = self._listeners.pop(stream_id, None)
+        if running:
+            self._send(Cancel(stream_id))
+
+    def close(self) -> None:
+        """Fail the open streams and free the model."""
+        self._fail(GenerationError("the engine was closed"))
+        self._send(None)
+        self._join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _send(self, order: Order) -> None:
+        """Pass an order to the loop without waiting for it."""
+
+    @abstractmethod
+    def _join(self) -> None:
+        """Wait for a loop that has been told to end."""
+
+    def _receive(self, notice: Notice) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            match notice:
+                case list():
+                    for update in notice:
+                        self._deliver(update)
+                case str():
+                    self._report(notice)
+                case Summary():
+                    self._loaded.set_result(notice)
+                case LanewiseError():
+                    self._fail(notice)
+
+    def _deliver(self, update: Update) -> None:
+        if listener := self._listeners.get(update.stream_id):
+            if update.finish or update.error:
+                self._listeners.pop(update.stream_id, None)
+            listener(update)
+
+    def _fail(self, error: LanewiseError) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            self.failure = str(error)
+            if not self._loaded.done():
+                self._loaded.set_exception(error)
+            for stream_id in list(self._listeners):
+                self._deliver(Update(stream_id, error=self.failure))

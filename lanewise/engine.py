@@ -1,0 +1,110 @@
+"""A model to call from Python."""
+
+import os
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self, Unpack
+
+import numpy as np
+import torch
+
+from lanewise.core.assembly import assemble
+from lanewise.core.errors import RequestError
+from lanewise.core.lanes.controls import Controls
+from lanewise.core.lanes.request import Request, Update
+from lanewise.core.lanes.thread_host import ThreadHost
+from lanewise.core.options import Options
+from lanewise.core.text.prompt import Chat, Message, Prompt
+from lanewise.reply import Reply
+
+_DEFAULTS = Controls(max_tokens=64, temperature=0.0)
+
+
+class Engine:
+    """Loads a model and runs it until closed. Calls from several threads share rounds, and never change each other.
+
+    `target` and `drafter` are GGUF files, safetensors files or folders, or hub names. The options are the flags of
+    `lanewise serve`.
+    """
+
+    def __init__(
+        self,
+        target: str | os.PathLike[str] | None = None,
+        *,
+        drafter: str | os.PathLike[str] | None = None,
+        device: str | torch.device = "auto",
+        context: int | None = None,
+        parallel: int = 8,
+        no_drafts: bool = False,
+        synthetic: str | None = None,
+    ) -> None:
+        options = Options(
+            target=None if target is None else os.fspath(target),
+            synthetic=synthetic,
+            drafter=None if drafter is None else os.fspath(drafter),
+            device=str(device),
+            context=context,
+            parallel=parallel,
+            no_drafts=no_drafts,
+        )
+        self._host = ThreadHost(assemble, options)
+        self._close = weakref.finalize(self, self._host.close)
+
+    def generate(self, prompt: str | Sequence[int] | Sequence[Message], **controls: Unpack[Controls]) -> Reply:
+        """Continue text or token ids, or answer chat messages. By default greedily, for up to 64 tokens."""
+        request = self._host.prepare(_as_prompt(prompt), _DEFAULTS | controls)
+        updates = self._finish(request)
+        finish = updates[-1].finish
+        assert finish is not None
+        return Reply(
+            text="".join(update.text for update in updates),
+            token_ids=[token for update in updates for token in update.tokens],
+            logprobs=[logprob for update in updates for logprob in update.logprobs],
+            finish_reason=finish.reason,
+            seed=request.sampling.seed,
+            cached_tokens=finish.cached_tokens,
+            rounds=finish.rounds,
+            drafted=finish.drafted,
+            accepted=finish.accepted,
+        )
+
+    def stream(
+        self, prompt: str | Sequence[int] | Sequence[Message], **controls: Unpack[Controls]
+    ) -> Generator[str, None, None]:
+        """The text of `generate`, piece by piece. Closing the generator cancels the reply."""
+        return self._pieces(self._host.prepare(_as_prompt(prompt), _DEFAULTS | controls))
+
+    def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
+        """float32 [len(token_ids), vocab], on the CPU. Row t follows tokens 0..t."""
+        updates = self._finish(self._host.prepare(_as_prompt(token_ids), {}, score=True))
+        return torch.from_numpy(np.concatenate([update.logits for update in updates if update.logits is not None]))
+
+    def close(self) -> None:
+        """Free the model. Replies in flight raise a `GenerationError`."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _finish(self, request: Request) -> list[Update]:
+        with closing(self._host.updates(request)) as updates:
+            return list(updates)
+
+    def _pieces(self, request: Request) -> Generator[str, None, None]:
+        with closing(self._host.updates(request)) as updates:
+            yield from (update.text for update in updates if update.text)
+
+
+def _as_prompt(prompt: Any) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    items = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
+    if not isinstance(items, Sequence) or isinstance(items, bytes):
+        raise RequestError("prompt", "prompt must be text, a list of token ids or a list of chat messages")
+    if items and isinstance(items[0], Mapping):
+        return Chat(items)
+    return [item.item() if isinstance(item, np.integer) else item for item in items]
