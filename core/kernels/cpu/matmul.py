@@ -1,0 +1,131 @@
+"""Products with packed weights, and rows read back from them.
+
+Each lane of a tile holds one output, and adds its products one at a time in column order. Nothing is summed across
+lanes, so neither the tile's shape nor the rows that share it can reach a row's bits.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import binding
+from numba import config
+from torch import Tensor
+
+from lanewise.core.kernels.cpu.arrays import LINE_BYTES, Array, local, prefetch
+from lanewise.core.kernels.cpu.decoders import DECODERS
+from lanewise.core.kernels.cpu.jit import inline
+from lanewise.core.kernels.cpu.kernel import Kernel
+from lanewise.core.kernels.cpu.maths import read, write
+from lanewise.core.kernels.cpu.panels import PANEL, block_at, unit_bytes
+from lanewise.core.kernels.cpu.team import Launch
+from lanewise.core.kernels.cpu.vectors import LANES, fma, load, splat, store
+from lanewise.core.kernels.ops import Packed
+from lanewise.core.weights.formats import Format
+
+_AHEAD_BYTES = 4096  # how far the requests for weights run ahead of their use
+_TASKS_PER_THREAD = 8
+
+
+class Tile(NamedTuple):
+    """The sums that stay in registers: `lanes` outputs for each of `height` rows."""
+
+    height: int
+    lanes: int
+
+
+TILES_512 = (Tile(1, 64), Tile(2, 64), Tile(4, 64), Tile(6, 64))  # 32 registers of 16 floats
+TILES_256 = (Tile(1, 32), Tile(2, 32), Tile(4, 16), Tile(5, 16))  # 16 registers of 8, or 32 of 4
+
+
+@cache
+def host_tiles() -> tuple[Tile, ...]:
+    features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return TILES_512 if "+avx512f" in features else TILES_256
+
+
+@cache
+def tile_for(rows: int) -> Tile:
+    """The tile that covers the rows most cheaply, where decoding the weights costs about as much as one row."""
+    return min(host_tiles(), key=lambda tile: -(-rows // tile.height) * (tile.height + 1))
+
+
+def matmul(x: Tensor, weights: Packed, residual: Tensor | None, out: Tensor, tile: Tile, threads: int) -> Launch:
+    (panels,) = weights.tensors
+    tasks = min(len(panels), threads * _TASKS_PER_THREAD)
+    adds = residual is not None
+    call = _matmul(weights.format, tile)(tasks, x, panels, weights.scale, adds, residual if adds else out, out)
+    return Launch(call, tasks)
+
+
+def embed(table: Packed, tokens: Tensor, out: Tensor) -> Launch:
+    return Launch(_embed(table.format)(*table.tensors, table.scale, tokens, out), len(tokens))
+
+
+@cache
+def _matmul(form: Format, tile: Tile) -> Kernel:
+    height, lanes = tile
+    group_size, scaling, code = DECODERS[form]
+    block_size, block_units = form.block, form.block_bytes // unit_bytes(form)
+    line, ahead = LINE_BYTES // unit_bytes(form), _AHEAD_BYTES // unit_bytes(form)
+    column_units = block_units * PANEL // block_size
+
+    @Kernel
+    def matmul(
+        task: int, tasks: int, x: Array, panels: Array, factor: float, adds: bool, residual: Array, out: Array
+    ) -> None:
+        rows, columns = x.shape
+        sums, done = local(np.float32, height, lanes), local(np.float32, height, lanes)
+        for index in range(task * len(panels) // tasks, (task + 1) * len(panels) // tasks):
+            panel = panels[index]
+            for top in range(0, rows, height):
+                for lane in range(0, PANEL, lanes):
+                    for row in range(height):
+                        store(sums[row], 0, splat(0.0, lanes))
+
+                    for first in range(columns // group_size):
+                        whole, group = divmod(first, block_size // group_size)
+                        block = block_at(panel, (whole * block_units, lane), lanes)
+                        scale, offset = scaling(block, group)
+                        for i in range(group_size):
+                            column = first * group_size + i
+                            for unit in range(0, column_units, line):
+                                prefetch(panel[0], column * column_units + unit + ahead)
+                            weights = fma(code(block, group, i), scale, offset)
+                            for row in range(height):
+                                value = x[min(top + row, rows - 1), column]
+                                store(sums[row], 0, fma(weights, value, load(sums[row], 0, lanes)))
+
+                    for row in range(height):
+                        store(done[row], 0, load(sums[row], 0, lanes) * factor)
+                    for row in range(min(height, rows - top)):
+                        _finish(done[row], index * PANEL + lane, adds, residual[top + row], out[top + row])
+
+    return matmul
+
+
+@inline
+def _finish(sums: Array, first: int, adds: bool, residual: Array, out: Array) -> None:
+    for start in range(0, len(sums), LANES):
+        result = load(sums, start, LANES)
+        if adds:
+            result += read(residual, first + start, 0.0)
+        write(out, first + start, result)
+
+
+@cache
+def _embed(form: Format) -> Kernel:
+    group_size, scaling, code = DECODERS[form]
+    block_size, block_units = form.block, form.block_bytes // unit_bytes(form)
+
+    @Kernel
+    def embed(row: int, panels: Array, factor: float, tokens: Array, out: Array) -> None:
+        index, lane = divmod(tokens[row], PANEL)
+        for first in range(out.shape[1] // group_size):
+            whole, group = divmod(first, block_size // group_size)
+            block = block_at(panels[index], (whole * block_units, lane), 1)
+            scale, offset = scaling(block, group)
+            for i in range(group_size):
+                store(out[row], first * group_size + i, fma(code(block, group, i), scale, offset) * factor)
+
+    return embed

@@ -1,0 +1,99 @@
+"""The shared operations, as launches of CPU kernels."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TypeVar
+
+import psutil
+import torch
+from torch import Tensor
+
+from lanewise.core.kernels.cpu import matmul, panels, rowwise, sampler
+from lanewise.core.kernels.cpu.attention import attend, rotate
+from lanewise.core.kernels.cpu.team import Launch, physical_cores, shared_team
+from lanewise.core.kernels.layout import Layout
+from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed
+from lanewise.core.state.kinds import Pool
+from lanewise.core.weights.formats import Stored
+
+T = TypeVar("T")
+
+_recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+
+
+class CpuOps(Ops):
+    kind = "cpu"
+    cache_type = torch.float32
+    buckets = (1, 2, 3, 4, 6, 8, 12, 16, 24)
+    prompt_rows = 264
+    mixed_rows = 48
+    row_cost = 0.15
+
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__(torch.device("cpu"))
+        self.threads = threads or physical_cores()
+        self._team = shared_team(self.threads)
+
+    def launch(self, launch: Launch) -> None:
+        """Run a kernel's tasks, or note them if this thread is recording."""
+        if (noted := _recording.get()) is not None:
+            noted.append(launch)
+        else:
+            self._team.prepare([launch])()
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        launches: list[Launch] = []
+        token = _recording.set(launches)
+        try:
+            result = work()
+        finally:
+            _recording.reset(token)
+        return result, self._team.prepare(launches)
+
+    def _pack(self, stored: Stored) -> Packed:
+        return Packed(stored.format, stored.rows, stored.columns, (panels.transpose(stored),))
+
+    def _matmul(self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor) -> None:
+        self.launch(matmul.matmul(x.values, weights, residual, out, matmul.tile_for(len(out)), self.threads))
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        (part,) = table.parts
+        out = self.empty(len(tokens), table.columns)
+        self.launch(matmul.embed(part, tokens, out))
+        return out
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self.empty(len(rows), x.shape[1])
+        self.launch(Launch(rowwise.take(x, rows, out), len(rows)))
+        return out
+
+    def operand(self, x: Tensor) -> Operand:
+        return Operand(x)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Operand:
+        out = self.empty(*x.shape)
+        self.launch(Launch(rowwise.norm(x, weight, float(eps), out), len(x)))
+        return Operand(out)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
+        out = self.empty(*gate.shape)
+        self.launch(Launch(rowwise.swiglu(gate, up, out), len(gate)))
+        return Operand(out)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
+        queries, out = self.empty(*q.shape), self.empty(*q.shape)
+        self.launch(rotate(q, k, v, attention, cache, layout, queries))
+        self.launch(attend(queries, k.shape[1], cache, layout, out, self.threads))
+        return out.flatten(1)
+
+    def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:
+        outputs, vocab = logits.shape
+        draws = Draws(self.empty(outputs, dtype=torch.int32), self.empty(outputs), self.empty(outputs))
+        self.launch(Launch(sampler.draw(logits, tables, layout, self.empty(outputs, 2, vocab), draws), outputs))
+        return draws
+
+    def move(self, data: Tensor, moves: Tensor) -> None:
+        self.launch(Launch(rowwise.move(data, moves), len(data)))
+
+    def free_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
