@@ -44,7 +44,7 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes hold 8 / bits runs of values: the first in their lowest bits, the next above, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return (data.unflatten(-1, (-1, 1, run)) >> shifts[:, None] & (1 << bits) - 1).flatten(-3)
+    return (torch.unflatten(data, -1, (-1, 1, run)) >> shifts[:, None] & (1 << bits) - 1).flatten(-3)
 
 
 def _q8_0(blocks: Tensor) -> Codes:

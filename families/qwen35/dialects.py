@@ -34,7 +34,7 @@ def gguf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
 def hf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
     def regroup(x: Tensor, axis: int) -> Tensor:
         """transformers keeps a key head's value heads together; a GGUF deals them out, one key head after another."""
-        grouped = x.unflatten(axis, (config.key_heads, config.value_heads // config.key_heads, -1))
+        grouped = torch.unflatten(x, axis, (config.key_heads, config.value_heads // config.key_heads, -1))
         return grouped.transpose(axis, axis + 1).flatten(axis, axis + 2)
 
     def rows(stored: Stored) -> Stored:
