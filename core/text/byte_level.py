@@ -44,7 +44,7 @@ def to_bytes(token: str) -> bytes:
         return token.encode()
 
 
-def byte_level_bpe(tokens: Sequence[str], merges: Sequence[str], pre: PreTokenizer) -> tokenizers.Tokenizer:
+def bpe(tokens: Sequence[str], merges: Sequence[str], pre: PreTokenizer) -> tokenizers.Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
     pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
     backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=pre.whole_words))

@@ -46,9 +46,13 @@ def _render_chat(tokenizer: Tokenizer, chat: Chat) -> str:
     # A reply may carry the markup that the model itself writes, such as <think>. Other text carries none.
     markup = tokenizer.control_tokens | {token for token in tokenizer.added_tokens if token in source}
     in_replies, elsewhere = _quoter(tokenizer.control_tokens), _quoter(markup)
-    quoted = [_quote(message, in_replies if message["role"] == "assistant" else elsewhere) for message in messages]
+    try:
+        quoted = [_quote(message, in_replies if message["role"] == "assistant" else elsewhere) for message in messages]
+        variables = _quote(chat.variables, elsewhere)
+    except RecursionError:
+        raise RequestError("messages", "messages or the template's variables are nested too deeply") from None
     defaults = {**tokenizer.named_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
-    return render(source, {**defaults, **_quote(chat.variables, elsewhere), "messages": quoted})
+    return render(source, {**defaults, **variables, "messages": quoted})
 
 
 def _plain(name: str, message: object) -> dict[str, Any]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +12,13 @@ import tokenizers
 from tokenizers import AddedToken
 
 from lanewise.core.errors import ModelError
-from lanewise.core.text.byte_level import PRE_TOKENIZERS, byte_level_bpe, to_bytes
+from lanewise.core.text import byte_level, sentencepiece
 
 if TYPE_CHECKING:
     from lanewise.core.weights.checkpoint import Checkpoint
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # GGUF's token types
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6  # GGUF's token types
 _GGUF_NAMES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
-_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 @dataclass(frozen=True)
@@ -50,39 +48,45 @@ def _from_gguf(name: str, metadata: Mapping[str, Any]) -> Vocabulary | None:
     def setting(key: str, default: Any = None) -> Any:
         return metadata.get(f"tokenizer.ggml.{key}", default)
 
-    kind, pre, tokens = setting("model"), setting("pre"), list(setting("tokens", ()))
-    if kind in (None, "none", "no_vocab") or not tokens:
-        return None
-    if kind != "gpt2":
-        raise ModelError(
-            f"{name} has a tokenizer of kind {kind!r}; in a GGUF only 'gpt2' (byte-level BPE) is supported"
-        )
-    if pre not in PRE_TOKENIZERS:
-        found = "no pre-tokenizer (tokenizer.ggml.pre)" if pre is None else f"the unknown pre-tokenizer {pre!r}"
-        raise ModelError(f"{name} has {found}; supported are {', '.join(PRE_TOKENIZERS)}")
-
+    tokens = setting("tokens", ())
     typed = list(zip(tokens, setting("token_type", [_NORMAL] * len(tokens)), strict=True))
-    backend = byte_level_bpe(tokens, setting("merges", ()), PRE_TOKENIZERS[pre])
-    backend.add_tokens(
-        [
-            AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
-            for token, kind in typed
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        ]
-    )
+    match setting("model") if tokens else None:
+        case None | "none" | "no_vocab":
+            return None
+        case "gpt2":
+            pre = _pre_tokenizer(name, setting("pre"))
+            backend = byte_level.bpe(tokens, setting("merges", ()), pre)
+            to_bytes, adds_bos = byte_level.to_bytes, pre.adds_bos
+        case "llama":
+            mergeable = [token for token, kind in typed if kind == _NORMAL]
+            backend = sentencepiece.bpe(tokens, setting("scores"), mergeable, setting("add_space_prefix", True))
+            to_bytes, adds_bos = sentencepiece.to_bytes, True
+        case other:
+            raise ModelError(f"{name} has the unknown kind of tokenizer {other!r}; supported are gpt2 and llama")
+
+    added = [(token, kind) for token, kind in typed if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)]
+    backend.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in added])
+    spellers: dict[int, Callable[[str], bytes]] = {_NORMAL: to_bytes, _BYTE: to_bytes, _USER_DEFINED: str.encode}
     ids = {
-        role: int(index)
+        role: index
         for role in ("eot", "eom", *_GGUF_NAMES.values())
         if 0 <= (index := setting(f"{role}_token_id", -1)) < len(tokens)
     }
     return Vocabulary(
         backend,
-        pieces=[to_bytes(t) if kind == _NORMAL else t.encode() if kind == _USER_DEFINED else b"" for t, kind in typed],
-        bos=ids.get("bos") if setting("add_bos_token", PRE_TOKENIZERS[pre].adds_bos) else None,
+        pieces=[spellers[kind](token) if kind in spellers else b"" for token, kind in typed],
+        bos=ids.get("bos") if setting("add_bos_token", adds_bos) else None,
         stop_ids=frozenset(ids[role] for role in ("eos", "eot", "eom") if role in ids),
         named_tokens={known_as: tokens[ids[role]] for known_as, role in _GGUF_NAMES.items() if role in ids},
         chat_template=metadata.get("tokenizer.chat_template"),
     )
+
+
+def _pre_tokenizer(model: str, name: str | None) -> byte_level.PreTokenizer:
+    if name not in byte_level.PRE_TOKENIZERS:
+        found = "no pre-tokenizer (tokenizer.ggml.pre)" if name is None else f"the unknown pre-tokenizer {name!r}"
+        raise ModelError(f"{model} has {found}; supported are {', '.join(byte_level.PRE_TOKENIZERS)}")
+    return byte_level.PRE_TOKENIZERS[name]
 
 
 def _from_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary:
@@ -111,17 +115,12 @@ def _from_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary:
 
 
 def _pieces(backend: tokenizers.Tokenizer) -> list[bytes]:
-    byte_level = backend.decoder is not None and backend.decoder.decode(["aĠb"]) == "a b"
-    convert = to_bytes if byte_level else _sentencepiece_bytes
-    known = {index: convert(token) for token, index in backend.get_vocab(with_added_tokens=False).items()}
+    is_byte_level = backend.decoder is not None and backend.decoder.decode(["aĠb"]) == "a b"
+    to_bytes = byte_level.to_bytes if is_byte_level else sentencepiece.to_bytes
+    known = {index: to_bytes(token) for token, index in backend.get_vocab(with_added_tokens=False).items()}
     for index, added in backend.get_added_tokens_decoder().items():
         known[index] = b"" if added.special else added.content.encode()
     return [known.get(index, b"") for index in range(max(known) + 1)]
-
-
-def _sentencepiece_bytes(token: str) -> bytes:
-    byte = _BYTE_TOKEN.fullmatch(token)
-    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
 
 
 def _folder_template(folder: Path, configured: str | list[dict[str, str]] | None) -> str | None:
