@@ -1,0 +1,56 @@
+"""OpenAI's Completions."""
+
+import codecs
+from typing import Any
+
+from pydantic import Field
+
+from lanewise.core.errors import RequestError
+from lanewise.core.lanes.request import MAX_TOP_LOGPROBS
+from lanewise.core.text.prompt import Prompt
+from lanewise.server.exchange import Job, Json, Text, Token
+from lanewise.server.openai import CommonFields, OpenAIExchange
+
+
+class CompletionFields(CommonFields):
+    prompt: str | list[Any]
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+
+class Completion(OpenAIExchange):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: Json, model: str) -> None:
+        fields = CompletionFields.read(body)
+        self._begin(body, fields, model)
+        self.job = Job(_one_prompt(fields.prompt), fields.controls(), fields.stream, fields.logprobs)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._characters = 0
+
+    def _whole_choice(self, text: Text) -> Json:
+        return self._chunk_choice(text)
+
+    def _chunk_choice(self, text: Text) -> Json:
+        logprobs = {
+            "tokens": [token.spelling for token in text.tokens],
+            "token_logprobs": [token.logprob for token in text.tokens],
+            "top_logprobs": [{t.spelling: t.logprob for t in (*token.alternatives, token)} for token in text.tokens],
+            "text_offset": [self._next_offset(token) for token in text.tokens],
+        }
+        return {"text": text.text, "logprobs": logprobs if text.tokens else None}
+
+    def _next_offset(self, token: Token) -> int:
+        offset = self._characters
+        self._characters += len(self._decoder.decode(token.piece))
+        return offset
+
+
+def _one_prompt(prompt: str | list[Any]) -> Prompt:
+    """Some clients send even a single prompt as a batch."""
+    if isinstance(prompt, str) or not prompt or not isinstance(first := prompt[0], str | list):
+        return prompt
+    if len(prompt) > 1:
+        message = "prompt must be one text or one list of token ids; send a batch as concurrent requests"
+        raise RequestError("prompt", message, "unsupported_parameter")
+    return first

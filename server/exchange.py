@@ -1,0 +1,86 @@
+"""What every protocol translates to and from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lanewise.core.lanes.controls import Controls
+from lanewise.core.lanes.request import Finish
+from lanewise.core.text.prompt import Prompt
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    controls: Controls
+    stream: bool
+    logprobs: int | None = None  # how many alternatives to give with each token's logprob; None gives no logprobs
+
+
+@dataclass(frozen=True)
+class Token:
+    spelling: str
+    piece: bytes
+    logprob: float
+    alternatives: Sequence["Token"] = ()
+
+
+@dataclass(frozen=True)
+class Text:
+    """More of the reply. Its tokens run ahead of the text while that is held back."""
+
+    text: str
+    tokens: Sequence[Token] = ()  # if the job asked for logprobs
+
+
+@dataclass(frozen=True)
+class Done:
+    finish: Finish
+    prompt_tokens: int
+    reply_tokens: int
+    seed: int
+
+
+Event = Text | Done  # `Done` comes once, and last
+
+
+@dataclass(frozen=True)
+class Fault:
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None
+
+
+class Exchange(ABC):
+    """One request and its answer, in one protocol. It does no input or output."""
+
+    job: Job
+
+    @abstractmethod
+    def __init__(self, body: Json, model: str) -> None:
+        """Read the job from a request's body, or raise a `RequestError`."""
+
+    @abstractmethod
+    def whole(self, texts: Sequence[Text], done: Done) -> Json:
+        """The answer, if it is not streamed."""
+
+    def opening(self) -> Iterator[str]:
+        """The server-sent events that precede the reply."""
+        yield from ()
+
+    @abstractmethod
+    def frames(self, event: Event) -> Iterator[str]:
+        """The server-sent events that an event becomes."""
+
+    @abstractmethod
+    def fault_frame(self, fault: Fault) -> str:
+        """The server-sent event that ends a stream which has failed."""
+
+    @staticmethod
+    @abstractmethod
+    def fault_body(fault: Fault) -> Json:
+        """The body that goes with an error status."""

@@ -1,0 +1,50 @@
+import threading
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from lanewise.server.listener import base_url, listen
+from lanewise.server.web import WebServer
+from tests.support.models import smollm2
+from tests.support.scripted_lanes import scripted_host
+
+
+@contextmanager
+def scripted_server(target):
+    """A client of a real server on a free port, and the script behind it."""
+    host, lanes = scripted_host(target)
+    server = WebServer(host)
+    with listen("127.0.0.1", 0) as listener:
+        client = httpx.Client(base_url=base_url(listener).removesuffix("/v1"), timeout=30, trust_env=False)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with client:
+                yield client, lanes
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def served():
+    with scripted_server(str(smollm2())) as pair:
+        yield pair
+
+
+@pytest.fixture
+def client(served):
+    return served[0]
+
+
+@pytest.fixture
+def lanes(served):
+    return served[1]
+
+
+@pytest.fixture
+def own_client():
+    """For a test that may break its server. The model has no tokenizer."""
+    with scripted_server(None) as (client, _):
+        yield client
