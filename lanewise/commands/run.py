@@ -1,0 +1,79 @@
+"""`lanewise run`: one prompt, one reply."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lanewise.commands import flags
+from lanewise.commands.prompt_file import decode_prompt, read_prompt
+from lanewise.commands.terminal import load, note, print_reply
+from lanewise.core.errors import RequestError
+from lanewise.core.options import Options
+
+
+def run(
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="By default, standard input is read.")] = None,
+    prompt_file: Annotated[Path | None, typer.Option(metavar="PATH", help="A file that holds the prompt.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    target: flags.Target = None,
+    synthetic: flags.Synthetic = None,
+    drafter: flags.Drafter = None,
+    device: flags.Device = "auto",
+    context: flags.Context = None,
+    no_drafts: flags.NoDrafts = False,
+    system: flags.System = None,
+    max_tokens: flags.MaxTokens = None,
+    stop: flags.Stop = None,
+    ignore_eos: flags.IgnoreEos = False,
+    seed: flags.Seed = None,
+    temperature: flags.Temperature = 0.0,
+    top_k: flags.TopK = 0,
+    top_p: flags.TopP = 1.0,
+    min_p: flags.MinP = 0.0,
+    repetition_penalty: flags.RepetitionPenalty = 1.0,
+    presence_penalty: flags.PresencePenalty = 0.0,
+    frequency_penalty: flags.FrequencyPenalty = 0.0,
+) -> None:
+    """Answer one prompt."""
+    from lanewise.core.lanes.controls import Controls
+    from lanewise.core.text.prompt import Chat
+
+    options = Options(target, synthetic, drafter, device, context, parallel=1, no_drafts=no_drafts)
+    controls = Controls(
+        max_tokens=max_tokens,
+        stop=stop,
+        ignore_eos=ignore_eos,
+        seed=seed,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+    )
+    if raw and system is not None:
+        raise RequestError("system", "--system needs the chat template, which --raw leaves out")
+    text = _prompt_text(prompt, prompt_file)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with load(options) as host:
+        print_reply(host, host.prepare(text if raw else Chat([*opening, {"role": "user", "content": text}]), controls))
+
+
+def _prompt_text(prompt: str | None, path: Path | None) -> str:
+    if prompt is not None and path is not None:
+        raise RequestError("prompt", "give either --prompt or --prompt-file, not both")
+    if prompt is None:
+        # The newline that ends the last line was put there by an editor or by echo, not meant for the model.
+        prompt = (read_prompt(path) if path and path != Path("-") else _standard_input()).removesuffix("\n")
+    if not prompt:
+        raise RequestError("prompt", "the prompt is empty; give one with --prompt, --prompt-file or standard input")
+    return prompt
+
+
+def _standard_input() -> str:
+    if sys.stdin.isatty():
+        note("Type a prompt, then Ctrl-D.")
+    return decode_prompt(sys.stdin.buffer.read(), "standard input")

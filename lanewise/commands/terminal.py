@@ -1,0 +1,50 @@
+"""A model that runs in this process and writes to the terminal: replies to stdout, and all else to stderr."""
+
+from __future__ import annotations
+
+import sys
+import time
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from lanewise.core.lanes.request import Request
+    from lanewise.core.lanes.thread_host import ThreadHost
+    from lanewise.core.options import Options
+
+notes = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+
+def note(line: str) -> None:
+    """Tell a person something that a script has no use for."""
+    if notes.is_terminal:
+        notes.print(Text(line, "dim"))
+
+
+def load(options: Options) -> ThreadHost:
+    from lanewise.core.assembly import assemble
+    from lanewise.core.lanes.thread_host import ThreadHost
+
+    return ThreadHost(assemble, options, note)
+
+
+def print_reply(host: ThreadHost, request: Request) -> str:
+    """Print a reply as it comes, and return it."""
+    text, tokens, start = "", 0, time.perf_counter()
+    encoding = sys.stdout.encoding
+    with closing(host.updates(request)) as updates:
+        for update in updates:
+            print(update.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+            text += update.text
+            tokens += len(update.tokens)
+    print(flush=True)
+    if finish := update.finish:
+        note(
+            f"{tokens} tokens in {time.perf_counter() - start:.2f} s and {finish.rounds} rounds, "
+            f"{finish.accepted} of {finish.drafted} drafts accepted, seed {request.sampling.seed}"
+            + (", cut off at the token limit" if finish.reason == "length" else "")
+        )
+    return text
