@@ -22,7 +22,7 @@ GRACE_SECONDS = 3.0  # for a loop that was told to end to finish its round
 
 
 class ProcessHost(Host):
-    """`assemble` is a name, "module:function", so that only the child pays for importing it."""
+    """Made on the main thread. `assemble` is a name, "module:function", so that only the child imports it."""
 
     def __init__(self, assemble: str, options: Options, report: Report = lambda line: None) -> None:
         super().__init__(report)
@@ -30,7 +30,12 @@ class ProcessHost(Host):
         child_orders, orders = spawn.Pipe(duplex=False)
         notices, child_notices = spawn.Pipe(duplex=False)
         self._child = spawn.Process(target=_child_main, args=(assemble, child_orders, child_notices), daemon=True)
-        self._child.start()
+        # A terminal's Ctrl-C reaches both processes, and the parent decides. The child inherits this from its birth.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            self._child.start()
+        finally:
+            signal.signal(signal.SIGINT, handler)
         child_orders.close()  # each side now learns of the other's death as the end of a pipe
         child_notices.close()
 
@@ -82,7 +87,6 @@ class ProcessHost(Host):
 
 
 def _child_main(assemble: str, orders: Connection, notices: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches both processes; the parent decides
     first: SimpleQueue[Options | None] = SimpleQueue()
     later: SimpleQueue[Order] = SimpleQueue()
 
