@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from lanewise.core.kernels.cpu.jit import Emitter, Value, primitive, void
+from lanewise.core.kernels.cpu.jit import Emitter, Value, like_first, primitive, void
 
 Array: TypeAlias = Any  # has `shape`, a length, and items; fewer indices than axes give a view
 
@@ -81,6 +81,12 @@ def _length(emitter: Emitter, array: Value) -> Any:
 def span(emitter: Emitter, array: Value, index: Value, length: Value) -> Any:
     """A view of `length` items along the last axis, from an index on."""
     return _assemble(emitter, address(emitter, array, index), [emitter.cast(length, types.int64)], [cgutils.intp_t(1)])
+
+
+@primitive(like_first)
+def shifted(emitter: Emitter, array: Value, index: Value) -> Any:
+    """A view whose origin is at an index. It keeps the whole array's shape."""
+    return emitter.builder.insert_value(array.llvm, address(emitter, array, index), 0)
 
 
 @primitive(lambda dtype, *shape: ArrayType(dtype.instance_type, len(shape)))

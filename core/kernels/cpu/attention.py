@@ -10,7 +10,8 @@ from functools import cache
 import numpy as np
 from torch import Tensor
 
-from lanewise.core.kernels.cpu.arrays import Array, local, span
+from lanewise.core.kernels.cpu.arrays import Array, local, prefetch, shifted, span
+from lanewise.core.kernels.cpu.host import has_wide_registers
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.kernel import Kernel
 from lanewise.core.kernels.cpu.maths import copy, exp, fill, lane_max, lane_sum, larger, pair_sums, rms_norm
@@ -21,8 +22,11 @@ from lanewise.core.kernels.ops import Attention
 from lanewise.core.state.kinds import PAGE, Pool
 
 _TILE = PAGE  # positions
-_TASK_ROWS = 8
-_TASK_HEADS = 8
+_TASK_ROWS = 16
+_TASK_HEADS = 4  # at most
+_AHEAD = 16  # entries between the key in use and the one requested
+
+Range = tuple[int, int]  # of places in a tile
 
 
 def rotate(q: Tensor, k: Tensor, v: Tensor, attention: Attention, pool: Pool, layout: Layout, out: Tensor) -> Launch:
@@ -36,12 +40,12 @@ def rotate(q: Tensor, k: Tensor, v: Tensor, attention: Attention, pool: Pool, la
     return Launch(call, len(q))
 
 
-def attend(q: Tensor, kv_heads: int, pool: Pool, layout: Layout, out: Tensor, threads: int) -> Launch:
+def attend(q: Tensor, kv_heads: int, pool: Pool, layout: Layout, out: Tensor) -> Launch:
     rows, heads, size = q.shape
-    stretches, sharing = -(-rows // _TASK_ROWS), heads // kv_heads
-    fits = [n for n in range(1, _TASK_HEADS + 1) if sharing % n == 0 and stretches * heads // n >= threads]
-    task_heads = max(fits, default=1)
-    return Launch(_attend(size)(task_heads, q, kv_heads, pool, layout, out), stretches * heads // task_heads)
+    task_heads = max(count for count in range(1, _TASK_HEADS + 1) if heads // kv_heads % count == 0)
+    lanes = math.gcd(size, 64 if has_wide_registers() else LANES)
+    call = _attend(size, task_heads, lanes)(q, kv_heads, pool, layout, out)
+    return Launch(call, -(-rows // _TASK_ROWS) * heads // task_heads)
 
 
 @inline
@@ -91,12 +95,14 @@ def _rotate(pairs: int) -> Kernel:
 
 
 @inline
-def _locate(row: int, start: int, pool: Pool, layout: Layout, entries: Array) -> tuple[int, int]:
+def _locate(row: int, start: int, pool: Pool, layout: Layout, entries: Array) -> Range:
     """Fill in the entry of each position that a row sees in the tile at `start`, and return the range of those."""
-    position, slot = layout.positions[row], layout.slots[row]
+    position, slot = int(layout.positions[row]), int(layout.slots[row])
+    if slot < 0:
+        return 0, 0
     low = max(position + 1 - pool.span - start, 0) if pool.span else 0
     high = min(position + 1 - start, _TILE)
-    window = position - layout.depths[row] - start
+    window = position - int(layout.depths[row]) - start
     if pool.span:
         for i in range(low, min(window, high)):
             entries[i] = pool.base + slot * pool.span + (start + i) % pool.span
@@ -117,11 +123,12 @@ def _four_sums(vectors: Array, first: int) -> Vector:
 
 
 @inline
-def _weigh(products: Array, low: int, high: int, scale: float, running: Array, weights: Array) -> np.float32:
+def _weigh(products: Array, seen: Range, scale: float, running: Array, weights: Array) -> np.float32:
     """Turn a tile's partial dot products into weights, and update the running maximum and total.
 
     Returns the factor by which earlier weights shrink.
     """
+    low, high = seen
     highest = splat(running[0], LANES)
     for i in range(low // LANES * LANES, high, LANES):
         first = pair_sums(_four_sums(products, i), _four_sums(products, i + 4))
@@ -141,55 +148,63 @@ def _weigh(products: Array, low: int, high: int, scale: float, running: Array, w
 
 
 @cache
-def _attend(size: int) -> Kernel:
-    lanes, scale = math.gcd(size, 64), size**-0.5
+def _attend(size: int, heads: int, lanes: int) -> Kernel:
+    """A task is a few rows of `heads` query heads that share their keys."""
+    scale = size**-0.5
+
+    @inline
+    def absorb(q: Array, keys: Array, values: Array, entries: Array, seen: Range, running: Array, out: Array) -> None:
+        """Merge one tile into a row's unnormalised results."""
+        products, weights = local(np.float32, heads, _TILE, LANES), local(np.float32, heads, _TILE)
+        shrinks, sums = local(np.float32, heads), local(np.float32, heads, lanes)
+        for i in range(*seen):
+            for at in range(0, size, LANES):
+                prefetch(values[entries[i]], at)
+                prefetch(keys[entries[i] + _AHEAD], at)
+            for head in range(heads):
+                dot = splat(0.0, LANES)
+                for at in range(0, size, LANES):
+                    dot = fma(load(q[head], at, LANES), load(keys[entries[i]], at, LANES), dot)
+                store(products[head, i], 0, dot)
+        for head in range(heads):
+            shrinks[head] = _weigh(products[head], seen, scale, running[head], weights[head])
+        for at in range(0, size, lanes):
+            for head in range(heads):
+                store(sums[head], 0, load(out[head], at, lanes) * shrinks[head])
+            for i in range(*seen):
+                value = load(values[entries[i]], at, lanes)
+                for head in range(heads):
+                    store(sums[head], 0, fma(value, weights[head, i], load(sums[head], 0, lanes)))
+            for head in range(heads):
+                store(out[head], at, load(sums[head], 0, lanes))
 
     @Kernel
-    def attend(task: int, task_heads: int, q: Array, kv_heads: int, pool: Pool, layout: Layout, out: Array) -> None:
-        heads = q.shape[1]
-        stretch, first_head = divmod(task * task_heads, heads)
-        first_row = stretch * _TASK_ROWS
+    def attend(task: int, q: Array, kv_heads: int, pool: Pool, layout: Layout, out: Array) -> None:
+        stretch, first_head = divmod(task * heads, q.shape[1])
+        first_row, kv_head = stretch * _TASK_ROWS, first_head * kv_heads // q.shape[1]
         rows = min(_TASK_ROWS, len(q) - first_row)
-        keys = first_head // (heads // kv_heads) * size
-        values = keys + kv_heads * size
+        keys, values = shifted(pool.data, (0, kv_head * size)), shifted(pool.data, (0, (kv_heads + kv_head) * size))
+        queries, results = shifted(q, (first_row, first_head)), shifted(out, (first_row, first_head))
 
-        entries, weights = local(np.int64, _TILE), local(np.float32, _TILE)
-        products = local(np.float32, _TILE, LANES)
-        running = local(np.float32, _TASK_ROWS, _TASK_HEADS, 2)
+        entries, running = local(np.int64, _TILE), local(np.float32, _TASK_ROWS, heads, 2)
         end = 0
-        for r in range(rows):
-            end = max(end, layout.positions[first_row + r] + 1)
-            for h in range(task_heads):
-                running[r, h, 0], running[r, h, 1] = -math.inf, 0.0
-                fill(out[first_row + r, first_head + h], 0.0)
+        for row in range(rows):
+            end = max(end, int(layout.positions[first_row + row]) + 1)
+            for head in range(heads):
+                running[row, head, 0], running[row, head, 1] = -math.inf, 0.0
+                fill(results[row, head], 0.0)
 
         for start in range(0, end, _TILE):
-            for r in range(rows):
-                row = first_row + r
-                if layout.slots[row] < 0:
-                    continue
-                low, high = _locate(row, start, pool, layout, entries)
-                if low >= high:
-                    continue
-                for h in range(task_heads):
-                    query, mixed = q[row, first_head + h], out[row, first_head + h]
-                    for i in range(low, high):
-                        entry, dot = pool.data[entries[i]], splat(0.0, LANES)
-                        for at in range(0, size, LANES):
-                            dot = fma(load(query, at, LANES), load(entry, keys + at, LANES), dot)
-                        store(products[i], 0, dot)
-                    shrink = _weigh(products, low, high, scale, running[r, h], weights)
-                    for at in range(0, size, lanes):
-                        sums = load(mixed, at, lanes) * shrink
-                        for i in range(low, high):
-                            sums = fma(load(pool.data[entries[i]], values + at, lanes), weights[i], sums)
-                        store(mixed, at, sums)
+            for row in range(rows):
+                low, high = _locate(first_row + row, start, pool, layout, entries)
+                if low < high:
+                    absorb(queries[row], keys, values, entries, (low, high), running[row], results[row])
 
-        for r in range(rows):
-            if layout.slots[first_row + r] >= 0:
-                for h in range(task_heads):
-                    mixed = out[first_row + r, first_head + h]
+        for row in range(rows):
+            for head in range(heads):
+                result, total = results[row, head], running[row, head, 1]
+                if layout.slots[first_row + row] >= 0:
                     for at in range(0, size, LANES):
-                        store(mixed, at, load(mixed, at, LANES) / running[r, h, 1])
+                        store(result, at, load(result, at, LANES) / total)
 
     return attend

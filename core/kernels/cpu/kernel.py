@@ -62,7 +62,7 @@ class Kernel:
         return Call(self._compiled[forms].address, words, arguments)
 
 
-def _flatten(value: object, words: "array[int]") -> Hashable:
+def _flatten(value: object, words: "array[int]") -> Any:
     """Append a value as Numba lays it out, and return all that its type depends on."""
     if isinstance(value, Tensor):
         shape, strides = value.shape, value.stride()
@@ -91,6 +91,7 @@ def _numba_type(form: Any) -> Any:
 
 
 def _entry(words: Any, task: int) -> None:
+    """Copied for each kernel, with globals of its own: Numba cannot cache a closure over compiled functions."""
     body(task, *unpack(words))  # type: ignore[name-defined]  # noqa: F821
 
 
@@ -100,12 +101,20 @@ def _compile(body: Callable[..., None], forms: tuple[Hashable, ...]) -> Any:
         return emitter.builder.load(emitter.builder.bitcast(words.llvm, emitter.llvm_type(emitter.result).as_pointer()))
 
     # Numba's cache knows a function by its name and its own file, so the name carries everything else.
-    closure = [getattr(value, "__name__", value) for value in inspect.getclosurevars(body).nonlocals.values()]
-    identity = repr((_sources(), _source(inspect.getfile(body)), closure, forms))
+    identity = repr((_sources(), _source(inspect.getfile(body)), _describe(body), forms))
     name = f"{body.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "body": inline(body), "unpack": unpack}, name)
     entry.__qualname__ = name
     return numba.cfunc(types.void(types.voidptr, types.int64), cache=True, **OPTIONS)(entry)
+
+
+def _describe(value: Any) -> object:
+    """A constant as it is; a function by its name and by what it closes over."""
+    if not callable(value):
+        return value
+    function = getattr(value, "py_func", value)
+    closure = [_describe(cell.cell_contents) for cell in function.__closure__ or ()]
+    return function.__module__, function.__qualname__, closure
 
 
 @cache

@@ -20,6 +20,7 @@ from lanewise.core.kernels.cpu.vectors import (
     where,
 )
 
+_HALVINGS = LANES.bit_length() - 1
 _LOG2_E = math.log2(math.e)
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -28,13 +29,13 @@ _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
 
 
 @inline
-def read(row: Array, start: int, fill: float) -> Vector:
-    """The vector at `start`, with `fill` in any lanes beyond the row's end."""
+def read(row: Array, start: int, beyond: float) -> Vector:
+    """The vector at `start`, with `beyond` in any lanes past the row's end."""
     if start + LANES <= len(row):
         return load(row, start, LANES)
     edge = local(np.float32, LANES)
     for lane in range(LANES):
-        edge[lane] = row[start + lane] if start + lane < len(row) else fill
+        edge[lane] = row[start + lane] if start + lane < len(row) else beyond
     return load(edge, 0, LANES)
 
 
@@ -68,19 +69,20 @@ def larger(a: Vector, b: Vector) -> Vector:
 
 @inline
 def pair_sums(a: Vector, b: Vector) -> Vector:
+    """The sums of neighbouring lanes in a, then in b."""
     return evens(a, b) + odds(a, b)
 
 
 @inline
 def lane_sum(x: Vector) -> np.float32:
-    for _ in range(4):
+    for _ in range(_HALVINGS):
         x = pair_sums(x, x)
     return np.float32(x[0])
 
 
 @inline
 def lane_max(x: Vector) -> np.float32:
-    for _ in range(4):
+    for _ in range(_HALVINGS):
         x = larger(evens(x, x), odds(x, x))
     return np.float32(x[0])
 
@@ -109,12 +111,12 @@ def silu(x: Vector) -> Vector:
 
 
 @inline
-def sum_of_squares(row: Array) -> float:
+def sum_of_squares(row: Array) -> np.float32:
     sums = splat(0.0, LANES)
     for start in range(0, len(row), LANES):
         x = read(row, start, 0.0)
         sums = fma(x, x, sums)
-    return float(np.float64(lane_sum(sums)))
+    return lane_sum(sums)
 
 
 @inline

@@ -8,12 +8,11 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import binding
-from numba import config
 from torch import Tensor
 
 from lanewise.core.kernels.cpu.arrays import LINE_BYTES, Array, local, prefetch
 from lanewise.core.kernels.cpu.decoders import DECODERS
+from lanewise.core.kernels.cpu.host import has_wide_registers
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.kernel import Kernel
 from lanewise.core.kernels.cpu.maths import read, write
@@ -23,7 +22,7 @@ from lanewise.core.kernels.cpu.vectors import LANES, fma, load, splat, store
 from lanewise.core.kernels.ops import Packed
 from lanewise.core.weights.formats import Format
 
-_AHEAD_BYTES = 4096  # how far the requests for weights run ahead of their use
+_AHEAD_BYTES = 6144  # how far requests for weights run ahead of the block in use
 _TASKS_PER_THREAD = 8
 
 
@@ -34,20 +33,15 @@ class Tile(NamedTuple):
     lanes: int
 
 
-TILES_512 = (Tile(1, 64), Tile(2, 64), Tile(4, 64), Tile(6, 64))  # 32 registers of 16 floats
-TILES_256 = (Tile(1, 32), Tile(2, 32), Tile(4, 16), Tile(5, 16))  # 16 registers of 8, or 32 of 4
-
-
-@cache
-def host_tiles() -> tuple[Tile, ...]:
-    features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    return TILES_512 if "+avx512f" in features else TILES_256
+WIDE_TILES = (Tile(1, 64), Tile(2, 64), Tile(4, 64), Tile(6, 64))
+NARROW_TILES = (Tile(1, 32), Tile(2, 32), Tile(4, 16), Tile(6, 16))
 
 
 @cache
 def tile_for(rows: int) -> Tile:
     """The tile that covers the rows most cheaply, where decoding the weights costs about as much as one row."""
-    return min(host_tiles(), key=lambda tile: -(-rows // tile.height) * (tile.height + 1))
+    tiles = WIDE_TILES if has_wide_registers() else NARROW_TILES
+    return min(tiles, key=lambda tile: -(-rows // tile.height) * (tile.height + 1))
 
 
 def matmul(x: Tensor, weights: Packed, residual: Tensor | None, out: Tensor, tile: Tile, threads: int) -> Launch:
@@ -67,7 +61,7 @@ def _matmul(form: Format, tile: Tile) -> Kernel:
     height, lanes = tile
     group_size, scaling, code = DECODERS[form]
     block_size, block_units = form.block, form.block_bytes // unit_bytes(form)
-    line, ahead = LINE_BYTES // unit_bytes(form), _AHEAD_BYTES // unit_bytes(form)
+    line, ahead = LINE_BYTES // unit_bytes(form), block_units * PANEL + _AHEAD_BYTES // unit_bytes(form)
     column_units = block_units * PANEL // block_size
 
     @Kernel
@@ -83,12 +77,12 @@ def _matmul(form: Format, tile: Tile) -> Kernel:
                     for row in range(height):
                         store(sums[row], 0, splat(0.0, lanes))
 
-                    for first in range(columns // group_size):
-                        whole, group = divmod(first, block_size // group_size)
-                        block = block_at(panel, (whole * block_units, lane), lanes)
+                    for groups in range(columns // group_size):
+                        blocks, group = divmod(groups, block_size // group_size)
+                        block = block_at(panel, (blocks * block_units, lane), lanes)
                         scale, offset = scaling(block, group)
                         for i in range(group_size):
-                            column = first * group_size + i
+                            column = groups * group_size + i
                             for unit in range(0, column_units, line):
                                 prefetch(panel[0], column * column_units + unit + ahead)
                             weights = fma(code(block, group, i), scale, offset)
@@ -96,7 +90,7 @@ def _matmul(form: Format, tile: Tile) -> Kernel:
                                 value = x[min(top + row, rows - 1), column]
                                 store(sums[row], 0, fma(weights, value, load(sums[row], 0, lanes)))
 
-                    for row in range(height):
+                    for row in range(height):  # only loops of constant length may touch what stays in registers
                         store(done[row], 0, load(sums[row], 0, lanes) * factor)
                     for row in range(min(height, rows - top)):
                         _finish(done[row], index * PANEL + lane, adds, residual[top + row], out[top + row])
@@ -121,11 +115,11 @@ def _embed(form: Format) -> Kernel:
     @Kernel
     def embed(row: int, panels: Array, factor: float, tokens: Array, out: Array) -> None:
         index, lane = divmod(tokens[row], PANEL)
-        for first in range(out.shape[1] // group_size):
-            whole, group = divmod(first, block_size // group_size)
-            block = block_at(panels[index], (whole * block_units, lane), 1)
+        for groups in range(out.shape[1] // group_size):
+            blocks, group = divmod(groups, block_size // group_size)
+            block = block_at(panels[index], (blocks * block_units, lane), 1)
             scale, offset = scaling(block, group)
             for i in range(group_size):
-                store(out[row], first * group_size + i, fma(code(block, group, i), scale, offset) * factor)
+                store(out[row], groups * group_size + i, fma(code(block, group, i), scale, offset) * factor)
 
     return embed

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lanewise.core.kernels.cpu import matmul, panels, rowwise, sampler
 from lanewise.core.kernels.cpu.attention import attend, rotate
-from lanewise.core.kernels.cpu.team import Launch, physical_cores, shared_team
+from lanewise.core.kernels.cpu.host import physical_cores
+from lanewise.core.kernels.cpu.team import Launch, shared_team
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed
 from lanewise.core.state.kinds import Pool
@@ -83,7 +84,7 @@ class CpuOps(Ops):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
         queries, out = self.empty(*q.shape), self.empty(*q.shape)
         self.launch(rotate(q, k, v, attention, cache, layout, queries))
-        self.launch(attend(queries, k.shape[1], cache, layout, out, self.threads))
+        self.launch(attend(queries, k.shape[1], cache, layout, out))
         return out.flatten(1)
 
     def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:

@@ -33,7 +33,7 @@ def transpose(stored: Stored) -> Tensor:
     units = stored.data.view(_UNITS[unit_bytes(stored.format)])
     whole, rest = divmod(stored.rows, PANEL)
     panels = torch.empty(whole + bool(rest), units.shape[1], PANEL, dtype=units.dtype)
-    panels[:whole] = units[: whole * PANEL].unflatten(0, (whole, PANEL)).mT
+    panels[:whole] = units[: whole * PANEL].reshape(whole, PANEL, units.shape[1]).mT
     if rest:
         panels[whole] = 0
         panels[whole, :, :rest] = units[-rest:].T

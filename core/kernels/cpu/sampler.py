@@ -27,9 +27,10 @@ def _leading_zeros(emitter: Emitter, bits: Value) -> Any:
     return emitter.builder.ctlz(bits.llvm, emitter.context.get_constant(types.boolean, False))
 
 
-@primitive(lambda score: types.int32)
+@primitive(lambda score: types.int64)
 def _bits(emitter: Emitter, score: Value) -> Any:
-    return emitter.builder.bitcast(score.llvm, emitter.llvm_type(types.int32))
+    bits = emitter.builder.bitcast(score.llvm, emitter.llvm_type(types.int32))
+    return emitter.cast(Value(types.int32, bits), types.int64)
 
 
 @inline
@@ -66,33 +67,34 @@ def _normaliser(logits: Array) -> float:
 
 
 @inline
-def _adjusted(logit: Any, seen: Any, slot: Any, token: Any, tables: DrawTables) -> Any:
+def _adjusted(logit: Any, seen: int, slot: int, token: int, tables: DrawTables) -> Any:
     if seen:
         logit = logit / tables.repetition[slot] if logit > 0 else logit * tables.repetition[slot]
     if seen > 1:
-        logit -= tables.presence[slot] + np.float32(seen >> 1) * tables.frequency[slot]
+        logit -= float(tables.presence[slot]) + np.float32(seen >> 1) * float(tables.frequency[slot])
     return logit + tables.bias[slot, token]
 
 
 @inline
-def _adjust(logits: Array, row: Any, tables: DrawTables, layout: Layout, scores: Array) -> None:
-    slot = layout.slots[row]
+def _adjust(logits: Array, row: int, tables: DrawTables, layout: Layout, scores: Array) -> None:
+    slot = int(layout.slots[row])
     for token in range(len(logits)):
-        scores[token] = _adjusted(logits[token], tables.seen[slot, token], slot, token, tables)
+        scores[token] = _adjusted(logits[token], int(tables.seen[slot, token]), slot, token, tables)
     end = layout.lineages[row] + layout.depths[row] + 1
     drafts = range(end - layout.guesses[row], end)
     for draft in drafts:
-        drafted = layout.tokens[layout.ancestors[draft]]
-        seen = tables.seen[slot, drafted] + 0
+        drafted = int(layout.tokens[layout.ancestors[draft]])
+        seen = int(tables.seen[slot, drafted])
         for other in drafts:
-            seen += 2 * (layout.tokens[layout.ancestors[other]] == drafted)
+            if layout.tokens[layout.ancestors[other]] == drafted:
+                seen += 2
         scores[drafted] = _adjusted(logits[drafted], seen, slot, drafted, tables)
 
 
 @inline
 def _rank(score: np.float32) -> int:
-    """An integer below 2**32 that orders as scores do."""
-    bits = int(_bits(score))
+    """An integer below 2**32 that orders as scores do, and is the same for both zeros."""
+    bits: int = _bits(score)
     return 2**31 + bits if bits >= 0 else -bits
 
 
@@ -116,10 +118,10 @@ def _keep_highest(scores: Array, masses: Array, needed: int) -> None:
 
 
 @inline
-def _filter(scores: Array, top: np.float32, top_k: Any, top_p: Any, masses: Array) -> None:
+def _filter(scores: Array, top: np.float32, top_k: int, top_p: float, masses: Array) -> None:
     if 0 < top_k < len(scores):
         fill(masses, 1.0)
-        _keep_highest(scores, masses, top_k + 0)
+        _keep_highest(scores, masses, top_k)
     if top_p < 1:
         for start in range(0, len(scores), LANES):
             write(masses, start, exp(read(scores, start, 0.0) - top) * _WHOLE_MASS)
@@ -143,8 +145,8 @@ def _race(scores: Array, lowest: float, key: np.uint64, winner: int) -> int:
 
 
 @inline
-def _choose(logits: Array, row: Any, tables: DrawTables, layout: Layout, scores: Array, masses: Array) -> int:
-    slot = layout.slots[row]
+def _choose(logits: Array, row: int, tables: DrawTables, layout: Layout, scores: Array, masses: Array) -> int:
+    slot = int(layout.slots[row])
     if tables.adjusted[slot]:
         _adjust(logits, row, tables, layout, scores)
     else:
@@ -159,7 +161,7 @@ def _choose(logits: Array, row: Any, tables: DrawTables, layout: Layout, scores:
         return favourite
     for token in range(len(scores)):
         scores[token] /= temperature
-    _filter(scores, top, tables.top_k[slot], tables.top_p[slot], masses)
+    _filter(scores, top, int(tables.top_k[slot]), float(tables.top_p[slot]), masses)
     lowest = float(top) + math.log(tables.min_p[slot])
     key = _hash(_hash(np.uint64(tables.seeds[slot]), 0), int(layout.positions[row]))
     return _race(scores, lowest, key, favourite)
@@ -171,6 +173,7 @@ def draw(output: int, logits: Array, tables: DrawTables, layout: Layout, scratch
     if output < layout.counts[_OUTPUTS]:
         normaliser = _normaliser(logits[output])
     if not math.isnan(normaliser):
-        token = _choose(logits[output], layout.outputs[output], tables, layout, scratch[output, 0], scratch[output, 1])
+        row = int(layout.outputs[output])
+        token = _choose(logits[output], row, tables, layout, scratch[output, 0], scratch[output, 1])
         logprob = logits[output, token] - np.float32(normaliser)
     draws.tokens[output], draws.logprobs[output], draws.normalisers[output] = token, logprob, normaliser

@@ -4,14 +4,11 @@ The calling thread leads: it posts a launch on a board, and every thread takes t
 waits for its tasks and never for a thread, so one that is asleep or has lost its core between tasks delays nothing.
 """
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from lanewise.core.kernels.cpu.arrays import Array
@@ -118,15 +115,3 @@ def _serve(alarm: threading.Event, follow: Call) -> None:
 def shared_team(threads: int) -> Team:
     """Engines in one process share their threads rather than fight for the cores."""
     return Team(threads)
-
-
-def physical_cores() -> int:
-    """The cores that this process may run on, counting the hardware threads of each as one."""
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    allowed = os.sched_getaffinity(0)
-    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed]
-    try:
-        return len({path.read_text() for path in siblings})
-    except OSError:
-        return len(allowed)

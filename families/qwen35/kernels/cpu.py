@@ -6,7 +6,6 @@ certain or drafted, and each lane sums its own column of the state in key order.
 
 import math
 from functools import cache
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -17,7 +16,7 @@ from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.kernel import Kernel
 from lanewise.core.kernels.cpu.maths import copy, fill, rms_norm, sigmoid, silu, sum_of_squares
 from lanewise.core.kernels.cpu.team import Launch
-from lanewise.core.kernels.cpu.vectors import LANES, fma, load, splat, store
+from lanewise.core.kernels.cpu.vectors import LANES, Vector, fma, load, splat, store
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand, Ops
 from lanewise.core.state.kinds import Pool
@@ -56,19 +55,19 @@ class CpuKernels(Kernels):
 
 
 @inline
-def _remembered(trail: Pool, slot: Any, position: Any) -> Array:
+def _remembered(trail: Pool, slot: int, position: int) -> Array:
     return trail.data[trail.base + slot * trail.span + position % trail.span]
 
 
 @inline
 def _convolve(row: int, qkv: Array, conv: Array, conv_inputs: Pool, layout: Layout, out: Array) -> None:
-    position, depth = layout.positions[row], layout.depths[row]
+    slot, position, depth = int(layout.slots[row]), int(layout.positions[row]), int(layout.depths[row])
     for tap in range(len(conv)):
         back = len(conv) - 1 - tap
         if back <= depth:
             source = qkv[layout.ancestors[layout.lineages[row] + depth - back]]
         elif back <= position:
-            source = _remembered(conv_inputs, layout.slots[row], position - back)
+            source = _remembered(conv_inputs, slot, position - back)
         else:
             continue
         for at in range(0, conv.shape[1], LANES):
@@ -100,10 +99,10 @@ def _delta_steps(
         for at in range(0, size, LANES):
             store(head, at, load(head, at, LANES) * scale)
     for index in range(delta.value_heads):
-        rate = np.float64(alpha[row, index]) + delta.dt_bias[index]
+        rate: float = alpha[row, index] + delta.dt_bias[index]
         softplus = max(rate, 0.0) + math.log1p(math.exp(-abs(rate)))
         step[channels + index] = math.exp(delta.a[index] * softplus)
-        step[channels + delta.value_heads + index] = 1.0 / (1.0 + math.exp(-np.float64(beta[row, index])))
+        step[channels + delta.value_heads + index] = 1.0 / (1.0 + math.exp(-beta[row, index]))
 
     note = layout.notes[row]
     if note >= 0:
@@ -118,7 +117,7 @@ def _delta_recur(size: int) -> Kernel:
     area = size * lanes
 
     @inline
-    def advance(state: Array, step: Array, column: int, delta: Delta) -> Any:
+    def advance(state: Array, step: Array, column: int, delta: Delta) -> Vector:
         """Step the strip [key, lanes] of the value columns from `column` on, and return what the query reads."""
         head, keys = column // size, delta.key_heads * size
         query = head % delta.key_heads * size
@@ -147,7 +146,7 @@ def _delta_recur(size: int) -> Kernel:
             drafts, end = first + layout.window_certain[window], first + layout.window_sizes[window]
             if first == end:
                 continue
-            slot, committed = layout.slots[first], layout.positions[first]
+            slot, committed = int(layout.slots[first]), int(layout.positions[first])
             state = span(recurrence.data[slot], strip * area, area)
             for position in range(committed - layout.window_behind[window], committed):
                 advance(state, _remembered(trail, slot, position), column, delta)
