@@ -1,6 +1,6 @@
 """From options to a round loop that is ready to serve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -23,9 +23,7 @@ from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.source import open_checkpoint
 
 
-def assemble(
-    options: Options, report: Callable[[str], None] = lambda line: None, extra_drafters: Sequence[Drafter] = ()
-) -> Lanes:
+def assemble(options: Options, report: Callable[[str], None] = lambda line: None) -> Lanes:
     """Load, plan and warm up. `report` hears of each step that may take long."""
     ops = ops_for(options.device)
     target = open_checkpoint(options.target) if options.target else open_synthetic(options.synthetic or "", ops.device)
@@ -40,7 +38,7 @@ def assemble(
         raise SetupError(f"--context {context} is more than the {models[0].max_context} that {target.name} supports")
     plan = plan_memory(models, options.parallel, context, not options.no_drafts, ops.free_bytes())
 
-    drafters = [] if options.no_drafts else [CopyDrafter(), *extra_drafters]
+    drafters: list[Drafter] = [] if options.no_drafts else [CopyDrafter()]
     runners = [Runner(models[0], plan.limits, sorted({tap for drafter in drafters for tap in drafter.taps}))]
     if draft:
         runners.append(Runner(models[1], plan.limits))

@@ -7,6 +7,7 @@ that it can be recorded.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 from typing import ClassVar, Literal, TypeVar
@@ -110,7 +111,7 @@ class Ops(ABC):
     kind: ClassVar[Literal["cpu", "gpu"]]  # picks a family's own kernels
     cache_type: ClassVar[torch.dtype]
     buckets: tuple[int, ...]  # rising row counts that are worth recording; a round is padded to the next one
-    warm_rows: tuple[int, ...] = (1,)  # row counts that, with the buckets, reach every variant of a kernel
+    warm_rows: tuple[int, ...] = (1,)  # row counts that between them reach every variant of a kernel
     prompt_rows: int  # the most rows in a round
     mixed_rows: int  # the most prompt rows in a round that streams are decoding in
     row_cost: float  # roughly what one more row adds to a narrow round, as a share of that round
@@ -139,6 +140,10 @@ class Ops(ABC):
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Room for a kernel's output."""
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """Within this, operations compile their kernels but need not run them."""
+        return nullcontext()
 
     def reserve_bytes(self, matrices: Sequence[Matrix], context: int) -> int:
         """The most that kernels take for themselves, beyond their results, in a model with these blocks."""

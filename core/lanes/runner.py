@@ -69,8 +69,9 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compile and record ahead of the first request. Padding alone touches no stream's state."""
-        for rows in self.model.ops.warm_rows:
-            self._forward(self._new_batch(rows, 1).layout)
+        with self.model.ops.compiling():
+            for rows in self.model.ops.warm_rows:
+                self._forward(self._new_batch(rows, min(rows, self.limits.outputs)).layout)
         for rows in reversed(self.model.ops.buckets):  # widest first, so that the others fit in its memory
             self._record(rows)
 

@@ -61,7 +61,8 @@ class Pool:
     - Ring and Trail: `base + s * span + p % span`;
     - Slot: `s`.
 
-    Entries below `base` are the round's scratch: one for each row, or for each note in a Trail.
+    Entries below `base` are the round's scratch: one for each row, or for each note in a Trail. An entry that
+    was never written may hold anything.
     """
 
     data: Tensor  # [entries, width]

@@ -71,7 +71,7 @@ class Store:
         self._data, self._tables, self._free_pages = {}, {}, {}
         self.pools: dict[tuple[Kind, int], Pool] = {}
         for kind, extent in self._extents.items():
-            data = torch.zeros(len(kind.layers), extent.entries, kind.width, dtype=extent.dtype, device=ops.device)
+            data = torch.empty(len(kind.layers), extent.entries, kind.width, dtype=extent.dtype, device=ops.device)
             pages = _pages(kind, limits.context) if isinstance(kind, Pages) else 1
             table = torch.zeros(limits.streams, pages, dtype=torch.int32, device=ops.device)
             self._data[kind], self._tables[kind] = data, table

@@ -33,7 +33,7 @@ class Llama(Model):
     def layer(self, index: int, x: Tensor, layout: Layout, pools: Pools) -> Tensor:
         ops, block = self.ops, self.blocks[index]
         qkv = ops.matmul(ops.norm(x, block.attn_norm, self.eps), block.attn_qkv)
-        q, k, v = (part.unflatten(1, (-1, self.head_size)) for part in qkv.split_with_sizes(block.attn_qkv.sizes, 1))
+        q, k, v = (part.view(len(part), -1, self.head_size) for part in qkv.split_with_sizes(block.attn_qkv.sizes, 1))
         mixed = ops.attend(q, k, v, self.attention, pools[self.cache, index], layout)
         x = ops.matmul(ops.operand(mixed), block.attn_output, residual=x)
 

@@ -72,7 +72,7 @@ class Qwen35(Model):
 
     def _attention(self, index: int, mixer: AttentionMixer, u: Operand, layout: Layout, pools: Pools) -> Operand:
         projected = self.ops.matmul(u, mixer.inputs).split_with_sizes(mixer.inputs.sizes, 1)
-        gated_q, k, v = (part.unflatten(1, (-1, self.head_size)) for part in projected)
+        gated_q, k, v = (part.view(len(part), -1, self.head_size) for part in projected)
         q, gate = gated_q[:, 0::2], gated_q[:, 1::2]  # each head's query is followed by its gate
         mixed = self.ops.attend(q, k, v, mixer.attention, pools[self.cache, index], layout)
         return self.kernels.sigmoid_gate(mixed, gate)

@@ -1,0 +1,201 @@
+"""Attention over pages or a ring, for chains and trees alike.
+
+Keys are cut into tiles and segments by their absolute position. A row's softmax starts afresh in each segment, and
+the segments are merged in order. A row finds each ancestor in the tile slot that serial decoding gives it, and a tile
+that it cannot see changes nothing, so its bits ignore the rest of the round.
+"""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.language import constexpr
+
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.layout import BLOCK, Count, Layout
+from lanewise.core.state.kinds import PAGE, Pool
+
+PARTIAL_BYTES = 256 << 20  # the most that is spent on giving each segment a program of its own
+_SPLIT_ROWS = 256  # a wider round fills the card without that
+
+_PAIRS = constexpr(64)  # of row and query head, in a tile
+_SEGMENT = constexpr(256)  # keys, at the least
+_PAGE = constexpr(PAGE)
+_NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be subtracted
+_BLOCKS, _WIDEST, _LONGEST = (constexpr(count.value) for count in (Count.BLOCKS, Count.WIDEST, Count.LONGEST))
+
+
+def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, split: bool | None = None) -> Tensor:
+    rows, heads, size = queries.shape
+    kv_heads, block = cache.data.shape[1] // (2 * size), next_power_of_2(size)
+    parts = (cache.span + rows) // _SEGMENT.value + 2 if cache.span else _segments(cache.table.shape[1] * PAGE)
+    if split is None:
+        split = rows <= _SPLIT_ROWS and 2 * parts * queries.nbytes <= PARTIAL_BYTES
+    parts = parts if split else 1
+    sums = queries.new_empty(rows, heads, parts, size, dtype=torch.float32)
+    stats = sums.new_empty(rows, heads, parts, 2)
+    tiles = len(layout.block_firsts) * cdiv(min(rows, BLOCK) * heads // kv_heads, _PAIRS.value)
+    chip(
+        _attend, (kv_heads, min(tiles * parts, cdiv(2 * chip.processors, kv_heads)) if split else tiles),
+        queries, cache.data, cache.table, cache.table.stride(0), cache.base, sums, stats, parts,
+        layout.counts, layout.block_firsts, layout.block_sizes, layout.slots, layout.positions, layout.depths,
+        layout.lineages, layout.run_ends, layout.ancestors, math.log2(math.e) / math.sqrt(size),
+        heads, kv_heads, size, block, 32 if size > 128 else 64, cache.span, split,
+        warps=4, stages=3 if chip.shared_bytes > 128 << 10 else 1,
+    )  # fmt: skip
+    out = sums.new_empty(rows, heads * size)
+    chip(
+        _finish, (rows, heads),
+        sums, stats, parts, out, layout.slots, layout.positions, layout.depths, size, block, cache.span, split,
+        warps=1,
+    )  # fmt: skip
+    return out
+
+
+def _segments(keys: int) -> int:
+    unit = (keys - 1) // _SEGMENT.value
+    doublings = max(unit.bit_length() - 5, 0)
+    return int(16 * doublings + (unit >> doublings) + 1)
+
+
+@jit
+def _segment_of(position: Value, SPAN: constexpr) -> Value:
+    """In pages, segments double in length after the first 32 and then after every 16, so there are never many."""
+    unit = position // _SEGMENT
+    if SPAN:
+        return unit
+    else:
+        doublings = tl.maximum((unit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 131, 0)
+        return 16 * doublings + (unit >> doublings)
+
+
+@jit
+def _segment_start(segment: Value, SPAN: constexpr) -> Value:
+    if SPAN:
+        return segment * _SEGMENT
+    else:
+        doublings = tl.maximum(segment // 16 - 1, 0)
+        return (segment - 16 * doublings << doublings) * _SEGMENT
+
+
+@jit
+def _oldest(position: Value, SPAN: constexpr) -> Value:
+    """The first key that this position sees."""
+    return tl.maximum(position - SPAN + 1, 0) if SPAN else 0 * position
+
+
+@jit
+def _merge(peak: Value, mass: Value, other_peak: Value, other_mass: Value) -> Value:
+    """Join two softmaxes. Returns the joint peak and mass, and what to weigh each one's sum by."""
+    joint = tl.maximum(peak, other_peak)
+    weight, other_weight = tl.exp2(peak - joint), tl.exp2(other_peak - joint)
+    return joint, tl.fma(mass, weight, other_mass * other_weight), weight, other_weight
+
+
+@kernel("table_stride", "base", "parts")
+def _attend(
+    queries: Pointer, cache: Pointer, table: Pointer, table_stride: Value, base: Value,
+    sums: Pointer, stats: Pointer, parts: Value,
+    counts: Pointer, block_firsts: Pointer, block_sizes: Pointer, slots: Pointer, positions: Pointer, depths: Pointer,
+    lineages: Pointer, run_ends: Pointer, ancestors: Pointer, scale: Value,
+    HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, KEYS: constexpr, SPAN: constexpr, SPLIT: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come."""
+    await_inputs(PTX)
+    group: constexpr = HEADS // KV_HEADS
+    kv_head, index = tl.program_id(0), tl.arange(0, BLOCK)
+    inside = (index < SIZE)[None, :]
+    tiles = tl.cdiv(tl.load(counts + _WIDEST) * group, _PAIRS)
+    segments = tl.minimum(_segment_of(tl.load(counts + _LONGEST) - 1, SPAN) + 1, parts)
+    items = tl.load(counts + _BLOCKS) * tiles * segments
+    for turn in range(tl.program_id(1), items, tl.num_programs(1)):
+        item = items - 1 - turn  # the latest rows see the most keys, so they go first
+        block, first_pair, part = item // segments // tiles, item // segments % tiles * _PAIRS, item % segments
+        first, pairs = tl.load(block_firsts + block), tl.load(block_sizes + block) * group
+        if first_pair < pairs:
+            pair = first_pair + tl.arange(0, _PAIRS)
+            row = first + tl.minimum(pair, pairs - 1) // group
+            head = row * HEADS + kv_head * group + pair % group
+            position, run_end = tl.load(positions + row), tl.load(run_ends + row)
+            slot, committed = tl.load(slots + first), tl.load(positions + first) - tl.load(depths + first)
+            query = tl.load(queries + head[:, None] * SIZE + index[None, :], inside, 0.0)
+            first_row, end_row = first + first_pair // group, tl.max(row) + 1
+            oldest = _oldest(tl.min(position), SPAN)
+
+            first_segment, last_segment = _segment_of(oldest, SPAN), _segment_of(tl.max(position), SPAN)
+            if SPLIT:
+                own = _segment_of(_oldest(committed, SPAN), SPAN) + part
+                first_segment, last_segment = tl.maximum(first_segment, own), tl.minimum(last_segment, own)
+            for segment in range(first_segment, last_segment + 1):
+                peak = tl.full((_PAIRS,), _NONE, tl.float32)
+                mass = tl.zeros((_PAIRS,), tl.float32)
+                total = tl.zeros((_PAIRS, BLOCK), tl.float32)
+                low = tl.maximum(_segment_start(segment, SPAN), oldest // KEYS * KEYS)
+                shared = committed // KEYS * KEYS  # all rows take the tiles before this one together
+                run = first_row
+                while run < end_row:
+                    end, lineage = tl.load(run_ends + run), tl.load(lineages + run)
+                    reach = tl.load(positions + tl.minimum(end, end_row) - 1) + 1
+                    for start in range(low, tl.minimum(_segment_start(segment + 1, SPAN), reach), KEYS):
+                        key = start + tl.arange(0, KEYS)
+                        present = (key >= oldest) & (key < reach)
+                        if SPAN:
+                            entry = base + slot * SPAN + key % SPAN
+                        else:
+                            entry = tl.load(table + slot * table_stride + key // _PAGE, key < committed) + key % _PAGE
+                        ancestor = tl.load(ancestors + lineage + key - committed, present & (key >= committed), 0)
+                        entry = tl.where(key < committed, entry, ancestor).to(tl.int64)
+                        keys = cache + ((entry * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + index[None, :]
+                        scores = tl.dot(query, tl.trans(tl.load(keys, present[:, None] & inside, 0.0))) * scale
+
+                        visible = (key[None, :] <= position[:, None]) & ((run_end == end) | (start < shared))[:, None]
+                        if SPAN:
+                            visible &= key[None, :] > position[:, None] - SPAN
+                        scores = tl.where(visible, scores, -float("inf"))
+                        new_peak = tl.maximum(peak, tl.max(scores, 1))
+                        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+                        peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
+                        values = tl.load(keys + KV_HEADS * SIZE, present[:, None] & inside, 0.0)
+                        total = tl.dot(weights.to(tl.float16), values, total * fade[:, None])
+                    low, run = tl.maximum(low, shared), end
+
+                live = pair < pairs
+                stat = stats + (head * parts + part) * 2
+                summed = sums + ((head * parts + part) * SIZE)[:, None] + index[None, :]
+                if not SPLIT:
+                    earlier = live & (segment > first_segment)
+                    tl.debug_barrier()
+                    peak, mass, old, new = _merge(
+                        tl.load(stat, earlier, _NONE), tl.load(stat + 1, earlier, 0.0), peak, mass
+                    )
+                    total = tl.fma(tl.load(summed, earlier[:, None] & inside, 0.0), old[:, None], total * new[:, None])
+                    tl.debug_barrier()
+                tl.store(stat, peak, live)
+                tl.store(stat + 1, mass, live)
+                tl.store(summed, total, live[:, None] & inside)
+
+
+@kernel("parts")
+def _finish(
+    sums: Pointer, stats: Pointer, parts: Value, out: Pointer, slots: Pointer, positions: Pointer, depths: Pointer,
+    SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, SPLIT: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    row, index = tl.program_id(0), tl.arange(0, BLOCK)
+    head, position, live = (
+        row * tl.num_programs(1) + tl.program_id(1),
+        tl.load(positions + row),
+        tl.load(slots + row) >= 0,
+    )
+    first, last = 0, 0
+    if SPLIT:
+        origin = _segment_of(_oldest(position - tl.load(depths + row), SPAN), SPAN)
+        first, last = _segment_of(_oldest(position, SPAN), SPAN) - origin, _segment_of(position, SPAN) - origin
+    peak, mass = tl.full((BLOCK,), _NONE, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.range(head * parts + first, head * parts + last + live.to(tl.int32), loop_unroll_factor=4):
+        peak, mass, old, new = _merge(peak, mass, tl.load(stats + 2 * part), tl.load(stats + 2 * part + 1))
+        total = tl.fma(total, old, tl.load(sums + part * SIZE + index, index < SIZE) * new)
+    tl.store(out + head * SIZE + index, total / tl.where(live, mass, 1.0), index < SIZE)

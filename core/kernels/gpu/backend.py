@@ -1,0 +1,93 @@
+"""The shared operations, on a GPU."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+import triton
+from torch import Tensor
+
+from lanewise.core.kernels.gpu import attention as attending
+from lanewise.core.kernels.gpu import copies, draws, formats, heads, matmul, rows
+from lanewise.core.kernels.gpu.launch import Chip
+from lanewise.core.kernels.layout import Layout
+from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed, T
+from lanewise.core.state.kinds import Pool
+from lanewise.core.weights.formats import Stored
+
+_RUNTIME_BYTES = 512 << 20  # compiled kernels, graphs, and what the allocator rounds up
+
+
+class GpuOps(Ops):
+    kind = "gpu"
+    cache_type = torch.float16
+    buckets = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+    warm_rows = (*buckets, 257, 2048)
+    prompt_rows = 2048
+    mixed_rows = 512
+    row_cost = 0.01
+
+    def __init__(self, device: torch.device, chip: Chip | None = None) -> None:
+        super().__init__(device)
+        self.chip = chip or _chip_of(device)
+        self._tickets = torch.zeros(1 << 16, dtype=torch.int32, device=device)
+        self._graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def _pack(self, stored: Stored) -> Packed:
+        return formats.pack(stored)
+
+    def _matmul(self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor) -> None:
+        matmul.matmul(self.chip, x, weights, residual, out, self._tickets)
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        out = self.empty(len(tokens), table.columns)
+        matmul.embed(self.chip, table.parts[0], tokens, out)
+        return out
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self.empty(len(rows), x.shape[1])
+        copies.take(self.chip, x, rows, out)
+        return out
+
+    def operand(self, x: Tensor) -> Operand:
+        return rows.make_operand(self.chip, rows.plain, x)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Operand:
+        return rows.make_operand(self.chip, rows.norm, x, weight, eps)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
+        return rows.make_operand(self.chip, rows.swiglu, gate, up, up.stride(0))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
+        queries = heads.prepare_heads(self.chip, q, k, v, attention, cache, layout)
+        return attending.attend(self.chip, queries, cache, layout)
+
+    def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:
+        return draws.draw(self.chip, logits, tables, layout)
+
+    def move(self, data: Tensor, moves: Tensor) -> None:
+        copies.move(self.chip, data, moves)
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return self.chip.compiling()
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        work()  # kernels cannot be compiled during a capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            result = work()
+        return result, graph.replay
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def reserve_bytes(self, matrices: Sequence[Matrix], context: int) -> int:
+        copy = 2 * max(part.rows * part.columns for matrix in matrices for part in matrix.parts)
+        return copy + 2 * attending.PARTIAL_BYTES + _RUNTIME_BYTES
+
+
+def _chip_of(device: torch.device) -> Chip:
+    card = torch.cuda.get_device_properties(device)
+    shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"]
+    return Chip(0 if torch.version.hip else 10 * card.major + card.minor, card.multi_processor_count, shared_bytes)

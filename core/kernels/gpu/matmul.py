@@ -1,0 +1,161 @@
+"""Matmuls, and the other readers of packed weights.
+
+The columns are cut into segments by the weight's shape alone. Within a segment the tensor cores add 16 products at a
+time in column order, and the segments are then added in order. Tiles only decide who does which part, so a row's
+bits ignore the row count.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv
+from triton.language import constexpr
+
+from lanewise.core.kernels.gpu.formats import DECODERS, STEP, TILE
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.tiles import Tile, segment_columns, tile_for
+from lanewise.core.kernels.ops import Operand, Packed
+from lanewise.core.weights.formats import F16
+
+
+def matmul(
+    chip: Chip,
+    x: Operand,
+    weights: Packed,
+    residual: Tensor | None,
+    out: Tensor,
+    tickets: Tensor,
+    tile: Tile | None = None,
+    segment: int | None = None,
+) -> None:
+    """`tickets` are int32 zeros, and are left so."""
+    rows, columns = x.values.shape
+    segment = segment or segment_columns(weights.rows, columns)
+    segments = cdiv(columns, segment)
+    tile = tile or tile_for(chip, weights.format, rows, segments)
+    if tile.copy and DECODERS[weights.format] is not DECODERS[F16]:
+        weights = dequantise(chip, weights)
+    decoder, split = DECODERS[weights.format], tile.split and segments > 1
+    partials = out.new_empty(segments, rows, weights.rows) if split else out
+    added = out if residual is None else residual
+    chip(
+        _matmul, (cdiv(rows, tile.rows), cdiv(weights.rows, tile.weights), segments if split else 1),
+        x.values, x.scales, weights.tensors, weights.scale, added, added.stride(0), int(residual is not None),
+        out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step,
+        decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1, tile.ahead,
+        warps=tile.warps, stages=tile.stages,
+    )  # fmt: skip
+
+
+def dequantise(chip: Chip, weights: Packed) -> Packed:
+    """A float16 copy, with the very values that the matmul would decode."""
+    tiles, steps = weights.tensors[0].shape[:2]
+    copy = torch.empty(tiles, 2 * steps, TILE.value, 64, dtype=torch.float16, device=weights.tensors[0].device)
+    chip(_dequantise, (tiles * steps,), weights.tensors, copy, DECODERS[weights.format].decode, warps=4)
+    return Packed(F16, weights.rows, weights.columns, (copy,), weights.scale)
+
+
+def embed(chip: Chip, table: Packed, tokens: Tensor, out: Tensor) -> None:
+    decoder, steps = DECODERS[table.format], table.tensors[0].shape[1]
+    chip(
+        _embed, (cdiv(len(tokens), 16), steps),
+        table.tensors, table.scale, tokens, out, len(tokens), table.columns, decoder.decode, decoder.step, warps=1,
+    )  # fmt: skip
+
+
+@jit
+def _prefetch(plane: Pointer, step: Value, steps: Value, WORDS: constexpr) -> None:
+    """Ask for a tile's next steps to be brought into L2."""
+    ask: constexpr = (
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    )
+    tl.inline_asm_elementwise(
+        ask, "=&r,l,r", [plane + step * TILE * WORDS, steps * TILE * WORDS * 2], tl.int32, False, 1
+    )
+
+
+@kernel("rows", "has_residual", "segment_steps")
+def _matmul(
+    x: Pointer, x_scales: Pointer, planes: Pointer, scale: Value,
+    residual: Pointer, residual_stride: Value, has_residual: Value, out: Pointer, out_stride: Value,
+    partials: Pointer, tickets: Pointer, rows: Value, outputs: Value, columns: Value, segment_steps: Value,
+    DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, SPLIT: constexpr, FOLD: constexpr, AHEAD: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    """With SPLIT a program sums one segment, and the last of a tile to finish adds them up. With FOLD it does all."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    output = tl.program_id(1) * WEIGHTS + tl.arange(0, WEIGHTS)
+    steps = columns // WIDTH
+    first = tl.program_id(2) * segment_steps
+    tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
+    if PTX >= 90 and AHEAD:
+        for part in tl.static_range(WEIGHTS // TILE):
+            tile = tl.minimum(tl.program_id(1) * (WEIGHTS // TILE) + part, (outputs - 1) // TILE)
+            _prefetch(planes[0], tile * steps + first, tl.minimum(tl.minimum(AHEAD, segment_steps), steps - first), 32)
+    await_inputs(PTX)
+
+    inputs = x + tl.minimum(row, rows - 1)[None, :] * columns + tl.arange(0, WIDTH)[:, None]
+    total = tl.zeros((WEIGHTS, ROWS), tl.float32)
+    if FOLD:
+        for start in range(0, steps, segment_steps):
+            total += _segment(inputs, planes, tile_step, output, start, segment_steps, steps, DECODE, PTX)
+    else:
+        total = _segment(inputs, planes, tile_step, output, first, segment_steps, steps, DECODE, PTX)
+
+    live = (output < outputs)[:, None] & (row < rows)[None, :]
+    finish = tl.num_programs(2) == 1
+    if SPLIT and not finish:
+        partial = partials + row[None, :] * outputs + output[:, None]
+        tl.store(partial + tl.program_id(2) * rows * outputs, total, live)
+        tl.debug_barrier()
+        ticket = tickets + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        finish = tl.atomic_add(ticket, 1, sem="acq_rel") == tl.num_programs(2) - 1
+        if finish:
+            tl.store(ticket, 0)
+            total = tl.zeros((WEIGHTS, ROWS), tl.float32)
+            for group in range(0, tl.num_programs(2), 4):
+                for offset in tl.static_range(4):
+                    there = live & (group + offset < tl.num_programs(2))
+                    total += tl.load(partial + (group + offset) * rows * outputs, there, 0.0, cache_modifier=".cg")
+    if finish:
+        total = total * scale * tl.load(x_scales + row, row < rows)[None, :]
+        if has_residual:
+            total += tl.load(residual + row[None, :] * residual_stride + output[:, None], live)
+        tl.store(out + row[None, :].to(tl.int64) * out_stride + output[:, None], total, live)
+
+
+@jit
+def _segment(
+    inputs: Pointer, planes: Pointer, tile_step: Value, output: Value, first: Value, count: Value, steps: Value,
+    DECODE: constexpr, PTX: constexpr,
+) -> Value:  # fmt: skip
+    """Weights are the left operand: the tensor cores take that one from registers, where it is decoded."""
+    total = tl.zeros((output.shape[0], inputs.shape[1]), tl.float32)
+    last = tl.minimum(first + count, steps)
+    tl.assume(first < last)  # if the loop could be skipped, ptxas would wait for each dot before starting the next
+    for step in range(first, last):
+        weights = DECODE(planes, tile_step + step, output % TILE, PTX)
+        total = tl.dot(weights, tl.load(inputs + step * inputs.shape[0]), total)
+    return total
+
+
+@kernel()
+def _dequantise(planes: Pointer, copy: Pointer, DECODE: constexpr, PTX: constexpr) -> None:
+    await_inputs(PTX)
+    row, column = tl.arange(0, TILE), tl.arange(0, STEP)
+    weights = DECODE(planes, tl.program_id(0) + 0 * row, row, PTX)
+    within = row[:, None] * 64 + (column // 64 * TILE * 64 + column % 64)[None, :]
+    tl.store(copy + tl.program_id(0).to(tl.int64) * TILE * STEP + within, weights)
+
+
+@kernel("rows")
+def _embed(
+    planes: Pointer, scale: Value, tokens: Pointer, out: Pointer, rows: Value, columns: Value,
+    DECODE: constexpr, WIDTH: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    row = tl.program_id(0) * 16 + tl.arange(0, 16)
+    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    token = tl.load(tokens + row, row < rows, 0).to(tl.int64)
+    values = DECODE(planes, token // TILE * tl.num_programs(1) + tl.program_id(1), token % TILE, PTX)
+    live = (row < rows)[:, None] & (column < columns)[None, :]
+    tl.store(out + row[:, None] * columns + column[None, :], values.to(tl.float32) * scale, live)

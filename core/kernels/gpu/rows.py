@@ -1,0 +1,98 @@
+"""Kernels with one program for each row, so that a row cannot tell what runs beside it.
+
+An operand is float16 under a power-of-two scale for each row, which puts its largest value just under 2 ** 15.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv
+from triton.language import constexpr
+
+from lanewise.core.kernels.gpu.formats import STEP
+from lanewise.core.kernels.gpu.launch import Chip, Kernel, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.ops import Operand
+
+
+def make_operand(chip: Chip, producer: Kernel, x: Tensor, *args: object) -> Operand:
+    """Launch a kernel that takes (values, scales, x, x's stride, *args, WIDTH, CHUNK) and ends in `store_operand`."""
+    rows, width = x.shape
+    values = torch.empty(rows, cdiv(width, STEP.value) * STEP.value, dtype=torch.float16, device=x.device)
+    scales = torch.empty(rows, dtype=torch.float32, device=x.device)
+    warps = 16 if width > 8192 else 8
+    chip(producer, (rows,), values, scales, x, x.stride(0), *args, width, warps * 128, warps=warps)
+    return Operand(values, scales)
+
+
+@jit
+def load_chunks(row: Pointer, WIDTH: constexpr, CHUNK: constexpr) -> Value:
+    """A whole row as a tuple of blocks, with zeros past its end."""
+    chunks = ()
+    for first in tl.static_range(0, WIDTH, CHUNK):
+        column = first + tl.arange(0, CHUNK)
+        chunks += (tl.load(row + column, column < WIDTH, 0.0),)
+    return chunks
+
+
+@jit
+def store_operand(values: Pointer, scales: Pointer, chunks: Value, WIDTH: constexpr, CHUNK: constexpr) -> None:
+    padded: constexpr = (WIDTH + STEP - 1) // STEP * STEP
+    magnitudes = tl.zeros((CHUNK,), tl.int32)
+    for index in tl.static_range(len(chunks)):
+        magnitudes = tl.maximum(magnitudes, chunks[index].to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    exponent = tl.minimum(tl.maximum(tl.max(magnitudes) >> 23, 15), 254)
+    tl.store(scales + tl.program_id(0), (exponent - 14 << 23).to(tl.float32, bitcast=True))
+    inverse = (268 - exponent << 23).to(tl.float32, bitcast=True)
+    for index in tl.static_range(len(chunks)):
+        column = index * CHUNK + tl.arange(0, CHUNK)
+        tl.store(values + tl.program_id(0) * padded + column, (chunks[index] * inverse).to(tl.float16), column < padded)
+
+
+@jit
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + tl.exp(-x))
+
+
+@jit
+def silu(x: Value) -> Value:
+    return x / (1 + tl.exp(-x))
+
+
+@kernel()
+def plain(
+    values: Pointer, scales: Pointer, x: Pointer, stride: Value, WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr
+) -> None:
+    await_inputs(PTX)
+    store_operand(values, scales, load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK), WIDTH, CHUNK)
+
+
+@kernel()
+def norm(
+    values: Pointer, scales: Pointer, x: Pointer, stride: Value, weight: Pointer, eps: Value,
+    WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    weights = load_chunks(weight, WIDTH, CHUNK)
+    await_inputs(PTX)
+    chunks = load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK)
+    squares = tl.zeros((CHUNK,), tl.float32)
+    for index in tl.static_range(len(chunks)):
+        squares = tl.fma(chunks[index], chunks[index], squares)
+    factor = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+    normed = ()
+    for index in tl.static_range(len(chunks)):
+        normed += (chunks[index] * factor * weights[index],)
+    store_operand(values, scales, normed, WIDTH, CHUNK)
+
+
+@kernel()
+def swiglu(
+    values: Pointer, scales: Pointer, gate: Pointer, gate_stride: Value, up: Pointer, up_stride: Value,
+    WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    gates = load_chunks(gate + tl.program_id(0) * gate_stride, WIDTH, CHUNK)
+    ups = load_chunks(up + tl.program_id(0) * up_stride, WIDTH, CHUNK)
+    products = ()
+    for index in tl.static_range(len(gates)):
+        products += (silu(gates[index]) * ups[index],)
+    store_operand(values, scales, products, WIDTH, CHUNK)

@@ -1,0 +1,196 @@
+"""This family's kernels on a GPU. Each has one launch setting, since that fixes the order of its sums."""
+
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv
+from triton.language import constexpr
+
+from lanewise.core.kernels.gpu import GpuOps
+from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, silu, store_operand
+from lanewise.core.kernels.layout import Layout
+from lanewise.core.kernels.ops import Operand, Ops
+from lanewise.core.state.kinds import Pool
+from lanewise.families.qwen35.kernels.interface import Delta, Kernels
+
+_HEADS = constexpr(4)  # that one program convolves
+RECUR = [8, 1, 4]
+
+
+class GpuKernels(Kernels):
+    def __init__(self, ops: Ops) -> None:
+        assert isinstance(ops, GpuOps)
+        self._ops, self._chip = ops, ops.chip
+
+    def delta_steps(
+        self, qkv: Tensor, alpha: Tensor, beta: Tensor, delta: Delta, conv_inputs: Pool, trail: Pool, layout: Layout
+    ) -> Tensor:
+        steps = self._ops.empty(len(qkv), delta.step_width)
+        self._chip(
+            _delta_steps, (cdiv(delta.channels // delta.size, _HEADS.value), len(qkv)),
+            qkv, qkv.stride(0), alpha, alpha.stride(0), beta, beta.stride(0), delta.conv, delta.a, delta.dt_bias,
+            steps, conv_inputs.data, conv_inputs.base, trail.data,
+            layout.slots, layout.positions, layout.depths, layout.guesses, layout.lineages, layout.notes,
+            layout.ancestors, delta.key_heads, delta.value_heads, delta.size, len(delta.conv), delta.step_width,
+            warps=4,
+        )  # fmt: skip
+        return steps
+
+    def delta_recur(self, steps: Tensor, delta: Delta, recurrence: Pool, trail: Pool, layout: Layout) -> Tensor:
+        out = self._ops.empty(len(steps), delta.value_heads * delta.size)
+        values = min(delta.size, RECUR[0])
+        self._chip(
+            _delta_recur, (delta.size // values, delta.value_heads, len(layout.window_firsts)),
+            steps, out, recurrence.data, trail.data, trail.base, trail.span,
+            layout.window_firsts, layout.window_sizes, layout.window_certain, layout.window_behind,
+            layout.slots, layout.positions, layout.depths, layout.lineages, layout.run_ends, layout.ancestors,
+            delta.key_heads, delta.value_heads, delta.size, delta.step_width, values, RECUR[2], warps=RECUR[1],
+        )  # fmt: skip
+        return out
+
+    def gated_norm(self, x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Operand:
+        return make_operand(self._chip, _gated_norm, x, z, z.stride(0), weight, eps, len(weight))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
+        return make_operand(self._chip, _sigmoid_gate, x, gate, *gate.stride()[:2], gate.shape[2])
+
+
+@kernel("conv_base")
+def _delta_steps(
+    qkv: Pointer, stride: Value, alphas: Pointer, alpha_stride: Value, betas: Pointer, beta_stride: Value,
+    conv: Pointer, a: Pointer, dt_bias: Pointer, steps: Pointer, conv_inputs: Pointer, conv_base: Value, trail: Pointer,
+    slots: Pointer, positions: Pointer, depths: Pointer, guesses: Pointer, lineages: Pointer, notes: Pointer,
+    ancestors: Pointer, KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr, WIDTH: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    """A program takes a few heads of one row, and reads only that row's own path."""
+    channels: constexpr = (2 * KEY_HEADS + VALUE_HEADS) * SIZE
+    row, head = tl.program_id(1), tl.program_id(0) * _HEADS + tl.arange(0, _HEADS)
+    channel = head[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    inside = channel < channels
+    await_inputs(PTX)
+    slot, position, depth = tl.load(slots + row), tl.load(positions + row), tl.load(depths + row)
+    lineage, note, is_draft = tl.load(lineages + row), tl.load(notes + row), tl.load(guesses + row) > 0
+
+    total = tl.zeros((_HEADS, SIZE), tl.float32)
+    for back in tl.static_range(TAPS - 1, 0, -1):
+        ancestor = qkv + tl.load(ancestors + lineage + depth - back, depth >= back, 0) * stride
+        committed = conv_inputs + (conv_base + slot * (TAPS - 1) + (position - back) % (TAPS - 1)) * channels
+        earlier = tl.load(tl.where(depth >= back, ancestor, committed) + channel, inside & (position >= back), 0.0)
+        total = tl.fma(earlier, tl.load(conv + (TAPS - 1 - back) * channels + channel, inside, 0.0), total)
+    own = tl.load(qkv + row * stride + channel, inside, 0.0)
+    x = silu(tl.fma(own, tl.load(conv + (TAPS - 1) * channels + channel, inside, 0.0), total))
+    unit = tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
+    x *= tl.where(head < KEY_HEADS, unit * SIZE**-0.5, tl.where(head < 2 * KEY_HEADS, unit, 1.0))[:, None]
+
+    value_head = head - 2 * KEY_HEADS
+    gated = (value_head >= 0) & (value_head < VALUE_HEADS)
+    rate = tl.load(alphas + row * alpha_stride + value_head, gated, 0.0) + tl.load(dt_bias + value_head, gated, 0.0)
+    decay = tl.exp(tl.load(a + value_head, gated, 0.0) * _softplus(rate))
+    beta = sigmoid(tl.load(betas + row * beta_stride + value_head, gated, 0.0))
+
+    tl.store(conv_inputs + note * channels + channel, own, inside & (note >= 0))
+    for copy in tl.static_range(2):
+        step, wanted = (trail + note * WIDTH, is_draft) if copy else (steps + row * WIDTH, True)
+        tl.store(step + channel, x, inside & wanted)
+        tl.store(step + channels + value_head, decay, gated & wanted)
+        tl.store(step + channels + VALUE_HEADS + value_head, beta, gated & wanted)
+
+
+@jit
+def _softplus(x: Value) -> Value:
+    small = tl.exp(-tl.abs(x))
+    series = small * tl.fma(small, tl.fma(small, 1 / 3, -0.5), 1.0)  # 1 + small would round it away
+    return tl.where(x > 0, x, 0.0) + tl.where(small < 2.0**-7, series, tl.log(1 + small))
+
+
+@jit
+def _advance(state: Value, step: Pointer, at: Value, SIZE: constexpr) -> Value:
+    """One step, for some values of one head. The state is four blocks [values, SIZE / 4], so that most of each sum
+    over the keys stays within a thread."""
+    q_at, k_at, v_at, decay_at, beta_at = at
+    decay = tl.load(step + decay_at)
+    keys, recalled = (), tl.zeros(state[0].shape, tl.float32)
+    for part in tl.static_range(4):
+        keys += (tl.load(step + k_at + part * (SIZE // 4)),)
+        recalled = tl.fma(state[part], keys[part], recalled)
+    change = (tl.fma(tl.sum(recalled, 1), -decay, tl.load(step + v_at)) * tl.load(step + beta_at))[:, None]
+    updated, read = (), tl.zeros(state[0].shape, tl.float32)
+    for part in tl.static_range(4):
+        updated += (tl.fma(change, keys[part], state[part] * decay),)
+        read = tl.fma(updated[part], tl.load(step + q_at + part * (SIZE // 4)), read)
+    return updated, tl.sum(read, 1)
+
+
+@kernel("trail_base", "trail_span")
+def _delta_recur(
+    steps: Pointer, out: Pointer, states: Pointer, trail: Pointer, trail_base: Value, trail_span: Value,
+    window_firsts: Pointer, window_sizes: Pointer, window_certain: Pointer, window_behind: Pointer,
+    slots: Pointer, positions: Pointer, depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer,
+    KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, VALUES: constexpr, STAGES: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    """Replayed, certain and drafted rows all take the one serial step, each from its parent's state."""
+    await_inputs(PTX)
+    head, window = tl.program_id(1), tl.program_id(2)
+    first, size = tl.load(window_firsts + window), tl.load(window_sizes + window)
+    certain, behind = tl.load(window_certain + window), tl.load(window_behind + window)
+    if size > 0:
+        slot, committed = tl.load(slots + first), tl.load(positions + first)
+        value = head * SIZE + tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+        key = tl.arange(0, SIZE // 4)[None, :]
+        q_at = head % KEY_HEADS * SIZE + key
+        decay_at = (2 * KEY_HEADS + VALUE_HEADS) * SIZE + head
+        at = (q_at, q_at + KEY_HEADS * SIZE, 2 * KEY_HEADS * SIZE + value, decay_at, decay_at + VALUE_HEADS)
+        stored = states + (slot * VALUE_HEADS * SIZE + value)[:, None] * SIZE + key
+        state = ()
+        for part in tl.static_range(4):
+            state += (tl.load(stored + part * (SIZE // 4)),)
+
+        for position in tl.range(committed - behind, committed, num_stages=STAGES):
+            state, _ = _advance(
+                state, trail + (trail_base + slot * trail_span + position % trail_span) * WIDTH, at, SIZE
+            )
+        for row in tl.range(first, first + certain, num_stages=STAGES):
+            state, read = _advance(state, steps + row * WIDTH, at, SIZE)
+            tl.store(out + row * VALUE_HEADS * SIZE + value, read)
+        for part in tl.static_range(4):
+            tl.store(stored + part * (SIZE // 4), state[part])
+
+        run = first + certain
+        while run < first + size:
+            path, lineage, run = state, tl.load(lineages + run), tl.load(run_ends + run)
+            for depth in tl.range(certain, tl.load(depths + run - 1) + 1, num_stages=STAGES):
+                draft = tl.load(ancestors + lineage + depth)
+                path, guess = _advance(path, steps + draft * WIDTH, at, SIZE)
+                tl.store(out + draft * VALUE_HEADS * SIZE + value, guess)
+
+
+@kernel()
+def _gated_norm(
+    values: Pointer, scales: Pointer, x: Pointer, stride: Value, z: Pointer, z_stride: Value, weight: Pointer,
+    eps: Value, SIZE: constexpr, WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    weights = tl.load(weight + tl.arange(0, CHUNK) % SIZE)
+    await_inputs(PTX)
+    chunks = load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK)
+    gates = load_chunks(z + tl.program_id(0) * z_stride, WIDTH, CHUNK)
+    gated = ()
+    for index in tl.static_range(len(chunks)):
+        heads = chunks[index].reshape(CHUNK // SIZE, SIZE)
+        normed = heads * tl.rsqrt(tl.sum(heads * heads, 1) / SIZE + eps)[:, None]
+        gated += (normed.reshape(CHUNK) * weights * silu(gates[index]),)
+    store_operand(values, scales, gated, WIDTH, CHUNK)
+
+
+@kernel()
+def _sigmoid_gate(
+    values: Pointer, scales: Pointer, x: Pointer, stride: Value, gate: Pointer, gate_row: Value, gate_head: Value,
+    SIZE: constexpr, WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    chunks = load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK)
+    gated = ()
+    for index in tl.static_range(len(chunks)):
+        column = index * CHUNK + tl.arange(0, CHUNK)
+        at = tl.program_id(0) * gate_row + column // SIZE * gate_head + column % SIZE
+        gated += (chunks[index] * sigmoid(tl.load(gate + at, column < WIDTH, 0.0)),)
+    store_operand(values, scales, gated, WIDTH, CHUNK)

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        choices=["cpu", "cuda", "interpreter"],
+        help="the back end under test; interpreter runs the GPU kernels on the CPU, and only tests marked for it",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "interpreter: small enough for Triton's interpreter, and not about bits")
+    config.addinivalue_line("markers", "gpu: runs only with --device cuda")
+    if config.getoption("--device") == "interpreter":
+        os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
+
+
+def pytest_collection_modifyitems(config, items):
+    device = config.getoption("--device")
+
+    def runs(item):
+        if device == "interpreter":
+            return item.get_closest_marker("interpreter")
+        return device == "cuda" or not item.get_closest_marker("gpu")
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def ops(device):
+    if device == "interpreter":
+        from tests.support.interpreter import InterpretedOps
+
+        return InterpretedOps()
+    from lanewise.core.kernels.devices import ops_for
+
+    return ops_for(device)

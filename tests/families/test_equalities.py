@@ -1,0 +1,98 @@
+"""The promise, on every row's logits: drafted = plain, concurrent = solo, prefill = decode."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lanewise.core.assembly import assemble
+from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.options import Options
+from tests.support.lanes import ScriptedDrafter, assert_same_logits, assert_same_reply, replanned, scored, trace
+from tests.support.models import smollm2, tiny_llama, tiny_qwen35
+
+MODELS = {
+    "llama": lambda folder: {"target": str(tiny_llama(folder))},
+    "llama-ring": lambda folder: {"target": str(tiny_llama(folder, window=24))},
+    "qwen35": lambda folder: {"target": str(tiny_qwen35(folder))},
+    "smollm2": lambda folder: {"target": str(smollm2())},
+    "qwen35-27b": lambda folder: {"synthetic": "qwen35-27b"},
+}
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.02},
+    {"temperature": 0.6, "repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3},
+]
+ONLY_ON_A_GPU = ("smollm2", "qwen35-27b")
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.gpu] * (name in ONLY_ON_A_GPU)) for name in MODELS]
+)
+def lanes(request, tmp_path_factory, device):
+    return assemble(Options(**MODELS[request.param](tmp_path_factory.mktemp("model")), device=device, context=4096))
+
+
+def random_requests(lanes, seed, count):
+    """Prompts on either side of a page and of an attention segment, and replies that cross them."""
+    rng = random.Random(seed)
+    return [
+        Request(
+            tuple(rng.choices(range(lanes.summary.vocab), k=rng.choice([1, 2, 5, 50, 63, 120, 245]))),
+            Sampling(rng.getrandbits(64), **SAMPLINGS[(seed + index) % len(SAMPLINGS)]),
+            max_tokens=rng.randint(12, 30),
+            ignore_eos=True,
+        )
+        for index in range(count)
+    ]
+
+
+def solo(lanes, requests):
+    return [trace(replanned(lanes), [request])[0] for request in requests]
+
+
+@pytest.mark.parametrize("branches", [False, True], ids=["chains", "trees"])
+@pytest.mark.parametrize(("seed", "streams"), [(0, 1), (1, 1), (2, 2), (3, 8)])
+def test_drafted_equals_plain(lanes, seed, streams, branches):
+    requests = random_requests(lanes, seed, streams)
+    plain = solo(lanes, requests)
+    drafter = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, seed, branches)
+    drafted = trace(replanned(lanes, [drafter]), requests)
+    for got, expected in zip(drafted, plain, strict=True):
+        assert_same_reply(got, expected)
+    assert 0 < sum(got.finish.accepted for got in drafted) < sum(got.finish.drafted for got in drafted)
+
+
+def test_rejected_rows_have_the_logits_of_their_own_paths(lanes):
+    requests = random_requests(lanes, 4, 1)
+    (plain,) = solo(lanes, requests)
+    (drafted,) = trace(replanned(lanes, [ScriptedDrafter([plain.tokens], lanes.summary.vocab, 4)]), requests)
+    rejected = sorted(drafted.logits.keys() - plain.logits.keys())
+    for context in random.Random(0).sample(rejected, 6):
+        assert torch.equal(drafted.logits[context], scored(replanned(lanes), context)[context])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_concurrent_equals_solo(lanes, seed):
+    rng, requests = random.Random(seed), random_requests(lanes, 10 + seed, 11)
+    arrivals = [rng.randrange(25) for _ in requests]
+    together = trace(replanned(lanes, rows=rng.choice([7, 40, 300])), requests, arrivals)
+    for got, expected in zip(together, solo(lanes, requests), strict=True):
+        assert_same_reply(got, expected)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 17, 64, None])
+def test_prefill_equals_decode(lanes, rows):
+    request = replace(random_requests(lanes, 20, 1)[0], prompt=(1, 2, 3), max_tokens=70 if rows == 1 else 280)
+    (decoded,) = solo(lanes, [request])
+    assert_same_logits(decoded.logits, scored(replanned(lanes, rows=rows), [*request.prompt, *decoded.tokens]))
+
+
+def test_a_long_prompt_gives_the_same_reply_at_any_chunk_size(lanes):
+    prompt = tuple(random.Random(0).choices(range(lanes.summary.vocab), k=2500))
+    request = Request(prompt, Sampling(7), max_tokens=4, ignore_eos=True)
+    (whole,) = solo(lanes, [request])
+    for rows in (16, 100, 250, 700):
+        assert_same_reply(trace(replanned(lanes, rows=min(rows, lanes.runner.limits.rows)), [request])[0], whole)
