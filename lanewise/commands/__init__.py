@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from lanewise.commands.bench import bench
 from lanewise.commands.chat import chat
 from lanewise.commands.info import info
 from lanewise.commands.run import run
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, run, chat, info):
+for command in (serve, run, chat, info, bench):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""Measures a model through the same rounds that serve it."""

@@ -1,0 +1,37 @@
+"""What the hardware can do at best, measured with torch's own kernels."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_s: float
+    flops_per_s: float
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    """Memory by a copy on a GPU and a sum on a CPU; arithmetic by a square matmul in the type that we multiply in."""
+    if device.type == "cuda":
+        source = torch.ones(1 << 27, device=device)
+        target, square = torch.empty_like(source), torch.randn(8192, 8192, device=device, dtype=torch.float16)
+        bytes_per_s = 2 * source.nbytes / _fastest(lambda: target.copy_(source), device)
+    else:
+        source, square = torch.ones(1 << 27), torch.randn(1024, 1024)
+        bytes_per_s = source.nbytes / _fastest(source.sum, device)
+    return Ceilings(bytes_per_s, 2 * len(square) ** 3 / _fastest(lambda: square @ square, device))
+
+
+def _fastest(work: Callable[[], object], device: torch.device, calls: int = 4) -> float:
+    def seconds() -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return (time.perf_counter() - start) / calls
+
+    return min(seconds() for _ in range(5))

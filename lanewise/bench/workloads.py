@@ -1,0 +1,80 @@
+"""The workloads. All have drafts off, temperature 1 and a different random prompt for each stream."""
+
+import random
+import time
+from statistics import median
+
+from lanewise.core.lanes.loop import Lanes
+from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.lanes.window import Window
+
+DEPTH = 128  # tokens of context that decoding starts from, unless told otherwise
+
+
+class Workloads:
+    def __init__(self, lanes: Lanes, repeats: int) -> None:
+        self._lanes, self._repeats, self._rng = lanes, repeats, random.Random(0)
+
+    def decode_s(self, streams: int, tokens: int, depth: int = DEPTH) -> float:
+        """The mean time of a round in which all streams decode; the median over repeats."""
+
+        def seconds() -> float:
+            for stream_id in range(streams):
+                self._lanes.submit(stream_id, self._request(depth, None))
+            while sum(bool(update.tokens) for update in self._lanes.advance()) < streams:
+                pass
+            start = time.perf_counter()
+            for _ in range(tokens):
+                self._lanes.advance()
+            elapsed = time.perf_counter() - start
+            for stream_id in range(streams):
+                self._lanes.cancel(stream_id)
+            return elapsed / tokens
+
+        return median(seconds() for _ in range(self._repeats))
+
+    def prefill_s(self, tokens: int) -> float:
+        """From a request to its first token."""
+
+        def seconds() -> float:
+            request = self._request(tokens, 1)
+            start = time.perf_counter()
+            self._lanes.submit(0, request)
+            while self._lanes.busy:
+                self._lanes.advance()
+            return time.perf_counter() - start
+
+        return median(seconds() for _ in range(self._repeats))
+
+    def round_s(self, rows: int) -> float:
+        """A round of so many rows with its draws and commit, as chains of drafts that are all kept: its dearest case."""
+        runner = self._lanes.runner
+        streams = self.streams_for(rows)
+        widths = [len(range(index, rows, streams)) for index in range(streams)]
+
+        def seconds() -> list[float]:
+            seats = [runner.open(DEPTH + 3 * width, Sampling(0), ()) for width in widths]
+            for seat in seats:
+                runner.run([prompt := Window(seat, self._tokens(DEPTH))])
+                runner.commit({prompt: DEPTH - 1})
+            times = []
+            for _ in range(3):
+                chains = [Window(s, self._tokens(w), range(w - 1), w) for s, w in zip(seats, widths, strict=True)]
+                start = time.perf_counter()
+                runner.run(chains)
+                runner.commit({window: len(window.tokens) - 1 for window in chains})
+                times.append(time.perf_counter() - start)
+            for seat in seats:
+                runner.store.close(seat)
+            return times[1:]  # the first has no drafts to replay
+
+        return median(elapsed for _ in range(self._repeats) for elapsed in seconds())
+
+    def streams_for(self, rows: int) -> int:
+        return -(-rows // (self._lanes.runner.limits.depth + 1))
+
+    def _tokens(self, count: int) -> tuple[int, ...]:
+        return tuple(self._rng.choices(range(self._lanes.summary.vocab), k=count))
+
+    def _request(self, prompt: int, max_tokens: int | None) -> Request:
+        return Request(self._tokens(prompt), Sampling(self._rng.getrandbits(63)), max_tokens, (), True, draft=False)
