@@ -84,7 +84,7 @@ class DraftModel(Drafter):
 
     def _feed(self, lengths: Mapping[Stream, int]) -> dict[Stream, int]:
         """Commit each stream's tokens up to a length. Returns the draw after those that reach the stream's end."""
-        draws = {}
+        draws: dict[Stream, int] = {}
         while True:
             windows, rows = {}, self.runner.limits.rows
             for stream, length in lengths.items():

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.halves import BIAS_BITS, across, either, field, fields, fma, integers
+from lanewise.core.kernels.gpu.halves import across, codes, fma, integers, octets, shifted
 from lanewise.core.kernels.gpu.launch import Kernel, Pointer, Value, jit
 from lanewise.core.kernels.ops import Packed
 from lanewise.core.weights.blocks import decode, unpack
@@ -52,23 +52,23 @@ def pack(stored: Stored) -> Packed:
 
 
 def _tiled(plane: Tensor) -> Tensor:
-    return pad(plane, (0, 0, 0, 0, 0, -len(plane) % TILE.value)).unflatten(0, (-1, TILE.value)).transpose(1, 2)
+    return torch.unflatten(pad(plane, (0, 0, 0, 0, 0, -len(plane) % TILE.value)), 0, (-1, TILE.value)).transpose(1, 2)
 
 
 def _steps(values: Tensor, count: int) -> Tensor:
-    return pad(values, (0, -values.shape[1] % count)).unflatten(1, (-1, count))
+    return torch.unflatten(pad(values, (0, -values.shape[1] % count)), 1, (-1, count))
 
 
 def _words(values: Tensor, bits: int, count: int = STEP.value) -> Tensor:
-    """The low bits of `count` values a step, packed as `fields` takes them apart."""
-    runs = (_steps(values, count).short() & (1 << bits) - 1).unflatten(2, (16 // bits, -1))
+    """The low bits of `count` values a step, packed as `spread` takes them apart."""
+    runs = torch.unflatten(_steps(values, count).short() & (1 << bits) - 1, 2, (16 // bits, -1))
     shifts = torch.arange(0, 16, bits, dtype=torch.int16, device=values.device)
     return (runs << shifts[:, None]).sum(2, dtype=torch.int16)
 
 
 def _blocks(stored: Stored, first: int, last: int) -> Tensor:
     """Bytes `first` to `last` of every block: [rows, blocks, bytes]."""
-    return stored.data.unflatten(1, (-1, stored.format.block_bytes))[..., first:last].contiguous()
+    return torch.unflatten(stored.data, 1, (-1, stored.format.block_bytes))[..., first:last].contiguous()
 
 
 @jit
@@ -102,14 +102,12 @@ def _scaled_planes(bits: int) -> Callable[[Stored], list[Tensor]]:
 
 @jit
 def _q8_0(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
-    codes = fields(_load(planes[0], step, row, 64), 8, 0, BIAS_BITS, PTX)
-    return integers(codes, 128, PTX) * across(_load(planes[1], step, row, 4), STEP)
+    return octets(_load(planes[0], step, row, 64), 128, PTX) * across(_load(planes[1], step, row, 4), STEP)
 
 
 @jit
 def _q4_0(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
-    codes = fields(_load(planes[0], step, row, 32), 4, 0, BIAS_BITS, PTX)
-    return integers(codes, 8, PTX) * across(_load(planes[1], step, row, 4), STEP)
+    return codes(_load(planes[0], step, row, 32), 4, 8, PTX) * across(_load(planes[1], step, row, 4), STEP)
 
 
 def _k_planes(stored: Stored) -> list[Tensor]:
@@ -124,40 +122,38 @@ def _k_planes(stored: Stored) -> list[Tensor]:
 
 
 @jit
-def _k_weights(codes: Value, planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
+def _k_weights(values: Value, planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
     groups = _load(planes[1], step, row, 4)
     scale_factor, minimum_factor = _block_halves(planes[2], step, row)
-    scales = integers(field(groups, 0, 0xFF, BIAS_BITS, PTX), 0, PTX) * scale_factor
-    offsets = integers(field(groups, 8, 0xFF, BIAS_BITS, PTX), 0, PTX) * -minimum_factor
-    return fma(integers(codes, 0, PTX), across(scales, STEP), across(offsets, STEP), PTX)
+    scales = integers(groups, 8, 0, 0, PTX) * scale_factor
+    offsets = integers(shifted(groups, 8, PTX), 8, 0, 0, PTX) * -minimum_factor
+    return fma(values, across(scales, STEP), across(offsets, STEP), PTX)
 
 
 @jit
 def _q4_k(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
-    return _k_weights(fields(_load(planes[0], step, row, 32), 4, 0, BIAS_BITS, PTX), planes, step, row, PTX)
+    return _k_weights(codes(_load(planes[0], step, row, 32), 4, 0, PTX), planes, step, row, PTX)
 
 
 @jit
 def _q5_k(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
-    low = fields(_load(planes[0], step, row, 32), 4, 0, BIAS_BITS, PTX)
-    high = fields(_load(planes[3], step, row, 8), 1, 4, 0, PTX)
-    return _k_weights(either(low, high, PTX), planes, step, row, PTX)
+    values = codes(_load(planes[0], step, row, 32), 4, 0, PTX, _load(planes[3], step, row, 8), 1)
+    return _k_weights(values, planes, step, row, PTX)
 
 
 def _q6_k_planes(stored: Stored) -> list[Tensor]:
     """Low nibbles; high bits; a byte for each group's scale, made unsigned; the block's factor."""
-    codes = unpack(stored).codes
+    values = unpack(stored).codes
     groups = _words(_blocks(stored, 192, 208).flatten(1) ^ 0x80, 8, 8)
-    return [_words(codes, 4), _words(codes >> 4, 2), groups, pad(_blocks(stored, 208, 210).view(torch.int16), (0, 1))]
+    return [_words(values, 4), _words(values >> 4, 2), groups, pad(_blocks(stored, 208, 210).view(torch.int16), (0, 1))]
 
 
 @jit
 def _q6_k(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
-    low = fields(_load(planes[0], step, row, 32), 4, 0, BIAS_BITS, PTX)
-    high = fields(_load(planes[1], step, row, 16), 2, 4, 0, PTX)
+    values = codes(_load(planes[0], step, row, 32), 4, 32, PTX, _load(planes[1], step, row, 16), 2)
     factor, _ = _block_halves(planes[3], step, row)
-    scales = integers(fields(_load(planes[2], step, row, 4), 8, 0, BIAS_BITS, PTX), 128, PTX) * factor
-    return integers(either(low, high, PTX), 32, PTX) * across(scales, STEP)
+    scales = octets(_load(planes[2], step, row, 4), 128, PTX) * factor
+    return values * across(scales, STEP)
 
 
 _FLOAT = Decoder(_float_planes, _float, 64)

@@ -1,4 +1,10 @@
-"""Turns bit fields into float16, two values to an instruction. Each piece of PTX has a portable twin."""
+"""Turns bit fields into float16, two values to an instruction. Each piece of PTX has a portable twin.
+
+A field becomes a number by being put into the mantissa of a power of two, which is then subtracted.
+
+Between a load and its dot there may be only elementwise operations, views and plain constants. Triton then decodes in
+the dot's own register layout; anything else sends the weights through shared memory again.
+"""
 
 import triton
 import triton.language as tl
@@ -6,31 +12,32 @@ from triton.language import constexpr
 
 from lanewise.core.kernels.gpu.launch import Value, jit
 
-BIAS = constexpr(1024)  # the float16 whose last bit is worth 1, so that its low bits add an integer to it
-BIAS_BITS = constexpr(0x6400)
-
 
 @triton.constexpr_function  # type: ignore[untyped-decorator]
-def _field_ptx(shift: int, mask: int, onto: int) -> str:
-    move = f"shr.b32 t, $1, {shift}" if shift >= 0 else f"shl.b32 t, $1, {-shift}"
-    return f"{{ .reg .b32 t; {move}; lop3.b32 $0, t, {mask * 0x10001}, {onto * 0x10001}, 0xea; }}"
+def _shift_ptx(bits: int) -> str:
+    return f"shr.b32 $0, $1, {bits};" if bits >= 0 else f"shl.b32 $0, $1, {-bits};"
 
 
 @jit
-def field(words: Value, SHIFT: constexpr, MASK: constexpr, ONTO: constexpr, PTX: constexpr) -> Value:
-    """words >> SHIFT & MASK | ONTO, in int16. A negative shift goes left."""
-    if PTX:
-        return tl.inline_asm_elementwise(_field_ptx(SHIFT, MASK, ONTO), "=r,r", [words], tl.int16, True, 2)
+def shifted(words: Value, BITS: constexpr, PTX: constexpr) -> Value:
+    """words >> BITS in int16, or left if negative. The bits that come in are rubbish."""
+    if BITS == 0:
+        return words
+    elif PTX:
+        return tl.inline_asm_elementwise(_shift_ptx(BITS), "=r,r", [words], tl.int16, True, 2)
     else:
-        return (words.to(tl.int32) << 8 >> SHIFT + 8 & MASK | ONTO).to(tl.int16)
+        return (words.to(tl.int32) << 16 >> BITS + 16).to(tl.int16)
 
 
 @jit
-def either(a: Value, b: Value, PTX: constexpr) -> Value:
+def onto(words: Value, MASK: constexpr, base: Value, PTX: constexpr) -> Value:
+    """words & MASK | base, in int16."""
+    mask = tl.full((1, 1), MASK, tl.int16)
     if PTX:
-        return tl.inline_asm_elementwise("or.b32 $0, $1, $2;", "=r,r,r", [a, b], tl.int16, True, 2)
+        select: constexpr = "lop3.b32 $0, $1, $2, $3, 0xea;"
+        return tl.inline_asm_elementwise(select, "=r,r,r,r", [words, mask, base], tl.int16, True, 2)
     else:
-        return a | b
+        return words & mask | base
 
 
 @jit
@@ -48,33 +55,56 @@ def beside(left: Value, right: Value) -> Value:
 
 
 @jit
-def fields(
-    words: Value,
-    BITS: constexpr,
-    AT: constexpr,
-    ONTO: constexpr,
-    PTX: constexpr,
-    LOW: constexpr = 0,
-    SPAN: constexpr = 16,
-) -> Value:
-    """The lowest field of every word, then the next of every word, and so on, each moved to bit AT."""
-    if SPAN == BITS:
-        return field(words, LOW - AT, (1 << BITS) - 1 << AT, ONTO, PTX)
-    else:
-        lower = fields(words, BITS, AT, ONTO, PTX, LOW, SPAN // 2)
-        return beside(lower, fields(words, BITS, AT, ONTO, PTX, LOW + SPAN // 2, SPAN // 2))
-
-
-@jit
-def integers(biased: Value, ZERO: constexpr, PTX: constexpr) -> Value:
-    """Fields that were put onto BIAS_BITS, less ZERO, exactly."""
-    one, offset = tl.full((1, 1), 1, tl.float16), tl.full((1, 1), -BIAS - ZERO, tl.float16)
-    return fma(biased.to(tl.float16, bitcast=True), one, offset, PTX)
-
-
-@jit
 def across(groups: Value, WIDTH: constexpr) -> Value:
     """Each group's value [rows, groups] at all of its columns: [rows, WIDTH]."""
     rows: constexpr = groups.shape[0]
     count: constexpr = groups.shape[1]
     return groups[:, :, None].broadcast_to(rows, count, WIDTH // count).reshape(rows, WIDTH)
+
+
+@jit
+def spread(words: Value, BITS: constexpr, FIRST: constexpr, SPAN: constexpr, AT: constexpr, PTX: constexpr) -> Value:
+    """The fields in SPAN bits from bit FIRST, side by side: every word's first, then every word's second, and so on.
+
+    Each is moved to bit AT, but not masked.
+    """
+    if SPAN == BITS:
+        return shifted(words, FIRST - AT, PTX)
+    else:
+        lower = spread(words, BITS, FIRST, SPAN // 2, AT, PTX)
+        return beside(lower, spread(words, BITS, FIRST + SPAN // 2, SPAN // 2, AT, PTX))
+
+
+@jit
+def integers(
+    low: Value, BITS: constexpr, AT: constexpr, ZERO: constexpr, PTX: constexpr,
+    high: Value = None, HIGH_BITS: constexpr = 0,
+) -> Value:  # fmt: skip
+    """The BITS bits of `low` from bit AT, under the HIGH_BITS bits of `high` that follow, less ZERO, exactly."""
+    biased = onto(low, (1 << BITS) - 1 << AT, tl.full((1, 1), 25 - AT << 10, tl.int16), PTX)
+    if HIGH_BITS:
+        biased = onto(high, (1 << HIGH_BITS) - 1 << AT + BITS, biased, PTX)
+    one, offset = tl.full((1, 1), 1, tl.float16), tl.full((1, 1), -(1024 >> AT) - ZERO, tl.float16)
+    return fma(biased.to(tl.float16, bitcast=True), one, offset, PTX)
+
+
+@jit
+def octets(words: Value, ZERO: constexpr, PTX: constexpr) -> Value:
+    """Every low byte, then every high byte, less ZERO."""
+    return integers(spread(words, 8, 0, 16, 0, PTX), 8, 0, ZERO, PTX)
+
+
+@jit
+def codes(
+    low: Value, BITS: constexpr, ZERO: constexpr, PTX: constexpr, high: Value = None, HIGH_BITS: constexpr = 0
+) -> Value:
+    """All fields of `low` side by side, each under its field of `high`, less ZERO.
+
+    The second nibble of a byte is read where it stands, which spares half of the shifts.
+    """
+    quarters: Value = ()
+    for nibble in tl.static_range(4):
+        own = spread(low, BITS, 4 * nibble, 4, nibble % 2 * 4, PTX)
+        above = spread(high, HIGH_BITS, 4 * nibble, 4, nibble % 2 * 4 + BITS, PTX) if HIGH_BITS else own
+        quarters += (integers(own, BITS, nibble % 2 * 4, ZERO, PTX, above, HIGH_BITS),)
+    return beside(beside(quarters[0], quarters[1]), beside(quarters[2], quarters[3]))

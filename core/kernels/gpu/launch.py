@@ -31,8 +31,18 @@ class Chip:
     shared_bytes: int  # the most for one program
     launching: bool = True
 
-    def __call__(self, kernel: Kernel, grid: tuple[int, ...], *args: object, warps: int, stages: int = 1) -> None:
-        kernel.run(*args, self.ptx, grid=grid, warmup=not self.launching, **self.options(warps, stages))
+    def __call__(
+        self, kernel: Kernel, grid: tuple[int, ...], *args: object,
+        warps: int, stages: int = 1, registers: int | None = None,
+    ) -> None:  # fmt: skip
+        """The compiler may not fuse a product into a sum: it could choose differently in two kernels."""
+        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+        if self.ptx:
+            options |= {"launch_pdl": self.ptx >= 90} | ({"maxnreg": registers} if registers else {})
+        self._run(kernel, grid, (*args, self.ptx), options)
+
+    def _run(self, kernel: Kernel, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]) -> None:
+        kernel.run(*args, grid=grid, warmup=not self.launching, **options)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -43,11 +53,6 @@ class Chip:
                 yield
         finally:
             self.launching = True
-
-    def options(self, warps: int, stages: int) -> dict[str, Any]:
-        """The compiler may not fuse a product into a sum: it could choose differently in two kernels."""
-        overlap = {"launch_pdl": True} if self.ptx >= 90 else {}
-        return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False, **overlap}
 
 
 @jit

@@ -43,7 +43,7 @@ def matmul(
         x.values, x.scales, weights.tensors, weights.scale, added, added.stride(0), int(residual is not None),
         out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step,
         decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1, tile.ahead,
-        warps=tile.warps, stages=tile.stages,
+        warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
 
 
@@ -93,7 +93,7 @@ def _matmul(
             _prefetch(planes[0], tile * steps + first, tl.minimum(tl.minimum(AHEAD, segment_steps), steps - first), 32)
     await_inputs(PTX)
 
-    inputs = x + tl.minimum(row, rows - 1)[None, :] * columns + tl.arange(0, WIDTH)[:, None]
+    inputs = (x + row[None, :] * columns + tl.arange(0, WIDTH)[:, None], (row < rows)[None, :])
     total = tl.zeros((WEIGHTS, ROWS), tl.float32)
     if FOLD:
         for start in range(0, steps, segment_steps):
@@ -112,8 +112,9 @@ def _matmul(
         if finish:
             tl.store(ticket, 0)
             total = tl.zeros((WEIGHTS, ROWS), tl.float32)
-            for group in range(0, tl.num_programs(2), 4):
-                for offset in tl.static_range(4):
+            at_once: constexpr = 4 if ROWS == 16 else 1  # loads in flight, as far as registers allow
+            for group in range(0, tl.num_programs(2), at_once):
+                for offset in tl.static_range(at_once):
                     there = live & (group + offset < tl.num_programs(2))
                     total += tl.load(partial + (group + offset) * rows * outputs, there, 0.0, cache_modifier=".cg")
     if finish:
@@ -129,12 +130,16 @@ def _segment(
     DECODE: constexpr, PTX: constexpr,
 ) -> Value:  # fmt: skip
     """Weights are the left operand: the tensor cores take that one from registers, where it is decoded."""
-    total = tl.zeros((output.shape[0], inputs.shape[1]), tl.float32)
+    x, live = inputs
+    total = tl.zeros((output.shape[0], x.shape[1]), tl.float32)
     last = tl.minimum(first + count, steps)
     tl.assume(first < last)  # if the loop could be skipped, ptxas would wait for each dot before starting the next
     for step in range(first, last):
         weights = DECODE(planes, tile_step + step, output % TILE, PTX)
-        total = tl.dot(weights, tl.load(inputs + step * inputs.shape[0]), total)
+        total = tl.dot(weights, tl.load(x + step * x.shape[0], live, 0.0), total)
+        if PTX == 90 and x.shape[0] == STEP:
+            # Triton 3.6 would decode the next step into registers that this step's dots have yet to read.
+            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
     return total
 
 

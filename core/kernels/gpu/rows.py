@@ -27,7 +27,7 @@ def make_operand(chip: Chip, producer: Kernel, x: Tensor, *args: object) -> Oper
 @jit
 def load_chunks(row: Pointer, WIDTH: constexpr, CHUNK: constexpr) -> Value:
     """A whole row as a tuple of blocks, with zeros past its end."""
-    chunks = ()
+    chunks: Value = ()
     for first in tl.static_range(0, WIDTH, CHUNK):
         column = first + tl.arange(0, CHUNK)
         chunks += (tl.load(row + column, column < WIDTH, 0.0),)
@@ -78,7 +78,7 @@ def norm(
     for index in tl.static_range(len(chunks)):
         squares = tl.fma(chunks[index], chunks[index], squares)
     factor = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
-    normed = ()
+    normed: Value = ()
     for index in tl.static_range(len(chunks)):
         normed += (chunks[index] * factor * weights[index],)
     store_operand(values, scales, normed, WIDTH, CHUNK)
@@ -92,7 +92,7 @@ def swiglu(
     await_inputs(PTX)
     gates = load_chunks(gate + tl.program_id(0) * gate_stride, WIDTH, CHUNK)
     ups = load_chunks(up + tl.program_id(0) * up_stride, WIDTH, CHUNK)
-    products = ()
+    products: Value = ()
     for index in tl.static_range(len(gates)):
         products += (silu(gates[index]) * ups[index],)
     store_operand(values, scales, products, WIDTH, CHUNK)

@@ -8,7 +8,7 @@ from lanewise.core.kernels.gpu.formats import STEP, TILE
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.weights.formats import Format
 
-_PROGRAMS = 520  # enough to keep a large card's memory busy in a narrow round
+_PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
 
 
@@ -20,12 +20,13 @@ class Tile:
     stages: int
     split: bool = True  # a program for each segment
     copy: bool = False  # decode the matrix once, to a float16 copy
+    registers: int | None = None  # the most for a thread, where that lets another program onto a processor
     ahead: int = 0  # steps to prefetch while the kernel before still runs
 
 
 def segment_columns(outputs: int, columns: int) -> int:
     """A function of the weight's shape alone, since it orders a sum."""
-    steps, wanted = columns // STEP.value, cdiv(_PROGRAMS, cdiv(outputs, TILE.value))
+    steps, wanted = columns // STEP.value, max(_PROGRAMS // cdiv(outputs, TILE.value), 1)
     return int(max(cdiv(steps, wanted), _SHORTEST) * STEP.value)
 
 

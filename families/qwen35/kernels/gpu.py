@@ -14,7 +14,7 @@ from lanewise.core.state.kinds import Pool
 from lanewise.families.qwen35.kernels.interface import Delta, Kernels
 
 _HEADS = constexpr(4)  # that one program convolves
-RECUR = [8, 1, 4]
+RECUR = [16, 1, 4, 1]
 
 
 class GpuKernels(Kernels):
@@ -44,7 +44,7 @@ class GpuKernels(Kernels):
             steps, out, recurrence.data, trail.data, trail.base, trail.span,
             layout.window_firsts, layout.window_sizes, layout.window_certain, layout.window_behind,
             layout.slots, layout.positions, layout.depths, layout.lineages, layout.run_ends, layout.ancestors,
-            delta.key_heads, delta.value_heads, delta.size, delta.step_width, values, RECUR[2], warps=RECUR[1],
+            delta.key_heads, delta.value_heads, delta.size, delta.step_width, values, RECUR[2], RECUR[3], warps=RECUR[1],
         )  # fmt: skip
         return out
 
@@ -109,12 +109,14 @@ def _advance(state: Value, step: Pointer, at: Value, SIZE: constexpr) -> Value:
     over the keys stays within a thread."""
     q_at, k_at, v_at, decay_at, beta_at = at
     decay = tl.load(step + decay_at)
-    keys, recalled = (), tl.zeros(state[0].shape, tl.float32)
+    keys: Value = ()
+    recalled = tl.zeros(state[0].shape, tl.float32)
     for part in tl.static_range(4):
         keys += (tl.load(step + k_at + part * (SIZE // 4)),)
         recalled = tl.fma(state[part], keys[part], recalled)
     change = (tl.fma(tl.sum(recalled, 1), -decay, tl.load(step + v_at)) * tl.load(step + beta_at))[:, None]
-    updated, read = (), tl.zeros(state[0].shape, tl.float32)
+    updated: Value = ()
+    read = tl.zeros(state[0].shape, tl.float32)
     for part in tl.static_range(4):
         updated += (tl.fma(change, keys[part], state[part] * decay),)
         read = tl.fma(updated[part], tl.load(step + q_at + part * (SIZE // 4)), read)
@@ -126,7 +128,7 @@ def _delta_recur(
     steps: Pointer, out: Pointer, states: Pointer, trail: Pointer, trail_base: Value, trail_span: Value,
     window_firsts: Pointer, window_sizes: Pointer, window_certain: Pointer, window_behind: Pointer,
     slots: Pointer, positions: Pointer, depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer,
-    KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, VALUES: constexpr, STAGES: constexpr, PTX: constexpr,
+    KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, VALUES: constexpr, STAGES: constexpr, UNROLL: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """Replayed, certain and drafted rows all take the one serial step, each from its parent's state."""
     await_inputs(PTX)
@@ -141,7 +143,7 @@ def _delta_recur(
         decay_at = (2 * KEY_HEADS + VALUE_HEADS) * SIZE + head
         at = (q_at, q_at + KEY_HEADS * SIZE, 2 * KEY_HEADS * SIZE + value, decay_at, decay_at + VALUE_HEADS)
         stored = states + (slot * VALUE_HEADS * SIZE + value)[:, None] * SIZE + key
-        state = ()
+        state: Value = ()
         for part in tl.static_range(4):
             state += (tl.load(stored + part * (SIZE // 4)),)
 
@@ -149,7 +151,7 @@ def _delta_recur(
             state, _ = _advance(
                 state, trail + (trail_base + slot * trail_span + position % trail_span) * WIDTH, at, SIZE
             )
-        for row in tl.range(first, first + certain, num_stages=STAGES):
+        for row in tl.range(first, first + certain, num_stages=STAGES, loop_unroll_factor=UNROLL):
             state, read = _advance(state, steps + row * WIDTH, at, SIZE)
             tl.store(out + row * VALUE_HEADS * SIZE + value, read)
         for part in tl.static_range(4):
@@ -173,7 +175,7 @@ def _gated_norm(
     await_inputs(PTX)
     chunks = load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK)
     gates = load_chunks(z + tl.program_id(0) * z_stride, WIDTH, CHUNK)
-    gated = ()
+    gated: Value = ()
     for index in tl.static_range(len(chunks)):
         heads = chunks[index].reshape(CHUNK // SIZE, SIZE)
         normed = heads * tl.rsqrt(tl.sum(heads * heads, 1) / SIZE + eps)[:, None]
@@ -188,7 +190,7 @@ def _sigmoid_gate(
 ) -> None:  # fmt: skip
     await_inputs(PTX)
     chunks = load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK)
-    gated = ()
+    gated: Value = ()
     for index in tl.static_range(len(chunks)):
         column = index * CHUNK + tl.arange(0, CHUNK)
         at = tl.program_id(0) * gate_row + column // SIZE * gate_head + column % SIZE
