@@ -47,7 +47,7 @@ class Workloads:
         return median(seconds() for _ in range(self._repeats))
 
     def round_s(self, rows: int) -> float:
-        """A round of so many rows with its draws and commit, as chains of drafts that are all kept: its dearest case."""
+        """A round with its draws and commit, in the dearest case: chains of drafts that are all kept."""
         runner = self._lanes.runner
         streams = self.streams_for(rows)
         widths = [len(range(index, rows, streams)) for index in range(streams)]

@@ -66,18 +66,16 @@ def _segment_of(position: Value, SPAN: constexpr) -> Value:
     unit = position // _SEGMENT
     if SPAN:
         return unit
-    else:
-        doublings = tl.maximum((unit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 131, 0)
-        return 16 * doublings + (unit >> doublings)
+    doublings = tl.maximum((unit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 131, 0)
+    return 16 * doublings + (unit >> doublings)
 
 
 @jit
 def _segment_start(segment: Value, SPAN: constexpr) -> Value:
     if SPAN:
         return segment * _SEGMENT
-    else:
-        doublings = tl.maximum(segment // 16 - 1, 0)
-        return (segment - 16 * doublings << doublings) * _SEGMENT
+    doublings = tl.maximum(segment // 16 - 1, 0)
+    return (segment - 16 * doublings << doublings) * _SEGMENT
 
 
 @jit
@@ -96,11 +94,11 @@ def _merge(peak: Value, mass: Value, other_peak: Value, other_mass: Value) -> Va
 
 @kernel("table_stride", "base", "parts")
 def _attend(
-    queries: Pointer, cache: Pointer, table: Pointer, table_stride: Value, base: Value,
-    sums: Pointer, stats: Pointer, parts: Value,
-    counts: Pointer, block_firsts: Pointer, block_sizes: Pointer, slots: Pointer, positions: Pointer, depths: Pointer,
-    lineages: Pointer, run_ends: Pointer, ancestors: Pointer, scale: Value,
-    HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, KEYS: constexpr, SPAN: constexpr, SPLIT: constexpr, PTX: constexpr,
+    queries: Pointer, cache: Pointer, table: Pointer, table_stride: Value, base: Value, sums: Pointer, stats: Pointer,
+    parts: Value, counts: Pointer, block_firsts: Pointer, block_sizes: Pointer, slots: Pointer, positions: Pointer,
+    depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer, scale: Value,
+    HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, KEYS: constexpr, SPAN: constexpr,
+    SPLIT: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come."""
     await_inputs(PTX)

@@ -76,10 +76,11 @@ def _prefetch(plane: Pointer, step: Value, steps: Value, WORDS: constexpr) -> No
 
 @kernel("rows", "has_residual", "segment_steps")
 def _matmul(
-    x: Pointer, x_scales: Pointer, planes: Pointer, scale: Value,
-    residual: Pointer, residual_stride: Value, has_residual: Value, out: Pointer, out_stride: Value,
-    partials: Pointer, tickets: Pointer, rows: Value, outputs: Value, columns: Value, segment_steps: Value,
-    DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, SPLIT: constexpr, FOLD: constexpr, AHEAD: constexpr, PTX: constexpr,
+    x: Pointer, x_scales: Pointer, planes: Pointer, scale: Value, residual: Pointer, residual_stride: Value,
+    has_residual: Value, out: Pointer, out_stride: Value, partials: Pointer, tickets: Pointer, rows: Value,
+    outputs: Value, columns: Value, segment_steps: Value,
+    DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, SPLIT: constexpr, FOLD: constexpr,
+    AHEAD: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """With SPLIT a program sums one segment, and the last of a tile to finish adds them up. With FOLD it does all."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)

@@ -61,7 +61,8 @@ def _highest_bar(
 @kernel()
 def find_bars(
     scores: Pointer, group_maxima: Pointer, listings: Pointer, bars: Pointer, outputs: Pointer, slots: Pointer,
-    temperatures: Pointer, top_ks: Pointer, top_ps: Pointer, min_ps: Pointer, GROUPS: constexpr, BLOCK: constexpr, PTX: constexpr,
+    temperatures: Pointer, top_ks: Pointer, top_ps: Pointer, min_ps: Pointer,
+    GROUPS: constexpr, BLOCK: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PTX)
     output, group = tl.program_id(0), tl.arange(0, BLOCK)

@@ -1,5 +1,6 @@
 """How a matmul is cut up. Segments decide its bits; tiles decide only its speed."""
 
+import math
 from dataclasses import dataclass
 
 from triton import cdiv
@@ -31,10 +32,26 @@ def segment_columns(outputs: int, columns: int) -> int:
 
 
 def tile_for(chip: Chip, form: Format, rows: int, segments: int) -> Tile:
-    if rows <= 16:
-        return Tile(16, 64, 4, 4, ahead=4)
-    if rows <= 32:
-        return Tile(32, 64, 4, 4, ahead=4)
-    if rows <= 256:
-        return Tile(64, 128, 4, 3)
-    return Tile(128, 128, 8, 4, split=False, copy=True)
+    table = _HOPPER if chip.ptx == 90 else _SMALL if chip.shared_bytes >= 99 << 10 else _SMALLEST
+    return next(tile for most, tile in table.items() if rows <= most)
+
+
+# By the most rows that they serve. Tiles of fewer than 16 rows or 4 warps are left out on purpose: Triton gives them
+# other instructions on Hopper, which take the columns in another order. So might a copy on any other chip.
+_HOPPER = {
+    16: Tile(16, 64, warps=4, stages=4),
+    32: Tile(32, 64, warps=4, stages=4),
+    256: Tile(64, 128, warps=4, stages=3, registers=168),
+    math.inf: Tile(128, 128, warps=8, stages=4, split=False, copy=True),
+}
+_SMALL = {  # 99 KB of shared memory
+    16: Tile(16, 64, warps=4, stages=4),
+    32: Tile(32, 64, warps=4, stages=3),
+    256: Tile(64, 64, warps=4, stages=3),
+    math.inf: Tile(64, 128, warps=8, stages=3, split=False),
+}
+_SMALLEST = {  # 64 KB
+    16: Tile(16, 64, warps=4, stages=2),
+    256: Tile(32, 64, warps=4, stages=2),
+    math.inf: Tile(64, 64, warps=8, stages=2, split=False),
+}

@@ -60,7 +60,8 @@ def _delta_steps(
     qkv: Pointer, stride: Value, alphas: Pointer, alpha_stride: Value, betas: Pointer, beta_stride: Value,
     conv: Pointer, a: Pointer, dt_bias: Pointer, steps: Pointer, conv_inputs: Pointer, conv_base: Value, trail: Pointer,
     slots: Pointer, positions: Pointer, depths: Pointer, guesses: Pointer, lineages: Pointer, notes: Pointer,
-    ancestors: Pointer, KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr, WIDTH: constexpr, PTX: constexpr,
+    ancestors: Pointer,
+    KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr, WIDTH: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """A program takes a few heads of one row, and reads only that row's own path."""
     channels: constexpr = (2 * KEY_HEADS + VALUE_HEADS) * SIZE
@@ -126,9 +127,10 @@ def _advance(state: Value, step: Pointer, at: Value, SIZE: constexpr) -> Value:
 @kernel("trail_base", "trail_span")
 def _delta_recur(
     steps: Pointer, out: Pointer, states: Pointer, trail: Pointer, trail_base: Value, trail_span: Value,
-    window_firsts: Pointer, window_sizes: Pointer, window_certain: Pointer, window_behind: Pointer,
-    slots: Pointer, positions: Pointer, depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer,
-    KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, VALUES: constexpr, STAGES: constexpr, UNROLL: constexpr, PTX: constexpr,
+    window_firsts: Pointer, window_sizes: Pointer, window_certain: Pointer, window_behind: Pointer, slots: Pointer,
+    positions: Pointer, depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer,
+    KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, VALUES: constexpr,
+    STAGES: constexpr, UNROLL: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """Replayed, certain and drafted rows all take the one serial step, each from its parent's state."""
     await_inputs(PTX)
