@@ -1,29 +1,42 @@
 """Takes quantised blocks apart into codes and scales, which each back end then lays out in its own way."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import gguf.quants
 import torch
 from torch import Tensor
 
-from lanewise.core.weights.formats import FLOAT_TYPES, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, Format, Stored
+from lanewise.core.weights import formats
+from lanewise.core.weights.bits import fields, half
+from lanewise.core.weights.formats import FLOAT_TYPES, GRID_FORMATS, Format, Stored
+from lanewise.core.weights.grids import SIGN_SHIFT, grid_levels, grid_ranks, points
+
+IQ4_LEVELS: tuple[int, ...] = gguf.quants.IQ4_NL.kvalues
+MXFP4_LEVELS: tuple[int, ...] = gguf.quants.MXFP4.kvalues  # twice the 4-bit floats, so that they are integers
 
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """weight = (code - zero) * scale - minimum, with one scale and minimum for each group of columns."""
+    """weight = value * scale - minimum, with one scale and minimum for each group of columns.
+
+    The value is `levels[code]` in a format that has levels, and `code - zero` in the others.
+    """
 
     codes: Tensor  # uint8 [rows, columns]
     zero: int
     scales: Tensor  # float32 [rows, groups]
     minimums: Tensor | None = None
+    levels: tuple[int, ...] = ()
 
 
 def unpack(stored: Stored) -> Codes:
     """The codes and scales of a quantised matrix, on the device that holds it."""
-    parts = _UNPACKERS[stored.format](stored.data.reshape(stored.rows, -1, stored.format.block_bytes))
+    if stored.format in GRID_FORMATS:
+        return _grid_codes(stored)
+    parts = _UNPACKERS[stored.format](stored.blocks)
     minimums = None if parts.minimums is None else parts.minimums.flatten(1)
-    return Codes(parts.codes.flatten(1), parts.zero, parts.scales.flatten(1), minimums)
+    return replace(parts, codes=parts.codes.flatten(1), scales=parts.scales.flatten(1), minimums=minimums)
 
 
 def decode(stored: Stored) -> Tensor:
@@ -31,28 +44,56 @@ def decode(stored: Stored) -> Tensor:
     if stored.format in FLOAT_TYPES:
         return stored.data.contiguous().view(FLOAT_TYPES[stored.format]).float()
     parts = unpack(stored)
-    weights = (parts.codes.float() - parts.zero).view(*parts.scales.shape, -1) * parts.scales[..., None]
+    values = parts.scales.new_tensor(parts.levels)[parts.codes.int()] if parts.levels else parts.codes.float()
+    weights = (values - parts.zero).view(*parts.scales.shape, -1) * parts.scales[..., None]
     if parts.minimums is not None:
         weights -= parts.minimums[..., None]
     return weights.flatten(1)
 
 
-def _half(blocks: Tensor, offset: int) -> Tensor:
-    return blocks[..., offset : offset + 2].contiguous().view(torch.float16).float()
+def _grid_codes(stored: Stored) -> Codes:
+    parts = points(stored)
+    ranks = grid_ranks(stored.format).to(stored.data.device)[parts.indices.int()].flatten(1)
+    return Codes(fields(parts.signs, 1) << SIGN_SHIFT | ranks, 0, parts.scales, levels=grid_levels(stored.format))
 
 
-def _fields(data: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes hold 8 / bits runs of values: the first in their lowest bits, the next above, and so on."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return (torch.unflatten(data, -1, (-1, 1, run)) >> shifts[:, None] & (1 << bits) - 1).flatten(-3)
+def _nibbles(data: Tensor) -> Tensor:
+    return fields(data, 4, 16)
+
+
+def _five_bits(data: Tensor) -> Tensor:
+    return _nibbles(data[..., 4:]) | fields(data[..., :4], 1) << 4
 
 
 def _q8_0(blocks: Tensor) -> Codes:
-    return Codes(blocks[..., 2:] ^ 0x80, 128, _half(blocks, 0))
+    return Codes(blocks[..., 2:] ^ 0x80, 128, half(blocks, 0))
 
 
 def _q4_0(blocks: Tensor) -> Codes:
-    return Codes(_fields(blocks[..., 2:], 4, 16), 8, _half(blocks, 0))
+    return Codes(_nibbles(blocks[..., 2:]), 8, half(blocks, 0))
+
+
+def _q4_1(blocks: Tensor) -> Codes:
+    return Codes(_nibbles(blocks[..., 4:]), 0, half(blocks, 0), -half(blocks, 2))
+
+
+def _q5_0(blocks: Tensor) -> Codes:
+    return Codes(_five_bits(blocks[..., 2:]), 16, half(blocks, 0))
+
+
+def _q5_1(blocks: Tensor) -> Codes:
+    return Codes(_five_bits(blocks[..., 4:]), 0, half(blocks, 0), -half(blocks, 2))
+
+
+def _q2_k(blocks: Tensor) -> Codes:
+    scales, minimums = blocks[..., :16] & 15, blocks[..., :16] >> 4
+    return Codes(fields(blocks[..., 16:80], 2, 32), 0, scales * half(blocks, 80), minimums * half(blocks, 82))
+
+
+def _q3_k(blocks: Tensor) -> Codes:
+    codes = fields(blocks[..., 32:96], 2, 32) | fields(blocks[..., :32], 1, 32) << 2
+    scales = fields(blocks[..., 96:104], 4, 8) | fields(blocks[..., 104:108], 2, 4) << 4
+    return Codes(codes, 4, (scales.float() - 32) * half(blocks, 108))
 
 
 def _k_scales(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,20 +101,50 @@ def _k_scales(blocks: Tensor) -> tuple[Tensor, Tensor]:
     scales, minimums, rest = blocks[..., 4:8], blocks[..., 8:12], blocks[..., 12:16]
     scales = torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], -1)
     minimums = torch.cat([minimums & 63, rest >> 4 | minimums >> 6 << 4], -1)
-    return scales * _half(blocks, 0), minimums * _half(blocks, 2)
+    return scales * half(blocks, 0), minimums * half(blocks, 2)
 
 
 def _q4_k(blocks: Tensor) -> Codes:
-    return Codes(_fields(blocks[..., 16:], 4, 32), 0, *_k_scales(blocks))
+    return Codes(fields(blocks[..., 16:], 4, 32), 0, *_k_scales(blocks))
 
 
 def _q5_k(blocks: Tensor) -> Codes:
-    return Codes(_fields(blocks[..., 48:], 4, 32) | _fields(blocks[..., 16:48], 1, 32) << 4, 0, *_k_scales(blocks))
+    return Codes(fields(blocks[..., 48:], 4, 32) | fields(blocks[..., 16:48], 1, 32) << 4, 0, *_k_scales(blocks))
 
 
 def _q6_k(blocks: Tensor) -> Codes:
-    codes = _fields(blocks[..., :128], 4, 64) | _fields(blocks[..., 128:192], 2, 32) << 4
-    return Codes(codes, 32, blocks[..., 192:208].view(torch.int8) * _half(blocks, 208))
+    codes = fields(blocks[..., :128], 4, 64) | fields(blocks[..., 128:192], 2, 32) << 4
+    return Codes(codes, 32, blocks[..., 192:208].view(torch.int8) * half(blocks, 208))
 
 
-_UNPACKERS: dict[Format, Callable[[Tensor], Codes]] = {Q8_0: _q8_0, Q4_0: _q4_0, Q4_K: _q4_k, Q5_K: _q5_k, Q6_K: _q6_k}
+def _iq4_nl(blocks: Tensor) -> Codes:
+    return Codes(_nibbles(blocks[..., 2:]), 0, half(blocks, 0), levels=IQ4_LEVELS)
+
+
+def _iq4_xs(blocks: Tensor) -> Codes:
+    scales = fields(blocks[..., 4:8], 4) | fields(blocks[..., 2:4], 2) << 4
+    return Codes(_nibbles(blocks[..., 8:]), 0, (scales.float() - 32) * half(blocks, 0), levels=IQ4_LEVELS)
+
+
+def _mxfp4(blocks: Tensor) -> Codes:
+    """The scale is 2 ** (byte - 128), built from its bits: the two smallest are subnormal."""
+    exponent = blocks[..., :1].int()
+    bits = torch.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
+    return Codes(_nibbles(blocks[..., 1:]), 0, bits.view(torch.float32), levels=MXFP4_LEVELS)
+
+
+_UNPACKERS: dict[Format, Callable[[Tensor], Codes]] = {
+    formats.Q8_0: _q8_0,
+    formats.Q4_0: _q4_0,
+    formats.Q4_1: _q4_1,
+    formats.Q5_0: _q5_0,
+    formats.Q5_1: _q5_1,
+    formats.Q2_K: _q2_k,
+    formats.Q3_K: _q3_k,
+    formats.Q4_K: _q4_k,
+    formats.Q5_K: _q5_k,
+    formats.Q6_K: _q6_k,
+    formats.IQ4_NL: _iq4_nl,
+    formats.IQ4_XS: _iq4_xs,
+    formats.MXFP4: _mxfp4,
+}

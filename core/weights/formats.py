@@ -24,12 +24,28 @@ F16 = Format("F16", 1, 1, 2)
 BF16 = Format("BF16", 30, 1, 2)
 Q8_0 = Format("Q8_0", 8, 32, 34)
 Q4_0 = Format("Q4_0", 2, 32, 18)
+Q4_1 = Format("Q4_1", 3, 32, 20)
+Q5_0 = Format("Q5_0", 6, 32, 22)
+Q5_1 = Format("Q5_1", 7, 32, 24)
+Q2_K = Format("Q2_K", 10, 256, 84)
+Q3_K = Format("Q3_K", 11, 256, 110)
 Q4_K = Format("Q4_K", 12, 256, 144)
 Q5_K = Format("Q5_K", 13, 256, 176)
 Q6_K = Format("Q6_K", 14, 256, 210)
+IQ4_NL = Format("IQ4_NL", 20, 32, 18)
+IQ4_XS = Format("IQ4_XS", 23, 256, 136)
+MXFP4 = Format("MXFP4", 39, 32, 17)
+IQ2_XXS = Format("IQ2_XXS", 16, 256, 66)
+IQ2_XS = Format("IQ2_XS", 17, 256, 74)
+IQ2_S = Format("IQ2_S", 22, 256, 82)
+IQ3_XXS = Format("IQ3_XXS", 18, 256, 98)
+IQ3_S = Format("IQ3_S", 21, 256, 110)
 
-FORMATS = (F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q5_K, Q6_K)
 FLOAT_TYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
+LINEAR_FORMATS = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)  # codes stand for evenly spaced values
+LEVEL_FORMATS = (IQ4_NL, IQ4_XS, MXFP4)  # a code picks one of 16 levels
+GRID_FORMATS = (IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)  # an index picks the magnitudes of 4 or 8 weights
+FORMATS = (*FLOAT_TYPES, *LINEAR_FORMATS, *LEVEL_FORMATS, *GRID_FORMATS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +62,11 @@ class Stored:
     @property
     def columns(self) -> int:
         return self.data.shape[1] // self.format.block_bytes * self.format.block
+
+    @property
+    def blocks(self) -> Tensor:
+        """uint8 [rows, blocks in a row, bytes in a block]."""
+        return torch.unflatten(self.data, 1, (-1, self.format.block_bytes))
 
     def take(self, rows: Tensor | slice) -> "Stored":
         """Whole rows can be picked or reordered in any format."""

@@ -1,5 +1,6 @@
 """Random weights at a real model's shapes and types, made on the device as they are asked for."""
 
+import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,17 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lanewise.core.weights import formats
 from lanewise.core.weights.checkpoint import Checkpoint, TensorInfo
-from lanewise.core.weights.formats import FLOAT_TYPES, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, Format, Stored
+from lanewise.core.weights.formats import FLOAT_TYPES, MXFP4, Q4_K, Q6_K, Format, Stored
 
 # Where a block keeps its float16 scales, and the values that give random codes a mean of 0 and a deviation of 1.
 _UNIT_SCALES = {
-    Q8_0: (0, [1 / 74]),
-    Q4_0: (0, [1 / 4.64]),
-    Q4_K: (0, [1 / 250, 7.5 / 250]),
-    Q5_K: (0, [1 / 527, 15.5 / 527]),
-    Q6_K: (208, [1 / 1400]),
+    formats.Q8_0: (0, [1 / 74]),
+    formats.Q4_0: (0, [1 / 4.64]),
+    formats.Q4_1: (0, [1 / 4.61, -7.5 / 4.61]),
+    formats.Q5_0: (0, [1 / 9.25]),
+    formats.Q5_1: (0, [1 / 9.23, -15.5 / 9.23]),
+    formats.Q2_K: (80, [1 / 13.9, 1.5 / 13.9]),
+    formats.Q3_K: (108, [1 / 43.3]),
+    formats.Q4_K: (0, [1 / 250, 7.5 / 250]),
+    formats.Q5_K: (0, [1 / 527, 15.5 / 527]),
+    formats.Q6_K: (208, [1 / 1400]),
+    formats.IQ4_NL: (0, [1 / 67.6]),
+    formats.IQ4_XS: (0, [1 / 1250]),
+    formats.IQ2_XXS: (0, [1 / 53.4]),
+    formats.IQ2_XS: (0, [1 / 55.9]),
+    formats.IQ2_S: (0, [1 / 56.4]),
+    formats.IQ3_XXS: (0, [1 / 143]),
+    formats.IQ3_S: (0, [1 / 141]),
 }
+_OFF_CENTRE = (formats.Q4_0, formats.Q5_0, formats.IQ4_NL)  # their codes' mean, which scales of either sign cancel
+_MXFP4_DEVIATION = 5.85  # of its levels
 
 
 @dataclass(frozen=True)
@@ -48,12 +64,22 @@ def random_matrix(form: Format, rows: int, columns: int, generator: torch.Genera
 
     blocks = torch.empty(rows * columns // form.block, form.block_bytes, dtype=torch.uint8, device=device)
     blocks.random_(generator=generator)
-    offset, unit = _UNIT_SCALES[form]
-    scales = blocks[:, offset : offset + 2 * len(unit)].view(torch.float16)
-    scales[:] = torch.tensor(unit, device=device) * deviation
-    if form == Q4_0:  # its codes average -0.5, which scales of either sign cancel
-        scales[::2] *= -1
+    if form == MXFP4:
+        blocks[:, 0] = 128 + _exponents(deviation / _MXFP4_DEVIATION, len(blocks), generator)
+    else:
+        offset, unit = _UNIT_SCALES[form]
+        scales = blocks[:, offset : offset + 2 * len(unit)].view(torch.float16)
+        scales[:] = torch.tensor(unit, device=device) * deviation
+        if form in _OFF_CENTRE:
+            scales[::2] *= -1
     return Stored(form, blocks.view(rows, -1))
+
+
+def _exponents(scale: float, count: int, generator: torch.Generator) -> Tensor:
+    """Of the powers of two on either side of a scale, mixed so that their mean square is the scale's."""
+    fraction, above = math.frexp(scale)
+    share_above = (4 * fraction**2 - 1) / 3
+    return above - 1 + (torch.rand(count, generator=generator, device=generator.device) < share_above)
 
 
 def q4_k_m_format(layer: int, layers: int) -> Format:

@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 import torch
 
+from lanewise.core.weights.bits import fields
 from lanewise.core.weights.blocks import decode, unpack
-from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, Stored
+from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, GRID_FORMATS, LEVEL_FORMATS, Stored
+from lanewise.core.weights.grids import grid, points
 
 QUANTISED = [form for form in FORMATS if form not in FLOAT_TYPES]
 
@@ -23,7 +25,7 @@ def test_a_format_has_the_id_and_sizes_that_ggml_gives_it(form):
 
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
 def test_a_format_decodes_exactly_as_the_gguf_package_does(form):
-    stored = random_bytes(form)
+    stored = random_bytes(form, rows=128)  # enough to meet every point of a grid and every exponent of MXFP4
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(stored.data.numpy(), gguf.GGMLQuantizationType(form.ggml_id))
     np.testing.assert_array_equal(decode(stored).numpy(), expected)
@@ -36,6 +38,16 @@ def test_unpacking_gives_a_code_for_each_weight_and_leaves_the_blocks_alone(form
     assert (parts.codes.dtype, parts.codes.shape) == (torch.uint8, (5, 768))
     assert parts.scales.dtype == torch.float32
     assert torch.equal(stored.data, random_bytes(form).data)
+    assert len(parts.levels) == (16 if form in LEVEL_FORMATS + GRID_FORMATS else 0)
+
+
+@pytest.mark.parametrize("form", GRID_FORMATS, ids=lambda form: form.name)
+def test_a_weight_of_a_grid_format_is_a_signed_and_scaled_magnitude_of_its_point(form):
+    stored = random_bytes(form)
+    parts = points(stored)
+    values = grid(form)[parts.indices.int()].flatten(1) * (1.0 - 2 * fields(parts.signs, 1))
+    weights = values.view(*parts.scales.shape, -1) * parts.scales[..., None]
+    np.testing.assert_array_equal(weights.flatten(1), decode(stored))
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)

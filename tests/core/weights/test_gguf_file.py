@@ -149,9 +149,9 @@ def test_a_damaged_header_is_refused_by_its_cause(path, after, skip, code, value
 
 
 def test_an_unsupported_type_is_named_once_its_tensor_is_wanted(path):
-    patch(path, b"first", len(b"first") + 20, "I", gguf.GGMLQuantizationType.IQ4_NL)
+    patch(path, b"first", len(b"first") + 20, "I", gguf.GGMLQuantizationType.Q8_1)
     checkpoint = open_gguf(path)
-    with refused(r"first has the unsupported type IQ4_NL \(supported: F32, F16"):
+    with refused(r"first has the unsupported type Q8_1 \(supported: F32, F16"):
         checkpoint.matrix("first", 3, 32)
 
 
