@@ -23,9 +23,10 @@ def shifted(words: Value, BITS: constexpr, PTX: constexpr) -> Value:
     """words >> BITS in int16, or left if negative. The bits that come in are rubbish."""
     if BITS == 0:
         return words
-    if PTX:
+    elif PTX:
         return tl.inline_asm_elementwise(_shift_ptx(BITS), "=r,r", [words], tl.int16, True, 2)
-    return (words.to(tl.int32) << 16 >> BITS + 16).to(tl.int16)
+    else:
+        return (words.to(tl.int32) << 16 >> BITS + 16).to(tl.int16)
 
 
 @jit
@@ -35,14 +36,16 @@ def onto(words: Value, MASK: constexpr, base: Value, PTX: constexpr) -> Value:
     if PTX:
         select: constexpr = "lop3.b32 $0, $1, $2, $3, 0xea;"
         return tl.inline_asm_elementwise(select, "=r,r,r,r", [words, mask, base], tl.int16, True, 2)
-    return words & mask | base
+    else:
+        return words & mask | base
 
 
 @jit
 def fma(a: Value, b: Value, c: Value, PTX: constexpr) -> Value:
     if PTX:
         return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.float16, True, 2)
-    return tl.fma(a, b, c)
+    else:
+        return tl.fma(a, b, c)
 
 
 @jit
@@ -67,8 +70,9 @@ def spread(words: Value, BITS: constexpr, FIRST: constexpr, SPAN: constexpr, AT:
     """
     if SPAN == BITS:
         return shifted(words, FIRST - AT, PTX)
-    lower = spread(words, BITS, FIRST, SPAN // 2, AT, PTX)
-    return beside(lower, spread(words, BITS, FIRST + SPAN // 2, SPAN // 2, AT, PTX))
+    else:
+        lower = spread(words, BITS, FIRST, SPAN // 2, AT, PTX)
+        return beside(lower, spread(words, BITS, FIRST + SPAN // 2, SPAN // 2, AT, PTX))
 
 
 @jit

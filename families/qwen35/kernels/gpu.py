@@ -44,7 +44,8 @@ class GpuKernels(Kernels):
             steps, out, recurrence.data, trail.data, trail.base, trail.span,
             layout.window_firsts, layout.window_sizes, layout.window_certain, layout.window_behind,
             layout.slots, layout.positions, layout.depths, layout.lineages, layout.run_ends, layout.ancestors,
-            delta.key_heads, delta.value_heads, delta.size, delta.step_width, values, RECUR[2], RECUR[3], warps=RECUR[1],
+            delta.key_heads, delta.value_heads, delta.size, delta.step_width, values, RECUR[2], RECUR[3],
+            warps=RECUR[1],
         )  # fmt: skip
         return out
 
