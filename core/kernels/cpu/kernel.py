@@ -126,4 +126,4 @@ def _source(path: str | Path) -> str:
 def _sources() -> list[str]:
     """Digests of every file that any kernel may take code or constants from."""
     shared = [inspect.getfile(module) for module in (layout, kinds, formats)]
-    return [_source(path) for path in (*sorted(Path(__file__).parent.glob("*.py")), *shared)]
+    return [_source(path) for path in (*sorted(Path(__file__).parent.rglob("*.py")), *shared)]

@@ -42,7 +42,7 @@ def _of(dtype: Any) -> Callable[..., VectorType]:
     return lambda *operands: VectorType(dtype, _vector_among(*operands).lanes)
 
 
-def _integers(values: Any) -> Any:
+def integers(values: Any) -> Any:
     return ir.Constant(ir.VectorType(cgutils.int32_t, len(values)), list(values))
 
 
@@ -51,13 +51,13 @@ def _spread(emitter: Emitter, value: Value, vector: VectorType) -> Any:
         return value.llvm
     blank = ir.Constant(emitter.llvm_type(vector), ir.Undefined)
     first = emitter.builder.insert_element(blank, emitter.cast(value, vector.dtype), cgutils.int32_t(0))
-    return emitter.builder.shuffle_vector(first, blank, _integers([0] * vector.lanes))
+    return emitter.builder.shuffle_vector(first, blank, integers([0] * vector.lanes))
 
 
-def _define(functions: tuple[Any, ...], typer: Callable[..., Any], floats: str, integers: str, *leading: str) -> None:
+def _define(functions: tuple[Any, ...], typer: Callable[..., Any], floats: str, whole: str, *leading: str) -> None:
     def emit(emitter: Emitter, *operands: Value) -> Any:
         vector = _vector_among(*(operand.type for operand in operands))
-        instruction = getattr(emitter.builder, floats if vector.dtype == types.float32 else integers)
+        instruction = getattr(emitter.builder, floats if vector.dtype == types.float32 else whole)
         return instruction(*leading, *(_spread(emitter, operand, vector) for operand in operands))
 
     for function in functions:
@@ -71,6 +71,7 @@ _define((operator.mul, operator.imul), _vector_among, "fmul", "mul")
 _define((operator.truediv,), _vector_among, "fdiv", "")
 _define((operator.and_,), _vector_among, "", "and_")
 _define((operator.or_,), _vector_among, "", "or_")
+_define((operator.xor,), _vector_among, "", "xor")
 _define((operator.lshift,), _vector_among, "", "shl")
 _define((operator.rshift,), _vector_among, "", "ashr")
 _define((operator.lt,), _of(types.boolean), "fcmp_ordered", "icmp_signed", "<")
@@ -94,7 +95,7 @@ def splat(emitter: Emitter, value: Value, lanes: Value) -> Any:
 
 @primitive(lambda lanes: VectorType(types.int32, lanes.literal_value))
 def iota(emitter: Emitter, lanes: Value) -> Any:
-    return _integers(range(emitter.result.lanes))
+    return integers(range(emitter.result.lanes))
 
 
 @primitive(_vector_among)
@@ -110,8 +111,8 @@ def where(emitter: Emitter, mask: Value, *choices: Value) -> Any:
 
 
 @primitive(_of(types.float32))
-def to_float(emitter: Emitter, integers: Value) -> Any:
-    return emitter.builder.sitofp(integers.llvm, emitter.llvm_type(emitter.result))
+def to_float(emitter: Emitter, x: Value) -> Any:
+    return emitter.builder.sitofp(x.llvm, emitter.llvm_type(emitter.result))
 
 
 @primitive(_of(types.int32))
@@ -135,12 +136,12 @@ def from_half_bits(emitter: Emitter, bits: Value) -> Any:
 @primitive(like_first)
 def evens(emitter: Emitter, a: Value, b: Value) -> Any:
     """The even lanes of a, then those of b."""
-    return emitter.builder.shuffle_vector(a.llvm, b.llvm, _integers(range(0, 2 * a.type.lanes, 2)))
+    return emitter.builder.shuffle_vector(a.llvm, b.llvm, integers(range(0, 2 * a.type.lanes, 2)))
 
 
 @primitive(like_first)
 def odds(emitter: Emitter, a: Value, b: Value) -> Any:
-    return emitter.builder.shuffle_vector(a.llvm, b.llvm, _integers(range(1, 2 * a.type.lanes, 2)))
+    return emitter.builder.shuffle_vector(a.llvm, b.llvm, integers(range(1, 2 * a.type.lanes, 2)))
 
 
 def _pointer(emitter: Emitter, array: Value, index: Value, vector: Any) -> Any:

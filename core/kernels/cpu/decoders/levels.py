@@ -1,0 +1,47 @@
+"""Formats whose 4-bit codes pick one of 16 levels."""
+
+from lanewise.core.kernels.cpu.decoders.parts import NO_OFFSET, Decoder, block_scaling, field, half, nibble
+from lanewise.core.kernels.cpu.jit import inline
+from lanewise.core.kernels.cpu.lookups import level_table
+from lanewise.core.kernels.cpu.panels import Block
+from lanewise.core.kernels.cpu.vectors import Vector, from_bits, to_float, where
+from lanewise.core.weights.blocks import IQ4_LEVELS, MXFP4_LEVELS
+from lanewise.core.weights.formats import IQ4_NL, IQ4_XS, MXFP4
+
+_iq4_level = level_table(IQ4_LEVELS)
+_mxfp4_level = level_table(MXFP4_LEVELS)
+
+
+@inline
+def _iq4_nl(block: Block, group: int, i: int) -> Vector:
+    return _iq4_level(nibble(block, 2, group, i))
+
+
+@inline
+def _iq4_xs_scaling(block: Block, group: int) -> tuple[Vector, Vector]:
+    scale = field(block, 4, 4, group >> 1) | field(block, 2, 2, group >> 1) << 4
+    return to_float(scale - 32) * half(block, 0), NO_OFFSET
+
+
+@inline
+def _iq4_xs(block: Block, group: int, i: int) -> Vector:
+    return _iq4_level(nibble(block, 8, group, i))
+
+
+@inline
+def _mxfp4_scaling(block: Block, group: int) -> tuple[Vector, Vector]:
+    """2 ** (byte - 128), built from its bits: the two smallest are subnormal."""
+    exponent = block[0]
+    return from_bits(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23)), NO_OFFSET
+
+
+@inline
+def _mxfp4(block: Block, group: int, i: int) -> Vector:
+    return _mxfp4_level(nibble(block, 1, group, i))
+
+
+DECODERS = {
+    IQ4_NL: Decoder(16, block_scaling, _iq4_nl),
+    IQ4_XS: Decoder(16, _iq4_xs_scaling, _iq4_xs),
+    MXFP4: Decoder(16, _mxfp4_scaling, _mxfp4),
+}
