@@ -9,7 +9,8 @@ import torch
 from lanewise.core.assembly import assemble
 from lanewise.core.lanes.request import Request, Sampling
 from lanewise.core.options import Options
-from tests.support.lanes import ScriptedDrafter, assert_same_logits, assert_same_reply, replanned, scored, trace
+from lanewise.verify.scripted import ScriptedDrafter
+from lanewise.verify.tracing import difference, replanned, scoring, solo, trace
 from tests.support.models import smollm2, tiny_llama, tiny_qwen35
 
 MODELS = {
@@ -49,10 +50,6 @@ def random_requests(lanes, seed, count):
     ]
 
 
-def solo(lanes, requests):
-    return [trace(replanned(lanes), [request])[0] for request in requests]
-
-
 @pytest.mark.parametrize("branches", [False, True], ids=["chains", "trees"])
 @pytest.mark.parametrize(("seed", "streams"), [(0, 1), (1, 1), (2, 2), (3, 8)])
 def test_drafted_equals_plain(lanes, seed, streams, branches):
@@ -61,7 +58,7 @@ def test_drafted_equals_plain(lanes, seed, streams, branches):
     drafter = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, seed, branches)
     drafted = trace(replanned(lanes, [drafter]), requests)
     for got, expected in zip(drafted, plain, strict=True):
-        assert_same_reply(got, expected)
+        assert difference(got, expected) is None
     assert 0 < sum(got.finish.accepted for got in drafted) < sum(got.finish.drafted for got in drafted)
 
 
@@ -71,7 +68,8 @@ def test_rejected_rows_have_the_logits_of_their_own_paths(lanes):
     (drafted,) = trace(replanned(lanes, [ScriptedDrafter([plain.tokens], lanes.summary.vocab, 4)]), requests)
     rejected = sorted(drafted.logits.keys() - plain.logits.keys())
     for context in random.Random(0).sample(rejected, 6):
-        assert torch.equal(drafted.logits[context], scored(replanned(lanes), context)[context])
+        (scored,) = solo(lanes, [scoring(context)])
+        assert torch.equal(drafted.logits[context], scored.logits[context])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -80,14 +78,15 @@ def test_concurrent_equals_solo(lanes, seed):
     arrivals = [rng.randrange(25) for _ in requests]
     together = trace(replanned(lanes, rows=rng.choice([7, 40, 300])), requests, arrivals)
     for got, expected in zip(together, solo(lanes, requests), strict=True):
-        assert_same_reply(got, expected)
+        assert difference(got, expected) is None
 
 
 @pytest.mark.parametrize("rows", [1, 3, 17, 64, None])
 def test_prefill_equals_decode(lanes, rows):
     request = replace(random_requests(lanes, 20, 1)[0], prompt=(1, 2, 3), max_tokens=70 if rows == 1 else 280)
     (decoded,) = solo(lanes, [request])
-    assert_same_logits(decoded.logits, scored(replanned(lanes, rows=rows), [*request.prompt, *decoded.tokens]))
+    (scored,) = trace(replanned(lanes, rows=rows), [scoring(decoded.sequence)])
+    assert difference(scored, decoded) is None
 
 
 def test_a_long_prompt_gives_the_same_reply_at_any_chunk_size(lanes):
@@ -95,4 +94,5 @@ def test_a_long_prompt_gives_the_same_reply_at_any_chunk_size(lanes):
     request = Request(prompt, Sampling(7), max_tokens=4, ignore_eos=True)
     (whole,) = solo(lanes, [request])
     for rows in (16, 100, 250, 700):
-        assert_same_reply(trace(replanned(lanes, rows=min(rows, lanes.runner.limits.rows)), [request])[0], whole)
+        (chunked,) = trace(replanned(lanes, rows=rows), [request])
+        assert difference(chunked, whole) is None
