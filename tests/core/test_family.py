@@ -10,8 +10,9 @@ from lanewise.core import family
 from lanewise.core.errors import ModelError
 from lanewise.core.family import families, family_of, open_synthetic
 from lanewise.core.weights.source import open_checkpoint
+from tests.families.llama.models import tiny_llama
+from tests.families.qwen35.models import tiny_qwen35
 from tests.support.files import edited, load, refused, write_gguf, write_safetensors
-from tests.support.models import tiny_llama, tiny_qwen35
 
 ODD_VALUES = (None, 0, 1, -1, 3, 2**31 - 1, 2**64, 1e30, 0.5, float("nan"), True, "x\n", [], [1, "a"], [[]], {"a": 1})
 ODD_BYTES = (b"\0", b"\1", b"\n", b"\x0c", b"\xff", b"\xff\xff\xff\x7f", bytes(4), b"\xff" * 8)

@@ -11,29 +11,25 @@ from lanewise.core.lanes.request import Request, Sampling
 from lanewise.core.options import Options
 from lanewise.verify.scripted import ScriptedDrafter
 from lanewise.verify.tracing import difference, replanned, scoring, solo, trace
-from tests.support.models import smollm2, tiny_llama, tiny_qwen35
+from tests.support.suite import cases
 
-MODELS = {
-    "llama": lambda folder: {"target": str(tiny_llama(folder))},
-    "llama-ring": lambda folder: {"target": str(tiny_llama(folder, window=24))},
-    "qwen35": lambda folder: {"target": str(tiny_qwen35(folder))},
-    "smollm2": lambda folder: {"target": str(smollm2())},
-    "qwen35-27b": lambda folder: {"synthetic": "qwen35-27b"},
-}
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 1},
     {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.02},
     {"temperature": 0.6, "repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3},
 ]
-ONLY_ON_A_GPU = ("smollm2", "qwen35-27b")
+TINY = cases(lambda models: models.makers(models.state_variants))
+FULL_SIZE = cases(lambda models: {**models.real, **{name: name for name in models.synthetic}}, pytest.mark.gpu)
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.gpu] * (name in ONLY_ON_A_GPU)) for name in MODELS]
-)
+@pytest.fixture(scope="module", params=TINY + FULL_SIZE)
 def lanes(request, tmp_path_factory, device):
-    return assemble(Options(**MODELS[request.param](tmp_path_factory.mktemp("model")), device=device, context=4096))
+    model = request.param
+    source = (
+        {"synthetic": model} if isinstance(model, str) else {"target": str(model(tmp_path_factory.mktemp("model")))}
+    )
+    return assemble(Options(**source, device=device, context=4096))
 
 
 def random_requests(lanes, seed, count):

@@ -6,7 +6,8 @@ import pytest
 
 from lanewise.commands import main
 from lanewise.server.listener import listen
-from tests.support.models import smollm2, tiny_llama
+from tests.families.llama.models import tiny_llama
+from tests.support.models import smollm2
 from tests.support.scripted_lanes import ScriptedLanes
 
 TEXT = "Grüße\nund 你好"

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from lanewise import Engine, GenerationError, ModelError, RequestError
-from tests.support.models import VOCAB, random_tokens, smollm2, tiny_llama
+from tests.families.llama.models import tiny_llama
+from tests.support.models import VOCAB, random_tokens, smollm2
 from tests.support.scripted_lanes import NEVER_SPEAKS, ScriptedLanes, eventually
 
 

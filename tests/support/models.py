@@ -1,6 +1,6 @@
 """Models to test with: tiny random ones made by transformers, a small real one, and the reference's logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tests.support.convert import Conversion, convert
+
 FIXTURES = Path(__file__).resolve().parents[3] / "shared" / "fixtures"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 384
 
-_COMMON = {
+SIZES = {
+    "num_hidden_layers": 2,
     "vocab_size": VOCAB,
     "hidden_size": 128,
     "intermediate_size": 192,
@@ -26,32 +29,6 @@ _COMMON = {
     "eos_token_id": None,
     "dtype": "bfloat16",
 }
-_LLAMA = _COMMON | {"num_hidden_layers": 2}
-_QWEN35 = _COMMON | {
-    "num_hidden_layers": 4,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-}
-
-
-def tiny_llama(
-    folder: Path, *, gguf: bool = False, quant: str = "BF16", window: int | None = None, seed: int = 0, **config: Any
-) -> Path:
-    """A random Llama, or with a window a Mistral. See `_make` for what is written and returned."""
-    from transformers import LlamaConfig, MistralConfig
-
-    fields = _LLAMA | config
-    made = LlamaConfig(**fields) if window is None else MistralConfig(sliding_window=window, **fields)
-    return _make(Path(folder), made, seed, quant if gguf else None)
-
-
-def tiny_qwen35(folder: Path, *, gguf: bool = False, quant: str = "BF16", seed: int = 0, **config: Any) -> Path:
-    """A random Qwen3.5: three DeltaNet blocks, then one of attention."""
-    from transformers import Qwen3_5TextConfig
-
-    return _make(Path(folder), Qwen3_5TextConfig(**_QWEN35 | config), seed, quant if gguf else None)
 
 
 @cache
@@ -80,26 +57,27 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
     return torch.randint(VOCAB, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def _make(folder: Path, config: Any, seed: int, quant: str | None) -> Path:
-    """Writes safetensors and returns the folder; with a `quant`, also writes a GGUF and returns that.
+def make_tiny(
+    folder: Path, config: Any, seed: int, conversion: Conversion | None, shift: Callable[[str], float] = lambda name: 0
+) -> Path:
+    """Writes safetensors and returns the folder; with a conversion, also writes a GGUF and returns that.
 
-    The safetensors then hold the very values that the GGUF decodes to, so that they remain its reference.
+    The safetensors then hold the very values that the GGUF decodes to, so that they remain its reference. `shift` moves
+    the mean of a parameter, by its name.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    weights, path = _random_weights(config, seed), folder
-    if quant is not None:
-        from tests.support.convert import convert
-
+    weights, path = _random_weights(config, seed, shift), folder
+    if conversion:
         path = folder / f"{folder.name}.gguf"
-        weights = convert(config, weights, quant, path)
-        if quant != "BF16":
+        weights = convert(config, weights, conversion, path)
+        if conversion.quant != "BF16":
             config.dtype = torch.float32
     config.save_pretrained(folder)
     save_file({name: values.to(config.dtype) for name, values in weights.items()}, folder / "model.safetensors")
     return path
 
 
-def _random_weights(config: Any, seed: int) -> dict[str, Tensor]:
+def _random_weights(config: Any, seed: int, shift: Callable[[str], float]) -> dict[str, Tensor]:
     """Every parameter is random, and exact in bfloat16. Logits have a deviation near 2."""
     from transformers import AutoModelForCausalLM
 
@@ -111,13 +89,10 @@ def _random_weights(config: Any, seed: int) -> dict[str, Tensor]:
     for name, parameter in parameters.items():
         values = torch.randn(parameter.shape, generator=generator)
         if name.endswith("norm.weight"):
-            adds_one = config.model_type == "qwen3_5_text" and "linear_attn" not in name
-            values = 0.2 * values + (0 if adds_one else 1)
-        elif name.endswith("A_log"):
-            values -= 2  # slow decays, so that early tokens still matter
+            values = 0.2 * values + 1
         elif name == head:
             values *= 2 * values.shape[-1] ** -0.5
         elif values.ndim > 1 and "embed_tokens" not in name:
             values *= values.shape[-1] ** -0.5
-        weights[name] = values.bfloat16().float()
+        weights[name] = (values + shift(name)).bfloat16().float()
     return weights

@@ -4,8 +4,8 @@ import torch
 from lanewise.core.state.kinds import Pages, Ring
 from lanewise.core.weights.checkpoint import TensorInfo
 from lanewise.core.weights.formats import F32, Q4_0
+from tests.families.llama.models import tiny_llama
 from tests.support.files import edited, load, refused, tensors_of
-from tests.support.models import tiny_llama
 
 VECTOR = TensorInfo(F32, (256,))
 

@@ -13,8 +13,8 @@ from lanewise.core.weights.formats import F32
 from lanewise.core.weights.synthetic import synthesize
 from lanewise.families.qwen35.forward import DeltaMixer
 from lanewise.families.qwen35.shapes import blueprint
+from tests.families.qwen35.models import tiny_qwen35
 from tests.support.files import edited, load, refused, tensors_of, write_safetensors
-from tests.support.models import tiny_qwen35
 
 VECTOR = TensorInfo(F32, (6,))
 

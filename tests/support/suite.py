@@ -1,0 +1,48 @@
+"""How a family hands its models to the generic suite: as `MODELS`, in tests/families/<name>/models.py."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from lanewise.core.family import Family, families
+
+FOLDER = Path(__file__).resolve().parents[1] / "families"
+
+Maker = Callable[..., Path]  # (folder, *, gguf=False, quant="BF16", **config), as `make_tiny` writes a model
+Variants = Mapping[str, Mapping[str, Any]]  # changes to the tiny model, by name
+
+
+@dataclass(frozen=True)
+class Models:
+    tiny: Maker
+    variants: Variants = field(default_factory=dict)  # compared with transformers on the CPU
+    state_variants: Variants = field(default_factory=dict)  # keep other kinds of state, so get the equalities too
+    gpu_variants: Variants = field(default_factory=dict)  # compared with transformers on a GPU
+    real: Mapping[str, Maker] = field(default_factory=dict)  # published models: fidelity and equalities on a GPU
+    synthetic: Sequence[str] = ()  # get the equalities on a GPU
+
+    def makers(self, *variants: Variants) -> dict[str, Maker]:
+        """Of the tiny model, and of these variants."""
+        changed = {name: partial(self.tiny, **changes) for some in variants for name, changes in some.items()}
+        return {"tiny": self.tiny} | changed
+
+
+def models_of(family: Family) -> Models | None:
+    if not (FOLDER / family.name / "models.py").exists():
+        return None
+    return getattr(importlib.import_module(f"tests.families.{family.name}.models"), "MODELS", None)
+
+
+def cases(choose: Callable[[Models], Mapping[str, object]], *marks: pytest.MarkDecorator) -> list[Any]:
+    """A parameter for each value chosen from each family's models, marked as that family's."""
+    return [
+        pytest.param(value, id=f"{family.name}-{name}", marks=[pytest.mark.family(family.name), *marks])
+        for family in families()
+        if (models := models_of(family))
+        for name, value in choose(models).items()
+    ]
