@@ -21,6 +21,7 @@ class Points:
     indices: Tensor  # int16 [rows, columns / the grid's width]
     signs: Tensor  # uint8 [rows, columns / 8]; bit i is set where weight i is negative
     scales: Tensor  # float32 [rows, groups]
+    unit: float = 1  # a scale is an odd number of units times its block's factor
 
 
 @cache
@@ -46,7 +47,9 @@ def grid_levels(form: Format) -> tuple[int, ...]:
 def points(stored: Stored) -> Points:
     """The parts of a matrix in a grid format, on the device that holds it."""
     parts = _READERS[stored.format](stored.blocks)
-    return Points(parts.indices.short().flatten(1), parts.signs.flatten(1), parts.scales.flatten(1))
+    return Points(
+        parts.indices.short().flatten(1), parts.signs.flatten(1), parts.scales.flatten(1) * parts.unit, parts.unit
+    )
 
 
 def _with_parity(seven: Tensor) -> Tensor:
@@ -56,9 +59,9 @@ def _with_parity(seven: Tensor) -> Tensor:
     return (seven | (folded ^ folded >> 1) << 7).to(torch.uint8)
 
 
-def _scales(blocks: Tensor, nibbles: Tensor, unit: float) -> Tensor:
+def _scales(blocks: Tensor, nibbles: Tensor) -> Tensor:
     """Every grid format scales a group by an odd multiple of the block's factor."""
-    return half(blocks, 0) * (2 * nibbles + 1) * unit
+    return half(blocks, 0) * (2 * nibbles + 1)
 
 
 def _signs_and_nibbles(data: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,27 +74,27 @@ def _signs_and_nibbles(data: Tensor) -> tuple[Tensor, Tensor]:
 def _iq2_xxs(blocks: Tensor) -> Points:
     indices, rest = torch.unflatten(blocks[..., 2:], -1, (8, 2, 4)).unbind(-2)
     signs, nibbles = _signs_and_nibbles(rest.flatten(-2))
-    return Points(indices, signs, _scales(blocks, nibbles, 1 / 8))
+    return Points(indices, signs, _scales(blocks, nibbles), 1 / 8)
 
 
 def _iq2_xs(blocks: Tensor) -> Points:
     packed = words(blocks[..., 2:66], torch.int16)
-    return Points(packed & 511, _with_parity(packed >> 9 & 127), _scales(blocks, fields(blocks[..., 66:], 4), 1 / 8))
+    return Points(packed & 511, _with_parity(packed >> 9 & 127), _scales(blocks, fields(blocks[..., 66:], 4)), 1 / 8)
 
 
 def _iq2_s(blocks: Tensor) -> Points:
     indices = blocks[..., 2:34] | fields(blocks[..., 66:74], 2).short() << 8
-    return Points(indices, blocks[..., 34:66], _scales(blocks, fields(blocks[..., 74:], 4), 1 / 8))
+    return Points(indices, blocks[..., 34:66], _scales(blocks, fields(blocks[..., 74:], 4)), 1 / 8)
 
 
 def _iq3_xxs(blocks: Tensor) -> Points:
     signs, nibbles = _signs_and_nibbles(blocks[..., 66:])
-    return Points(blocks[..., 2:66], signs, _scales(blocks, nibbles, 1 / 4))
+    return Points(blocks[..., 2:66], signs, _scales(blocks, nibbles), 1 / 4)
 
 
 def _iq3_s(blocks: Tensor) -> Points:
     indices = blocks[..., 2:66] | fields(blocks[..., 66:74], 1).short() << 8
-    return Points(indices, blocks[..., 74:106], _scales(blocks, fields(blocks[..., 106:], 4), 1))
+    return Points(indices, blocks[..., 74:106], _scales(blocks, fields(blocks[..., 106:], 4)))
 
 
 _READERS: dict[Format, Callable[[Tensor], Points]] = {

@@ -22,7 +22,7 @@ class GpuOps(Ops):
     kind = "gpu"
     cache_type = torch.float16
     buckets = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
-    warm_rows = (*buckets, 257, 2048)
+    warm_rows = (*buckets, 257, 449)
     prompt_rows = 2048
     mixed_rows = 512
     row_cost = 0.01

@@ -11,8 +11,9 @@ from torch import Tensor
 from triton import cdiv
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.formats import DECODERS, STEP, TILE
+from lanewise.core.kernels.gpu.formats import DECODERS
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.planes import STEP, TILE, opened
 from lanewise.core.kernels.gpu.tiles import Tile, segment_columns, tile_for
 from lanewise.core.kernels.ops import Operand, Packed
 from lanewise.core.weights.formats import F16
@@ -42,7 +43,8 @@ def matmul(
         _matmul, (cdiv(rows, tile.rows), cdiv(weights.rows, tile.weights), segments if split else 1),
         x.values, x.scales, weights.tensors, weights.scale, added, added.stride(0), int(residual is not None),
         out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step,
-        decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1, tile.ahead,
+        decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
+        bool(decoder.tables),
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
 
@@ -51,7 +53,8 @@ def dequantise(chip: Chip, weights: Packed) -> Packed:
     """A float16 copy, with the very values that the matmul would decode."""
     tiles, steps = weights.tensors[0].shape[:2]
     copy = torch.empty(tiles, 2 * steps, TILE.value, 64, dtype=torch.float16, device=weights.tensors[0].device)
-    chip(_dequantise, (tiles * steps,), weights.tensors, copy, DECODERS[weights.format].decode, warps=4)
+    decoder = DECODERS[weights.format]
+    chip(_dequantise, (tiles * steps,), weights.tensors, copy, decoder.decode, bool(decoder.tables), warps=4)
     return Packed(F16, weights.rows, weights.columns, (copy,), weights.scale)
 
 
@@ -59,19 +62,9 @@ def embed(chip: Chip, table: Packed, tokens: Tensor, out: Tensor) -> None:
     decoder, steps = DECODERS[table.format], table.tensors[0].shape[1]
     chip(
         _embed, (cdiv(len(tokens), 16), steps),
-        table.tensors, table.scale, tokens, out, len(tokens), table.columns, decoder.decode, decoder.step, warps=1,
+        table.tensors, table.scale, tokens, out, len(tokens), table.columns, decoder.decode, decoder.step,
+        bool(decoder.tables), warps=1,
     )  # fmt: skip
-
-
-@jit
-def _prefetch(plane: Pointer, step: Value, steps: Value, WORDS: constexpr) -> None:
-    """Ask for a tile's next steps to be brought into L2."""
-    ask: constexpr = (
-        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-    )
-    tl.inline_asm_elementwise(
-        ask, "=&r,l,r", [plane + step * TILE * WORDS, steps * TILE * WORDS * 2], tl.int32, False, 1
-    )
 
 
 @kernel("rows", "has_residual", "segment_steps")
@@ -80,7 +73,7 @@ def _matmul(
     has_residual: Value, out: Pointer, out_stride: Value, partials: Pointer, tickets: Pointer, rows: Value,
     outputs: Value, columns: Value, segment_steps: Value,
     DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, SPLIT: constexpr, FOLD: constexpr,
-    AHEAD: constexpr, PTX: constexpr,
+    TABLES: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """With SPLIT a program sums one segment, and the last of a tile to finish adds them up. With FOLD it does all."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -88,19 +81,18 @@ def _matmul(
     steps = columns // WIDTH
     first = tl.program_id(2) * segment_steps
     tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
-    if PTX >= 90 and AHEAD:
-        for part in tl.static_range(WEIGHTS // TILE):
-            tile = tl.minimum(tl.program_id(1) * (WEIGHTS // TILE) + part, (outputs - 1) // TILE)
-            _prefetch(planes[0], tile * steps + first, tl.minimum(tl.minimum(AHEAD, segment_steps), steps - first), 32)
     await_inputs(PTX)
 
-    inputs = (x + row[None, :] * columns + tl.arange(0, WIDTH)[:, None], (row < rows)[None, :])
+    column = tl.arange(0, WIDTH)
+    if TABLES:  # of 16 columns a thread has 2t, 2t + 1, 2t + 8 and 2t + 9; a gather wants them to be adjacent
+        column = column // 16 * 16 + column // 2 % 4 * 4 + column // 8 % 2 * 2 + column % 2
+    inputs = (x + row[None, :] * columns + column[:, None], (row < rows)[None, :])
     total = tl.zeros((WEIGHTS, ROWS), tl.float32)
     if FOLD:
         for start in range(0, steps, segment_steps):
-            total += _segment(inputs, planes, tile_step, output, start, segment_steps, steps, DECODE, PTX)
+            total += _segment(inputs, planes, tile_step, output, start, segment_steps, steps, DECODE, TABLES, PTX)
     else:
-        total = _segment(inputs, planes, tile_step, output, first, segment_steps, steps, DECODE, PTX)
+        total = _segment(inputs, planes, tile_step, output, first, segment_steps, steps, DECODE, TABLES, PTX)
 
     live = (output < outputs)[:, None] & (row < rows)[None, :]
     finish = tl.num_programs(2) == 1
@@ -128,15 +120,18 @@ def _matmul(
 @jit
 def _segment(
     inputs: Pointer, planes: Pointer, tile_step: Value, output: Value, first: Value, count: Value, steps: Value,
-    DECODE: constexpr, PTX: constexpr,
+    DECODE: constexpr, TABLES: constexpr, PTX: constexpr,
 ) -> Value:  # fmt: skip
     """Weights are the left operand: the tensor cores take that one from registers, where it is decoded."""
     x, live = inputs
+    ready = opened(planes, TABLES)
     total = tl.zeros((output.shape[0], x.shape[1]), tl.float32)
     last = tl.minimum(first + count, steps)
     tl.assume(first < last)  # if the loop could be skipped, ptxas would wait for each dot before starting the next
     for step in range(first, last):
-        weights = DECODE(planes, tile_step + step, output % TILE, PTX)
+        weights = DECODE(ready, tile_step + step, output % TILE, PTX)
+        if TABLES:
+            weights = weights.reshape(output.shape[0], 8, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(weights.shape)
         total = tl.dot(weights, tl.load(x + step * x.shape[0], live, 0.0), total)
         if PTX == 90 and x.shape[0] == STEP:
             # Triton 3.6 would decode the next step into registers that this step's dots have yet to read.
@@ -145,10 +140,10 @@ def _segment(
 
 
 @kernel()
-def _dequantise(planes: Pointer, copy: Pointer, DECODE: constexpr, PTX: constexpr) -> None:
+def _dequantise(planes: Pointer, copy: Pointer, DECODE: constexpr, TABLES: constexpr, PTX: constexpr) -> None:
     await_inputs(PTX)
     row, column = tl.arange(0, TILE), tl.arange(0, STEP)
-    weights = DECODE(planes, tl.program_id(0) + 0 * row, row, PTX)
+    weights = DECODE(opened(planes, TABLES), tl.program_id(0) + 0 * row, row, PTX)
     within = row[:, None] * 64 + (column // 64 * TILE * 64 + column % 64)[None, :]
     tl.store(copy + tl.program_id(0).to(tl.int64) * TILE * STEP + within, weights)
 
@@ -156,12 +151,12 @@ def _dequantise(planes: Pointer, copy: Pointer, DECODE: constexpr, PTX: constexp
 @kernel("rows")
 def _embed(
     planes: Pointer, scale: Value, tokens: Pointer, out: Pointer, rows: Value, columns: Value,
-    DECODE: constexpr, WIDTH: constexpr, PTX: constexpr,
+    DECODE: constexpr, WIDTH: constexpr, TABLES: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PTX)
     row = tl.program_id(0) * 16 + tl.arange(0, 16)
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     token = tl.load(tokens + row, row < rows, 0).to(tl.int64)
-    values = DECODE(planes, token // TILE * tl.num_programs(1) + tl.program_id(1), token % TILE, PTX)
+    values = DECODE(opened(planes, TABLES), token // TILE * tl.num_programs(1) + tl.program_id(1), token % TILE, PTX)
     live = (row < rows)[:, None] & (column < columns)[None, :]
     tl.store(out + row[:, None] * columns + column[None, :], values.to(tl.float32) * scale, live)

@@ -9,8 +9,8 @@ from torch import Tensor
 from triton import cdiv
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.formats import STEP
 from lanewise.core.kernels.gpu.launch import Chip, Kernel, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.planes import STEP
 from lanewise.core.kernels.ops import Operand
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from triton import cdiv
 
-from lanewise.core.kernels.gpu.formats import STEP, TILE
 from lanewise.core.kernels.gpu.launch import Chip
+from lanewise.core.kernels.gpu.planes import STEP, TILE
 from lanewise.core.weights.formats import Format
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
@@ -22,7 +22,6 @@ class Tile:
     split: bool = True  # a program for each segment
     copy: bool = False  # decode the matrix once, to a float16 copy
     registers: int | None = None  # the most for a thread, where that lets another program onto a processor
-    ahead: int = 0  # steps to prefetch while the kernel before still runs
 
 
 def segment_columns(outputs: int, columns: int) -> int:
@@ -41,7 +40,8 @@ def tile_for(chip: Chip, form: Format, rows: int, segments: int) -> Tile:
 _HOPPER = {
     16: Tile(16, 64, warps=4, stages=4),
     32: Tile(32, 64, warps=4, stages=4),
-    256: Tile(64, 128, warps=4, stages=3, registers=168),
+    64: Tile(64, 128, warps=8, stages=3, registers=128),
+    448: Tile(128, 64, warps=4, stages=3),
     math.inf: Tile(128, 128, warps=8, stages=4, split=False, copy=True),
 }
 _SMALL = {  # 99 KB of shared memory

@@ -14,7 +14,8 @@ from lanewise.core.state.kinds import Pool
 from lanewise.families.qwen35.kernels.interface import Delta, Kernels
 
 _HEADS = constexpr(4)  # that one program convolves
-RECUR = [16, 1, 4, 1]
+_VALUES = 16  # of one head, that one program recurs over
+_STAGES = constexpr(4)
 
 
 class GpuKernels(Kernels):
@@ -38,14 +39,13 @@ class GpuKernels(Kernels):
 
     def delta_recur(self, steps: Tensor, delta: Delta, recurrence: Pool, trail: Pool, layout: Layout) -> Tensor:
         out = self._ops.empty(len(steps), delta.value_heads * delta.size)
-        values = min(delta.size, RECUR[0])
+        values = min(delta.size, _VALUES)
         self._chip(
             _delta_recur, (delta.size // values, delta.value_heads, len(layout.window_firsts)),
             steps, out, recurrence.data, trail.data, trail.base, trail.span,
             layout.window_firsts, layout.window_sizes, layout.window_certain, layout.window_behind,
             layout.slots, layout.positions, layout.depths, layout.lineages, layout.run_ends, layout.ancestors,
-            delta.key_heads, delta.value_heads, delta.size, delta.step_width, values, RECUR[2], RECUR[3],
-            warps=RECUR[1],
+            delta.key_heads, delta.value_heads, delta.size, delta.step_width, values, warps=1,
         )  # fmt: skip
         return out
 
@@ -131,7 +131,7 @@ def _delta_recur(
     window_firsts: Pointer, window_sizes: Pointer, window_certain: Pointer, window_behind: Pointer, slots: Pointer,
     positions: Pointer, depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer,
     KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, VALUES: constexpr,
-    STAGES: constexpr, UNROLL: constexpr, PTX: constexpr,
+    PTX: constexpr,
 ) -> None:  # fmt: skip
     """Replayed, certain and drafted rows all take the one serial step, each from its parent's state."""
     await_inputs(PTX)
@@ -150,11 +150,11 @@ def _delta_recur(
         for part in tl.static_range(4):
             state += (tl.load(stored + part * (SIZE // 4)),)
 
-        for position in tl.range(committed - behind, committed, num_stages=STAGES):
+        for position in tl.range(committed - behind, committed, num_stages=_STAGES):
             state, _ = _advance(
                 state, trail + (trail_base + slot * trail_span + position % trail_span) * WIDTH, at, SIZE
             )
-        for row in tl.range(first, first + certain, num_stages=STAGES, loop_unroll_factor=UNROLL):
+        for row in tl.range(first, first + certain, num_stages=_STAGES):
             state, read = _advance(state, steps + row * WIDTH, at, SIZE)
             tl.store(out + row * VALUE_HEADS * SIZE + value, read)
         for part in tl.static_range(4):
@@ -163,7 +163,7 @@ def _delta_recur(
         run = first + certain
         while run < first + size:
             path, lineage, run = state, tl.load(lineages + run), tl.load(run_ends + run)
-            for depth in tl.range(certain, tl.load(depths + run - 1) + 1, num_stages=STAGES):
+            for depth in tl.range(certain, tl.load(depths + run - 1) + 1, num_stages=_STAGES):
                 draft = tl.load(ancestors + lineage + depth)
                 path, guess = _advance(path, steps + draft * WIDTH, at, SIZE)
                 tl.store(out + draft * VALUE_HEADS * SIZE + value, guess)
