@@ -20,7 +20,6 @@ from lanewise.core.state.kinds import PAGE, Pool
 PARTIAL_BYTES = 256 << 20  # the most that is spent on giving each segment a program of its own
 _SPLIT_ROWS = 256  # a wider round fills the card without that
 
-_PAIRS = constexpr(64)  # of row and query head, in a tile
 _SEGMENT = constexpr(256)  # keys, at the least
 _PAGE = constexpr(PAGE)
 _NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be subtracted
@@ -30,20 +29,21 @@ _BLOCKS, _WIDEST, _LONGEST = (constexpr(count.value) for count in (Count.BLOCKS,
 def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, split: bool | None = None) -> Tensor:
     rows, heads, size = queries.shape
     kv_heads, block = cache.data.shape[1] // (2 * size), next_power_of_2(size)
+    tile_pairs, keys, warps, stages = _tile_for(chip, block)
     parts = (cache.span + rows) // _SEGMENT.value + 2 if cache.span else _segments(cache.table.shape[1] * PAGE)
     if split is None:
         split = rows <= _SPLIT_ROWS and 2 * parts * queries.nbytes <= PARTIAL_BYTES
     parts = parts if split else 1
     sums = queries.new_empty(rows, heads, parts, size, dtype=torch.float32)
     stats = sums.new_empty(rows, heads, parts, 2)
-    tiles = len(layout.block_firsts) * cdiv(min(rows, BLOCK) * heads // kv_heads, _PAIRS.value)
+    tiles = len(layout.block_firsts) * cdiv(min(rows, BLOCK) * heads // kv_heads, tile_pairs)
     chip(
         _attend, (kv_heads, min(tiles * parts, cdiv(2 * chip.processors, kv_heads)) if split else tiles),
         queries, cache.data, cache.table, cache.table.stride(0), cache.base, sums, stats, parts,
         layout.counts, layout.block_firsts, layout.block_sizes, layout.slots, layout.positions, layout.depths,
         layout.lineages, layout.run_ends, layout.ancestors, math.log2(math.e) / math.sqrt(size),
-        heads, kv_heads, size, block, 32 if size > 128 else 64, cache.span, split,
-        warps=4, stages=3 if chip.shared_bytes > 128 << 10 else 1,
+        heads, kv_heads, size, block, keys, tile_pairs, cache.span, split,
+        warps=warps, stages=stages,
     )  # fmt: skip
     out = sums.new_empty(rows, heads * size)
     chip(
@@ -52,6 +52,15 @@ def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, split: bool
         warps=1,
     )  # fmt: skip
     return out
+
+
+def _tile_for(chip: Chip, block: int) -> tuple[int, int, int, int]:
+    """Pairs of row and query head, keys, warps and stages. They order sums, so they may follow only chip and head."""
+    keys, stages = 32 if block > 128 else 64, 3 if chip.shared_bytes > 128 << 10 else 1
+    if chip.ptx == 90 or block <= 64:
+        return 64, keys, 4, stages
+    # Only Hopper's dots read queries from shared memory. Elsewhere large heads would crowd out the registers.
+    return (32, keys, 4, stages) if chip.ptx else (32, keys // 2, 8, stages)
 
 
 def _segments(keys: int) -> int:
@@ -97,23 +106,23 @@ def _attend(
     queries: Pointer, cache: Pointer, table: Pointer, table_stride: Value, base: Value, sums: Pointer, stats: Pointer,
     parts: Value, counts: Pointer, block_firsts: Pointer, block_sizes: Pointer, slots: Pointer, positions: Pointer,
     depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer, scale: Value,
-    HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, KEYS: constexpr, SPAN: constexpr,
-    SPLIT: constexpr, PTX: constexpr,
+    HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, KEYS: constexpr, PAIRS: constexpr,
+    SPAN: constexpr, SPLIT: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come."""
     await_inputs(PTX)
     group: constexpr = HEADS // KV_HEADS
     kv_head, index = tl.program_id(0), tl.arange(0, BLOCK)
     inside = (index < SIZE)[None, :]
-    tiles = tl.cdiv(tl.load(counts + _WIDEST) * group, _PAIRS)
+    tiles = tl.cdiv(tl.load(counts + _WIDEST) * group, PAIRS)
     segments = tl.minimum(_segment_of(tl.load(counts + _LONGEST) - 1, SPAN) + 1, parts)
     items = tl.load(counts + _BLOCKS) * tiles * segments
     for turn in range(tl.program_id(1), items, tl.num_programs(1)):
         item = items - 1 - turn  # the latest rows see the most keys, so they go first
-        block, first_pair, part = item // segments // tiles, item // segments % tiles * _PAIRS, item % segments
+        block, first_pair, part = item // segments // tiles, item // segments % tiles * PAIRS, item % segments
         first, pairs = tl.load(block_firsts + block), tl.load(block_sizes + block) * group
         if first_pair < pairs:
-            pair = first_pair + tl.arange(0, _PAIRS)
+            pair = first_pair + tl.arange(0, PAIRS)
             row = first + tl.minimum(pair, pairs - 1) // group
             head = row * HEADS + kv_head * group + pair % group
             position, run_end = tl.load(positions + row), tl.load(run_ends + row)
@@ -127,9 +136,9 @@ def _attend(
                 own = _segment_of(_oldest(committed, SPAN), SPAN) + part
                 first_segment, last_segment = tl.maximum(first_segment, own), tl.minimum(last_segment, own)
             for segment in range(first_segment, last_segment + 1):
-                peak = tl.full((_PAIRS,), _NONE, tl.float32)
-                mass = tl.zeros((_PAIRS,), tl.float32)
-                total = tl.zeros((_PAIRS, BLOCK), tl.float32)
+                peak = tl.full((PAIRS,), _NONE, tl.float32)
+                mass = tl.zeros((PAIRS,), tl.float32)
+                total = tl.zeros((PAIRS, BLOCK), tl.float32)
                 low = tl.maximum(_segment_start(segment, SPAN), oldest // KEYS * KEYS)
                 shared = committed // KEYS * KEYS  # all rows take the tiles before this one together
                 run = first_row
