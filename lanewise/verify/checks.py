@@ -1,0 +1,96 @@
+"""The equalities. A check reaches a trial's replies in another way, and every row must be the plain one."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from lanewise.core.lanes.loop import Lanes
+from lanewise.verify.scripted import ScriptedDrafter
+from lanewise.verify.tracing import Trace, difference, replanned, scoring, shared_rows
+from lanewise.verify.trial import SAMPLINGS, Trial
+
+STREAMS = (1, 2, 8)
+_CHUNK = 23  # rows; a prime, so that chunks start anywhere in a tile or a page
+
+Check = Callable[[Trial], list[Trace]]
+
+
+@dataclass(frozen=True)
+class Result:
+    check: str
+    sampling: str
+    streams: int
+    rows: int  # of logits compared
+    drafted: int  # draft rows that ran
+    accepted: int
+    token_hash: str  # of every stream's prompt and reply
+    fault: str | None
+
+
+def verify(lanes: Lanes, tokens: int) -> Iterator[Result]:
+    """Each check, greedy and seeded, at each number of streams that the lanes have room for."""
+    counts = sorted({min(count, lanes.summary.parallel) for count in STREAMS})
+    checks = _CHECKS | (_DRAFTED_CHECKS if lanes.summary.drafters else {})
+    for sampling in SAMPLINGS:
+        whole = Trial.decode(lanes, sampling, counts[-1], tokens)
+        for trial in map(whole.first, counts):
+            for name, check in checks.items():
+                yield _result(name, sampling, trial, check(trial))
+
+
+def _result(check: str, sampling: str, trial: Trial, traces: list[Trace]) -> Result:
+    pairs = list(zip(traces, trial.plain, strict=True))
+    faults = (f"stream {index}: {fault}" for index, pair in enumerate(pairs) if (fault := difference(*pair)))
+    finishes = [found.finish for found in traces if found.finish]
+    sequences = "\n".join(" ".join(map(str, found.sequence)) for found in traces)
+    return Result(
+        check,
+        sampling,
+        streams=len(traces),
+        rows=sum(len(shared_rows(*pair)) for pair in pairs),
+        drafted=sum(finish.drafted for finish in finishes),
+        accepted=sum(finish.accepted for finish in finishes),
+        token_hash=hashlib.sha256(sequences.encode()).hexdigest()[:12],
+        fault=next(faults, None),
+    )
+
+
+def _concurrent(trial: Trial) -> list[Trace]:
+    """Streams join a round apart, so that prompts and replies share rounds."""
+    return trial.run(replanned(trial.lanes), trial.requests, arrivals=range(len(trial.plain)))
+
+
+def _scored(trial: Trial) -> list[Trace]:
+    return trial.run(replanned(trial.lanes, rows=_CHUNK), [scoring(found.sequence) for found in trial.plain])
+
+
+def _continued(trial: Trial) -> list[Trace]:
+    """Half of each reply becomes prompt, and all are read in rounds as wide as there are."""
+    requests = []
+    for found in trial.plain:
+        rest = (len(found.tokens) + 1) // 2
+        requests.append(replace(found.request, prompt=found.sequence[:-rest], max_tokens=rest))
+    return trial.run(replanned(trial.lanes), requests)
+
+
+def _scripted(trial: Trial, branches: bool) -> list[Trace]:
+    replies = [found.tokens for found in trial.plain]
+    drafter = ScriptedDrafter(replies, trial.lanes.summary.vocab, seed=len(replies), branches=branches)
+    return trial.run(replanned(trial.lanes, [drafter]), trial.requests)
+
+
+def _as_served(trial: Trial) -> list[Trace]:
+    return trial.run(trial.lanes, trial.requests)
+
+
+_CHECKS: dict[str, Check] = {
+    "concurrent = solo": _concurrent,
+    "prefill = decode, scored": _scored,
+    "prefill = decode, continued": _continued,
+}
+_DRAFTED_CHECKS: dict[str, Check] = {
+    "drafted = plain, chains": partial(_scripted, branches=False),
+    "drafted = plain, trees": partial(_scripted, branches=True),
+    "drafted = plain, drafters": _as_served,
+}
