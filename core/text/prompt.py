@@ -31,8 +31,8 @@ def encode_prompt(tokenizer: Tokenizer | None, prompt: Prompt) -> tuple[int, ...
     if tokenizer is None:
         raise RequestError(name, f"this model has no tokenizer, so it takes a prompt of token ids, not text in {name}")
     if isinstance(prompt, str):
-        return tuple(tokenizer.encode(whole_characters(name, prompt)))
-    return tuple(tokenizer.encode_quoted(whole_characters(name, _render_chat(tokenizer, prompt))))
+        return tuple(tokenizer.encode(_mended(prompt)))
+    return tuple(tokenizer.encode_quoted(_mended(_render_chat(tokenizer, prompt))))
 
 
 def _render_chat(tokenizer: Tokenizer, chat: Chat) -> str:
@@ -101,9 +101,14 @@ def _quote(value: Any, quote: Callable[[str], str]) -> Any:
     return value
 
 
-def whole_characters(name: str, text: str) -> str:
+def _mended(text: str) -> str:
+    """Clients that cut text by UTF-16 units leave halves of surrogate pairs. Each lone one becomes U+FFFD."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def whole_characters(name: str, text: str) -> None:
+    """Refuse half a surrogate pair in text that replies are matched against, since no reply holds one."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise RequestError(name, f"{name} holds half a surrogate pair, {text[error.start]!a}") from None
-    return text

@@ -42,6 +42,13 @@ def test_nulls_unknown_fields_and_controls_that_ask_for_nothing_are_accepted(cli
         assert client.post(CHAT + "?beta=true", json={"messages": HELLO, "max_tokens": 1, **extra}).status_code == 200
 
 
+def test_half_a_surrogate_pair_is_read_as_a_replacement_character(client, lanes):
+    for text in ("cut \ud83d", "cut \ufffd"):
+        body = json.dumps({"messages": [{"role": "user", "content": text}], "max_tokens": 1})
+        client.post(CHAT, content=body, headers={"content-type": "application/json"}).raise_for_status()
+    assert lanes.requests[-2].prompt == lanes.requests[-1].prompt
+
+
 def test_a_reply_reports_its_usage_seed_and_drafts(client, lanes):
     reply = client.post(CHAT, json={"messages": HELLO, "max_tokens": 4}).json()
     usage, request = ChatCompletion.model_validate(reply).usage, lanes.requests[-1]

@@ -80,14 +80,23 @@ def test_a_template_that_writes_the_bos_gets_no_second_one(gguf_tokenizer, smoll
         (chat(("robot", "a")), "messages[0].role", "robot"),
         (chat(("user", None)), "messages[0].content", "string"),
         (chat(("user", [{"type": "image_url"}])), "messages[0].content[0]", "image_url"),
-        (chat(("user", "\ud83d")), "messages", "surrogate"),
-        ("\ud83d", "prompt", "surrogate"),
     ],
 )
 def test_a_bad_prompt_is_refused_by_field(qwen35, prompt, field, cause):
     with pytest.raises(RequestError, match=cause) as refusal:
         encode_prompt(qwen35, prompt)
     assert refusal.value.field == field
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: chat(("user", text))], ids=["prompt", "chat"])
+def test_each_lone_surrogate_becomes_a_replacement_character(tokenizer, wrap):
+    halves, mended = "\ude00a\ud83db 😀\ud83d\ud83d", "\ufffda\ufffdb 😀\ufffd\ufffd"
+    assert encode_prompt(tokenizer, wrap(halves)) == encode_prompt(tokenizer, wrap(mended))
+
+
+def test_a_pair_that_is_cut_between_two_parts_is_whole_again(tokenizer):
+    parts = [{"type": "text", "text": half} for half in ("\ud83d", "\ude00")]
+    assert encode_prompt(tokenizer, chat(("user", parts))) == encode_prompt(tokenizer, chat(("user", "😀")))
 
 
 def test_without_a_tokenizer_only_ids_are_taken():
