@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import models, normalizers
 
 _SPACE = "▁"
+_LONGEST = 256  # characters in a token; finding its merges takes the square of its length
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
@@ -19,6 +20,8 @@ def bpe(
     tokens: Sequence[str], scores: Sequence[float], mergeable: Collection[str], space_prefix: bool
 ) -> tokenizers.Tokenizer:
     """Any two neighbours that spell a token merge, the best-scored token first."""
+    if (longest := max(map(len, mergeable), default=0)) > _LONGEST:
+        raise ValueError(f"a token has {longest:,} characters")
     ids = {token: index for index, token in enumerate(tokens)}
     merges = [
         (token[:cut], token[cut:])

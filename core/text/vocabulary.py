@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lanewise.core.weights.checkpoint import Checkpoint
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6  # GGUF's token types
+_MAX_TOKENS = 1 << 22
 _GGUF_NAMES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 
 
@@ -29,6 +30,10 @@ class Vocabulary:
     stop_ids: frozenset[int]
     named_tokens: Mapping[str, str]  # bos_token, eos_token and so on, as templates know them
     chat_template: str | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.chat_template, str | None):
+            raise ValueError("the chat template is not a string")
 
 
 def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
@@ -120,6 +125,8 @@ def _pieces(backend: tokenizers.Tokenizer) -> list[bytes]:
     known = {index: to_bytes(token) for token, index in backend.get_vocab(with_added_tokens=False).items()}
     for index, added in backend.get_added_tokens_decoder().items():
         known[index] = b"" if added.special else added.content.encode()
+    if max(known) >= _MAX_TOKENS:
+        raise ValueError(f"a token has the id {max(known):,}")
     return [known.get(index, b"") for index in range(max(known) + 1)]
 
 

@@ -15,6 +15,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _MAX_JSON_BYTES = 1 << 25
+_MAX_JSON_ITEMS = 1 << 21
 _MAX_AXES = 8
 
 # Types that no back end reads are described too, so that a refusal can name them.
@@ -106,6 +107,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _parse_json(path: Path, text: bytes) -> dict[str, Any]:
+    if sum(map(text.count, (b",", b"[", b"{"))) > _MAX_JSON_ITEMS:  # an item of 3 bytes can take 60 once parsed
+        raise refusal(path, f"its JSON is damaged: it holds more than {_MAX_JSON_ITEMS:,} items")
     try:
         parsed = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -7,6 +7,7 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from lanewise.core.errors import ModelError
+from lanewise.core.text.byte_level import PRE_TOKENIZERS
 from lanewise.core.text.tokenizer import load_tokenizer
 from tests.support.models import smollm2
 
@@ -64,19 +65,21 @@ def test_qwen35_composes_accents_first(qwen35):
     assert qwen35.encode("e\u0301") == qwen35.encode("é")
 
 
-@pytest.mark.parametrize(
-    ("pre", "pieces"),
-    [
-        ("gpt-2", ["1234", ".", "a"]),
-        ("smollm", ["1", "2", "3", "4", ".", "a"]),
-        ("qwen2", ["1", "2", "3", "4", ".a"]),
-        ("llama-bpe", ["123", "4", ".a"]),
-    ],
-)
-def test_each_pre_tokenizer_splits_in_its_own_way(gguf_tokenizer, pre, pieces):
-    merges = ["1 2", "12 3", "123 4", ". a"]
+SPLITS = {  # the last two characters are a letter and a combining mark that have no composed form
+    "gpt-2": ["1234", ".", "a", "q", "\u0301"],
+    "smollm": ["1", "2", "3", "4", ".", "a", "q", "\u0301"],
+    "qwen2": ["1", "2", "3", "4", ".a", "q", "\u0301"],
+    "qwen35": ["1", "2", "3", "4", ".a", "q\u0301"],
+    "llama-bpe": ["123", "4", ".a", "q", "\u0301"],
+}
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_each_pre_tokenizer_splits_one_text_unlike_all_the_others(gguf_tokenizer, pre):
+    merges = ["1 2", "12 3", "123 4", ". a", "Ì ģ", "q Ìģ"]  # Ìģ spells the mark's two bytes
     tokens = BYTES + [merge.replace(" ", "") for merge in merges]
-    assert spelled(gguf_tokenizer(model="gpt2", pre=pre, tokens=tokens, merges=merges), "1234.a") == pieces
+    pieces = spelled(gguf_tokenizer(model="gpt2", pre=pre, tokens=tokens, merges=merges), "1234.aq\u0301")
+    assert [name for name, split in SPLITS.items() if split == pieces] == [pre]
 
 
 def test_llama_3_takes_a_known_word_whole_and_gets_one_bos(gguf_tokenizer):
