@@ -10,6 +10,7 @@ from importlib.metadata import entry_points
 
 import torch
 
+from lanewise.core.drafters.models import DrafterSettings, DraftNetwork
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.model import Model
 from lanewise.core.weights.checkpoint import Checkpoint
@@ -30,6 +31,10 @@ class Family:
     model_types: tuple[str, ...]  # values of a config.json's model_type
     load: Callable[[Checkpoint, Ops], Model]
     synthetic: Mapping[str, Callable[[], Blueprint]] = field(default_factory=dict)
+    # Given a drafter's checkpoint and the target. None if it holds no drafter, and so may be a small model.
+    load_drafter: Callable[[Checkpoint, Model, DrafterSettings], DraftNetwork | None] | None = None
+    # Given the target's own checkpoint. None if there is no drafter inside it.
+    load_built_in_drafter: Callable[[Checkpoint, Model, DrafterSettings], DraftNetwork | None] | None = None
 
 
 @cache

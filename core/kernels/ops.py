@@ -68,6 +68,7 @@ class Attention:
     q_norm: Tensor | None = None  # float32 [head size]; both or neither
     k_norm: Tensor | None = None
     eps: float = 0.0
+    causal: bool = True  # if not, every window is a chain, and a row sees all of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +184,10 @@ class Ops(ABC):
         heads), at the scale size ** -0.5. Each row's keys, then its values, are written to its scratch entry. In a
         ring, a row sees only the last `span` positions, its own among them.
         """
+
+    @abstractmethod
+    def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:
+        """Write keys and values to their scratch entries, just as `attend` does, and no more."""
 
     @abstractmethod
     def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:

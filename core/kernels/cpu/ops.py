@@ -87,6 +87,9 @@ class CpuOps(Ops):
         self.launch(attend(queries, k.shape[1], cache, layout, out))
         return out.flatten(1)
 
+    def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:
+        self.attend(k, k, v, attention, cache, layout)
+
     def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:
         outputs, vocab = logits.shape
         draws = Draws(self.empty(outputs, dtype=torch.int32), self.empty(outputs), self.empty(outputs))

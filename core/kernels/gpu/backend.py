@@ -60,7 +60,10 @@ class GpuOps(Ops):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
         queries = heads.prepare_heads(self.chip, q, k, v, attention, cache, layout)
-        return attending.attend(self.chip, queries, cache, layout)
+        return attending.attend(self.chip, queries, cache, layout, attention.causal)
+
+    def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:
+        heads.prepare_heads(self.chip, k[:, :0], k, v, attention, cache, layout)
 
     def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:
         return draws.draw(self.chip, logits, tables, layout)

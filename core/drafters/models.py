@@ -1,0 +1,68 @@
+"""The networks that drafters run. They are free of the promise: their bits choose rows, and nothing else."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lanewise.core.kernels.layout import Layout
+from lanewise.core.kernels.ops import Ops
+from lanewise.core.state.kinds import Kind, Pools
+
+
+@dataclass(frozen=True)
+class DrafterSettings:
+    """What the user has said of a drafter, over what its file says."""
+
+    bits: int | None = None  # 8 or 4: quantise its matrices that are wider than that
+    window: int | None = None  # of its sliding layers; 0 for none
+    rope_base: float | None = None
+    mask_token: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class DraftNetwork(ABC):
+    """Holds its weights in its fields, those that it borrows from the target included.
+
+    It reads a row of features for each token that the target has committed. The methods that take a layout are
+    recorded, so they do their arithmetic in `ops`; `features` is not, and may use torch.
+    """
+
+    name: str
+    ops: Ops
+    state: tuple[Kind, ...]
+    taps: tuple[int, ...]  # the target's layers whose residuals it reads
+    feature_width: int
+
+    def features(self, tapped: Tensor) -> Tensor:
+        """From the tapped residuals, side by side in the order of `taps`: float32 [rows, feature width]."""
+        return tapped
+
+
+@dataclass(frozen=True, eq=False)
+class BlockNetwork(DraftNetwork):
+    """Guesses a whole block of tokens in one pass."""
+
+    block_size: int  # rows, the first of which holds the stream's pending token
+    mask_token: int  # in the others
+
+    @abstractmethod
+    def remember(self, features: Tensor, layout: Layout, pools: Pools) -> None:
+        """Write what each row's features add to the state to that row's scratch entries."""
+
+    @abstractmethod
+    def guess(self, layout: Layout, pools: Pools) -> Tensor:
+        """Every window is a block, and is not committed. Logits [outputs, vocab] for the token at each output row."""
+
+
+@dataclass(frozen=True, eq=False)
+class StepNetwork(DraftNetwork):
+    """Guesses one token at a time. With taps, the row at position p has the features of p and the token of p + 1."""
+
+    @abstractmethod
+    def step(self, features: Tensor, layout: Layout, pools: Pools) -> tuple[Tensor, Tensor]:
+        """At each output row: logits for the token after the row's own, and a residual to feed back."""
+
+    def fed_back(self, residual: Tensor) -> Tensor:
+        """The features that stand in for the target's, in the row that takes the guess."""
+        return self.features(residual)
