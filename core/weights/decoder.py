@@ -61,6 +61,19 @@ class Decoder:
             tied=may_tie and HF_OUTPUT not in checkpoint.tensors,
         )._checked(checkpoint)
 
+    def gguf_settings(self) -> dict[str, object]:
+        """The keys that `from_gguf` reads, without their prefix."""
+        return {
+            "block_count": self.layers,
+            "context_length": self.max_context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.ffn_width,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": self.eps,
+        }
+
     @property
     def cache_width(self) -> int:
         """A token's keys and values in one layer."""

@@ -40,16 +40,7 @@ def blueprint(
 
 
 def _settings(config: Config) -> dict[str, object]:
-    decoder = config.decoder
-    return {
-        "block_count": decoder.layers,
-        "context_length": decoder.max_context,
-        "embedding_length": decoder.width,
-        "feed_forward_length": decoder.ffn_width,
-        "attention.head_count": decoder.heads,
-        "attention.head_count_kv": decoder.kv_heads,
-        "attention.key_length": decoder.head_size,
-        "attention.layer_norm_rms_epsilon": decoder.eps,
+    return config.decoder.gguf_settings() | {
         "attention.recurrent_layers": list(config.recurrent),
         "rope.dimension_count": config.rotary.width,
         "rope.freq_base": config.rotary.base,
