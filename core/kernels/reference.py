@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lanewise.core.kernels.ops import Attention
+from lanewise.core.kernels.ops import Attention, DrawTables
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -22,21 +22,57 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, window: int = 0) -> Tensor:
     """Causal attention over one whole sequence from position 0: [tokens, heads * size]."""
-    tokens, heads, size = q.shape
-    q, k = _turn(q, attention.q_norm, attention), _turn(k, attention.k_norm, attention)
-    k, v = (x.double().repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-    age = torch.arange(tokens)[:, None] - torch.arange(tokens)
-    scores = torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(size)
-    weights = scores.masked_fill((age < 0) | (age >= (window or tokens)), -math.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+    seen = visible(len(q), window, q.device)
+    weights = attention_weights(turn(q, attention.q_norm, attention), turn(k, attention.k_norm, attention), seen)
+    return weighted(weights, v.double(), seen)
 
 
-def _turn(x: Tensor, weight: Tensor | None, attention: Attention) -> Tensor:
-    x = x.double() if weight is None else norm(x, weight.cpu(), attention.eps)
-    angles = (torch.arange(len(x), dtype=torch.float32)[:, None, None] * attention.frequencies.cpu()).double()
+def visible(tokens: int, window: int, device: torch.device) -> Tensor:
+    """Which keys each query sees: [tokens, tokens]."""
+    age = torch.arange(tokens, device=device)[:, None] - torch.arange(tokens, device=device)
+    return (age >= 0) & (age < (window or tokens))
+
+
+def scores(q: Tensor, k: Tensor) -> Tensor:
+    """[heads, queries, keys]."""
+    return torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)) / math.sqrt(q.shape[2])
+
+
+def attention_weights(q: Tensor, k: Tensor, seen: Tensor) -> Tensor:
+    return scores(q, k).masked_fill(~seen, -math.inf).softmax(-1)
+
+
+def weighted(weights: Tensor, v: Tensor, seen: Tensor) -> Tensor:
+    """Each query's sum of values. One that is not finite reaches only the queries that see it."""
+    v = v.repeat_interleave(len(weights) // v.shape[1], 1)
+    sums = torch.einsum("hqk,khd->qhd", weights, v.nan_to_num(0, 0, 0)).flatten(1)
+    for key in (~v.isfinite()).flatten(1).any(1).nonzero()[:, 0]:
+        sums[seen[:, key]] += torch.where(v[key].isfinite(), 0, v[key]).flatten()
+    return sums
+
+
+def turn(x: Tensor, weight: Tensor | None, attention: Attention) -> Tensor:
+    """Heads [tokens, heads, size] from position 0, after their norm and rotation."""
+    x = x.double() if weight is None else norm(x, weight.to(x.device), attention.eps)
+    positions = torch.arange(len(x), dtype=torch.float32, device=x.device)
+    angles = (positions[:, None, None] * attention.frequencies.to(x.device)).double()
     pairs = len(attention.frequencies)
     a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
     return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin(), rest], -1)
+
+
+def draw(logits: Tensor, tables: DrawTables, slot: int, position: int) -> int:
+    """The token after a row that follows no drafts, from its logits [vocab]."""
+    x = logits.double()
+    if tables.adjusted[slot]:
+        seen, repetition = tables.seen[slot], tables.repetition[slot]
+        x = torch.where(seen > 0, torch.where(x > 0, x / repetition, x * repetition), x)
+        x = x - (seen > 1) * (tables.presence[slot] + (seen >> 1) * tables.frequency[slot]) + tables.bias[slot]
+    if temperature := float(tables.temperature[slot]):
+        x = x / temperature
+        left = kept(x, int(tables.top_k[slot]), float(tables.top_p[slot]), float(tables.min_p[slot]))
+        x = (x + noise(int(tables.seeds[slot]), position, len(x)).to(x.device)).masked_fill(~left, -math.inf)
+    return int(x.argmax())
 
 
 def noise(seed: int, position: int, vocab: int) -> Tensor:
