@@ -1,10 +1,11 @@
 PYTHON ?= python3
 TARGET ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+CHIPS ?= all
 
 BIN := .venv/bin
 
-.PHONY: install serve test lint
+.PHONY: install serve test interpret chips lint
 
 install: .venv/installed
 
@@ -13,6 +14,12 @@ serve: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+interpret: install
+	$(BIN)/pytest --device interpreter $(ARGS)
+
+chips: install
+	$(BIN)/lanewise contract --gates 6 --chips $(CHIPS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -39,9 +39,9 @@ def device(request):
 @pytest.fixture(scope="session")
 def ops(device):
     if device == "interpreter":
-        from tests.support.interpreter import InterpretedOps
+        from lanewise.core.contract.standins import interpreted_ops
 
-        return InterpretedOps()
+        return interpreted_ops()
     from lanewise.core.kernels.devices import ops_for
 
     return ops_for(device)

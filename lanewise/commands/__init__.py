@@ -6,9 +6,11 @@ import typer
 
 from lanewise.commands.bench import bench
 from lanewise.commands.chat import chat
+from lanewise.commands.contract import contract
 from lanewise.commands.info import info
 from lanewise.commands.run import run
 from lanewise.commands.serve import serve
+from lanewise.commands.verify import verify
 from lanewise.core.errors import LanewiseError
 
 app = typer.Typer(
@@ -18,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, run, chat, info, bench):
+for command in (serve, run, chat, info, bench, verify, contract):
     app.command()(command)
 
 

@@ -3,14 +3,16 @@ import math
 import pytest
 import torch
 
+from lanewise.core.contract.guards import Lender
+from lanewise.core.contract.rigs import Rig
+from lanewise.core.contract.shared import Attend
+from lanewise.core.contract.values import Diet
 from lanewise.core.kernels.cpu import CpuOps, attention, matmul, sampler
 from lanewise.core.kernels.cpu.kernel import Kernel
 from lanewise.core.kernels.cpu.maths import exp, read, write
 from lanewise.core.kernels.cpu.vectors import LANES
-from lanewise.core.kernels.ops import Attention
-from lanewise.core.state.kinds import Pages
 from lanewise.core.weights.formats import F32, FORMATS, Stored
-from tests.support.kernels import TOKENS, Rounds, randn
+from tests.support.kernels import randn
 
 
 @Kernel
@@ -71,14 +73,12 @@ def test_any_tile_and_thread_count_gives_a_product_the_same_bits(tile):
 
 
 def test_any_registers_and_thread_count_give_attention_the_same_bits(monkeypatch):
-    cache, inputs, turns = Pages((0,), 2 * 2 * 64), randn(TOKENS, 8, 64), Attention(torch.linspace(1, 0.01, 32))
+    case, rig = Attend(4, 2, 64), Rig("cpu")
+    inputs = case.inputs(rig, Diet.RANDOM)
 
     def attend(wide, threads):
-        def kernel(tokens, pools, layout):
-            return ops.attend(*inputs[tokens].split([4, 2, 2], 1), turns, pools[cache, 0], layout)
-
         monkeypatch.setattr(attention, "has_wide_registers", lambda: wide)
-        ops = CpuOps(threads)
-        return Rounds(ops, (cache,), kernel).whole([i * i % TOKENS for i in range(150)])
+        monkeypatch.setattr(Rig, "ops", CpuOps(threads))
+        return case.run(rig, inputs, case.ways(rig)[0], Lender()).values
 
     assert torch.equal(attend(wide=True, threads=1), attend(wide=False, threads=3))

@@ -1,0 +1,55 @@
+"""Error bounds, from the types and the length of the sum. Each is for one element, and holds for any order."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from lanewise.core.contract.rigs import Rig
+
+N = TypeVar("N", float, Tensor)
+
+STEP = 2.0**-23  # one float32 operation: a whole unit in the last place, since tensor cores truncate
+CALL = 4  # steps for a division, or for a function such as exp at an exact argument
+HALF = 2.0**-11  # rounding to float16
+HALF_FLOOR = 2.0**-25  # the same among its subnormals, as an absolute error
+SCALED_FLOOR = HALF_FLOOR / 2**14  # and as a share of the largest value, once a scale has put that above 2 ** 14
+FLUSHED = 2.0**-120  # what float32 can lose near its own subnormals
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """The reference's results, float64 [rows, n], and how far each may be missed."""
+
+    values: Tensor
+    errors: Tensor
+    loose: bool = False  # the stated rule: any non-finite value may stand for any other
+    columns: Tensor | None = None  # of the results, where these are a sample; otherwise the first n
+
+
+def steps(count: N) -> N:
+    """The relative error of so many float32 operations in a row: Higham's gamma."""
+    return count * STEP / (1 - count * STEP)
+
+
+def sigmoid_steps(x: Tensor) -> Tensor:
+    """Of sigmoid or SiLU. Scaling exp's argument to base 2 costs a step for each unit of it."""
+    return x.double().abs().nan_to_num(0, 0, 0).clamp(max=128) + 2 * CALL
+
+
+def norm_steps(terms: int) -> int:
+    """Of an RMS norm with a weight, if its sum rounds so many times. The root halves the sum's error."""
+    return terms // 2 + 2 * CALL + 3
+
+
+def operand(rig: Rig, values: Tensor, count: Tensor | float = 0.0) -> Expected:
+    """Rows that took `count` steps and then became an operand, which on a GPU is float16 under a scale for each."""
+    errors = values.abs() * steps(torch.as_tensor(count, dtype=torch.float64)) + FLUSHED
+    if rig.kind == "gpu":
+        errors += (values.abs() + errors) * HALF + values.abs().amax(1, keepdim=True) * SCALED_FLOOR
+    return Expected(values, errors)
+
+
+def exact(values: Tensor) -> Expected:
+    return Expected(values.double(), torch.zeros_like(values, dtype=torch.float64))

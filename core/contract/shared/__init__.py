@@ -1,0 +1,32 @@
+"""The registrations of the kernels that families share, and the shapes that a plain decoder serves them at."""
+
+from collections.abc import Sequence
+
+from lanewise.core.contract.cases import Case
+from lanewise.core.contract.shared.attention import ATTEND, Attend
+from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
+from lanewise.core.contract.shared.draws import DRAW, Draw
+from lanewise.core.contract.shared.matmul import MATMUL, Matmul
+from lanewise.core.contract.shared.rows import NORM, OPERAND, SWIGLU, Norm, Plain, Swiglu
+from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, Embed
+from lanewise.core.weights.formats import Format
+
+__all__ = ["SHARED", "Attend", "Matmul", "decoder"]
+
+SHARED = (MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, ATTEND, DRAW, TAKE, MOVE)
+
+
+def decoder(*, vocab: int, width: int, ffn_width: int, attention: Attend, formats: Sequence[Format]) -> list[Case]:
+    """What pre-norm blocks of attention and a SwiGLU network launch, with their embedding, head and sampler."""
+    mixed, keys = attention.heads * attention.size, attention.kv_heads * attention.size
+    shapes = [(mixed + 2 * keys, width), (width, mixed), (2 * ffn_width, width), (width, ffn_width), (vocab, width)]
+    return [
+        *(Matmul(form, *shape) for form in formats for shape in shapes),
+        *(Embed(form, vocab, width) for form in formats),
+        Plain(mixed),
+        Norm(width),
+        Swiglu(ffn_width),
+        attention,
+        Take(width),
+        Draw(vocab),
+    ]

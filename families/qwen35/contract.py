@@ -1,0 +1,63 @@
+"""This family's own kernels, and the shapes that it serves: those of the 27B and the 0.8B."""
+
+from lanewise.core.contract.registry import Contract, Control, Operation, kernel
+from lanewise.core.contract.shared import Attend, Matmul, decoder
+from lanewise.core.contract.verdicts import Gate
+from lanewise.core.weights.formats import BF16, Q4_K, Q6_K
+from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm, SigmoidGate
+
+_CPU, _GPU = "lanewise.families.qwen35.kernels.cpu", "lanewise.families.qwen35.kernels.gpu"
+_BEHIND = "layout.window_behind[window]"
+
+DELTA_NET = Operation(
+    "delta_net",
+    edges=[DeltaNet(2, 6, 16)],
+    cpu=[
+        kernel(_CPU, "_delta_steps", Control(Gate.BOUND, "forgets position 0", "back <= position", "back < position")),
+        kernel(_CPU, "_delta_recur", Control(Gate.ROWS, "replays one draft only", _BEHIND, f"min({_BEHIND}, 1)")),
+    ],
+    gpu=[
+        kernel(_GPU, "_delta_steps", Control(Gate.BOUND, "forgets position 0", "position >= back", "position > back")),
+        kernel(
+            _GPU,
+            "_delta_recur",
+            Control(Gate.SUMS, "keeps its state in float16", "state[part] * ", "state[part].to(tl.float16) * "),
+            Control(Gate.ROWS, "replays one draft only", "committed - behind", "committed - tl.minimum(behind, 1)"),
+        ),
+    ],
+)
+
+GATED_NORM = Operation(
+    "gated_norm",
+    edges=[GatedNorm(9, 128), GatedNorm(3, 16)],
+    cpu=[kernel(_CPU, "_gated_norm", Control(Gate.BOUND, "leaves out eps", "weight, eps, span", "weight, 0.0, span"))],
+    gpu=[kernel(_GPU, "_gated_norm", Control(Gate.BOUND, "leaves out eps", "SIZE + eps", "SIZE"))],
+)
+
+SIGMOID_GATE = Operation(
+    "sigmoid_gate",
+    edges=[SigmoidGate(23, 48)],
+    cpu=[kernel(_CPU, "_sigmoid_gate", Control(Gate.BOUND, "uses SiLU", "* sigmoid(load(", "* silu(load("))],
+    gpu=[kernel(_GPU, "_sigmoid_gate", Control(Gate.BOUND, "uses SiLU", "* sigmoid(tl.load(", "* silu(tl.load("))],
+)
+
+CONTRACT = Contract(
+    operations=[DELTA_NET, GATED_NORM, SIGMOID_GATE],
+    served=[
+        *decoder(vocab=248_320, width=5120, ffn_width=17_408, attention=Attend(24, 4, 256, 64, True), formats=[Q4_K]),
+        Matmul(Q4_K, 14_336, 5120),  # gated queries, keys and values
+        Matmul(Q4_K, 16_480, 5120),  # a DeltaNet block's inputs
+        Matmul(Q6_K, 10_240, 5120),
+        Matmul(Q6_K, 5120, 17_408),
+        Matmul(Q6_K, 248_320, 5120),
+        DeltaNet(16, 48, 128),
+        GatedNorm(48, 128),
+        SigmoidGate(24, 256),
+        *decoder(vocab=248_320, width=1024, ffn_width=3584, attention=Attend(8, 2, 256, 64, True), formats=[BF16]),
+        Matmul(BF16, 5120, 1024),
+        Matmul(BF16, 8224, 1024),
+        DeltaNet(16, 16, 128),
+        GatedNorm(16, 128),
+        SigmoidGate(8, 256),
+    ],
+)

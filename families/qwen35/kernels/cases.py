@@ -1,0 +1,130 @@
+"""The cases that this family's own kernels are judged by."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, silu
+
+from lanewise.core.contract import bounds
+from lanewise.core.contract.bounds import CALL, Expected, steps
+from lanewise.core.contract.cases import Inputs, Rowwise
+from lanewise.core.contract.rigs import Rig
+from lanewise.core.contract.rounds import Sequential
+from lanewise.core.contract.shared.rows import EPS
+from lanewise.core.contract.values import Values
+from lanewise.core.kernels.layout import Layout
+from lanewise.core.kernels.ops import Operand, Ops
+from lanewise.core.state.kinds import Kind, Pools, Slot, Trail
+from lanewise.families.qwen35.kernels import kernels_for, reference
+from lanewise.families.qwen35.kernels.interface import Delta
+
+_TAPS = 4
+
+
+@dataclass(frozen=True)
+class DeltaNet(Sequential):
+    key_heads: int
+    value_heads: int
+    size: int
+
+    sums = True
+
+    def kinds(self) -> Sequence[Kind]:
+        delta = Delta(self.key_heads, self.value_heads, self.size, *torch.zeros(3))
+        state = self.value_heads * self.size**2
+        return Trail((0,), delta.channels, _TAPS - 1), Trail((0,), delta.step_width), Slot((0,), state)
+
+    def lengths(self, rig: Rig) -> Sequence[int]:
+        return (12, 2) if rig.interpreted else (36, 12, 5) if rig.kind == "cpu" else (150, 60, 20)
+
+    def make(self, values: Values) -> Inputs:
+        heads, channels = self.value_heads, (2 * self.key_heads + self.value_heads) * self.size
+        conv, a, dt_bias = values.normal(_TAPS, channels), -(values.normal(heads) - 2).exp(), 3 * values.normal(heads)
+        qkv, alpha, beta = values.rows(channels), values.rows(heads), values.rows(heads)
+        if values.exact:  # each token stores integers under a one-hot key, nothing decays, and queries add them all up
+            conv[:-1], conv[-1], alpha[:], beta[:] = 0, 1, -200, 200
+            keys = one_hot(values.integers(0, self.size, values.count, self.key_heads).long(), self.size).flatten(1)
+            stored = values.integers(2**16, 2**17, values.count, heads * self.size)
+            qkv = torch.cat([1024 * torch.ones_like(keys), 1024 * keys, stored], 1)
+        return Inputs((qkv, alpha, beta), Delta(self.key_heads, heads, self.size, conv, a, dt_bias), values.exact)
+
+    def launch(
+        self, ops: Ops, delta: Delta, pools: Pools, kinds: Sequence[Kind], layout: Layout, *rows: Tensor
+    ) -> Tensor:
+        (qkv, alpha, beta), kernels = rows, kernels_for(ops)
+        conv_inputs, trail, recurrence = (pools[kind, 0] for kind in kinds)
+        made = kernels.delta_steps(qkv, alpha, beta, delta, conv_inputs, trail, layout)
+        return kernels.delta_recur(made, delta, recurrence, trail, layout)
+
+    def expected_of_stream(self, rig: Rig, inputs: Inputs) -> Expected:
+        (qkv, alpha, beta), delta = inputs.rows, inputs.shared
+        made = reference.delta_steps(qkv, alpha, beta, delta)
+        walk = zip(reference.states(made), made.q, strict=True)
+        pairs = [(reference.read(state, q), state.square().sum(1).sqrt()) for state, q in walk]
+        reads, lengths = (torch.stack(parts) for parts in zip(*pairs, strict=True))
+        if inputs.exact:
+            return Expected(reads.flatten(1), steps(self.size + 8.0 * CALL) * reads.flatten(1))
+        return Expected(reads.flatten(1), self._errors(inputs, made, lengths).flatten(1), loose=True)
+
+    def _errors(self, inputs: Inputs, made: reference.Steps, lengths: Tensor) -> Tensor:
+        """To first order. A step never lengthens a column of the state, so neither can it lengthen a column's error.
+
+        `lengths` are those of the columns after each token: [tokens, value heads, size].
+        """
+        (qkv, alpha, _), delta = inputs.rows, inputs.shared
+        mixing = steps(_TAPS + 4.0 * CALL) * reference.convolve(qkv.abs(), delta.conv.abs())
+        q, k, _ = reference.split_heads(silu(reference.convolve(qkv, delta.conv)), delta)
+        q_errors, k_errors, v_errors = reference.split_heads(mixing, delta)
+        summing = steps(self.size + 2.0 * CALL)
+        q_turn, k_turn = (2 * _length(e) / _length(x) + summing for x, e in ((q, q_errors), (k, k_errors)))
+        decay_errors = steps(2.0 * CALL) * (1 + delta.a.abs() * (1 + alpha.abs() + delta.dt_bias.abs()))
+
+        before = torch.cat([0 * lengths[:1], lengths[:-1]])
+        fresh = before * (decay_errors[..., None] + 2 * k_turn + summing) + made.v.abs() * (k_turn + summing) + v_errors
+        for token in range(1, len(fresh)):
+            fresh[token] += made.decays[token, :, None] * fresh[token - 1]
+        errors: Tensor = (fresh + lengths * (q_turn + summing)) * self.size**-0.5
+        return errors
+
+
+def _length(x: Tensor) -> Tensor:
+    return x.square().sum(-1, keepdim=True).sqrt()
+
+
+@dataclass(frozen=True)
+class GatedNorm(Rowwise):
+    heads: int
+    size: int
+
+    sums = True
+
+    def make(self, values: Values) -> Inputs:
+        width, largest = self.heads * self.size, int((2**24 / self.size) ** 0.5)
+        x = values.integers(0, largest, values.count, width) if values.exact else values.outliers(width)
+        return Inputs((x, 4 * values.rows(width)), values.normal(self.size), values.exact)
+
+    def launch(self, ops: Ops, weight: Tensor, x: Tensor, z: Tensor) -> Operand:
+        return kernels_for(ops).gated_norm(x, z, weight, EPS)
+
+    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
+        x, z = inputs.rows
+        count = bounds.norm_steps(0 if inputs.exact else self.size) + bounds.sigmoid_steps(z) + 1
+        return bounds.operand(rig, reference.gated_norm(x, z, inputs.shared, EPS), count)
+
+
+@dataclass(frozen=True)
+class SigmoidGate(Rowwise):
+    heads: int
+    size: int
+
+    def make(self, values: Values) -> Inputs:
+        return Inputs((values.outliers(self.heads * self.size), 4 * values.rows(self.heads, self.size)))
+
+    def launch(self, ops: Ops, shared: None, x: Tensor, gate: Tensor) -> Operand:
+        return kernels_for(ops).sigmoid_gate(x, gate)
+
+    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
+        x, gate = inputs.rows
+        return bounds.operand(rig, reference.sigmoid_gate(x, gate), bounds.sigmoid_steps(gate.flatten(1)) + 1)

@@ -1,0 +1,62 @@
+"""Every family's kernels, shared and its own, are registered and keep the contract on the device under test."""
+
+import pytest
+
+from lanewise.core.contract import report
+from lanewise.core.contract.checks import contract_of
+from lanewise.core.contract.controls import altered_source
+from lanewise.core.contract.rigs import Rig, rig_for
+from lanewise.core.contract.runner import Runner
+from lanewise.core.family import families
+from tests.support.launches import launched_by, registered
+from tests.support.suite import models_of
+
+OPERATIONS = [
+    pytest.param(contract, operation, id=f"{family.name}-{operation.name}", marks=pytest.mark.family(family.name))
+    for family in families()
+    for contract in [contract_of(family)]
+    for operation in contract.operations
+]
+
+
+def plan_of(contract, operation, device):
+    rig = rig_for(device)
+    plan = report.plan_for(contract, [rig, Rig(None, rig.chip)] if rig.chip else [rig])
+    return {key: checks for key, checks in plan.items() if key[1] is operation}
+
+
+@pytest.fixture(scope="module")
+def runner(request, device):
+    """Has compiled, all at once, for the tests that were chosen."""
+    chosen = [item.callspec.params for item in request.session.items if "operation" in item.fixturenames]
+    plans = [plan_of(test["contract"], test["operation"], device) for test in chosen]
+    with Runner() as runner:
+        runner.compile(check for plan in plans for checks in plan.values() for check in checks)
+        yield runner
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("contract", "operation"), OPERATIONS)
+def test_the_kernels_pass_every_gate_and_their_controls_do_not(runner, device, contract, operation):
+    lines = []
+    tally = report.run(plan_of(contract, operation, device), runner.verdict, lines.append)
+    assert tally.passed, "\n".join(lines)
+
+
+def test_every_control_still_matches_its_kernels_source(family):
+    pytest.importorskip("triton")
+    for operation in contract_of(family).operations:
+        for kernel in (*operation.cpu, *operation.gpu):
+            for control in kernel.controls:
+                compile(altered_source(kernel, control), kernel.module, "exec")
+
+
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_a_model_launches_only_registered_kernels(family, kind, tmp_path):
+    if kind == "gpu":
+        pytest.importorskip("triton")
+    models = models_of(family)
+    for name, make in models.makers(models.state_variants).items():
+        launched = launched_by(family, make(tmp_path / name, gguf=True, quant="Q8_0"), kind)
+        assert launched
+        assert launched - registered(contract_of(family), kind) == set()

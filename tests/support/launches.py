@@ -1,0 +1,44 @@
+"""Which kernels a model launches, found without running or compiling any."""
+
+from unittest.mock import patch
+
+import torch
+
+from lanewise.core.lanes.runner import Runner
+from lanewise.core.state.plan import limits_for
+from lanewise.core.weights.source import open_checkpoint
+
+
+def registered(contract, kind):
+    return {(kernel.module, kernel.name) for operation in contract.operations for kernel in operation.kernels(kind)}
+
+
+def launched_by(family, path, kind):
+    """In rounds of every width. A kernel that a function makes goes by that function's name."""
+    functions = []
+    ops, watching = (_watched_cpu if kind == "cpu" else _watched_gpu)(functions.append)
+    with watching:
+        Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, 512, drafting=True)).warm_up()
+    return {(function.__module__, function.__qualname__.partition(".")[0]) for function in functions}
+
+
+def _watched_cpu(note):
+    from lanewise.core.kernels.cpu import CpuOps
+    from lanewise.core.kernels.cpu.kernel import Kernel
+
+    class Idle(CpuOps):
+        def launch(self, launch):
+            pass
+
+        def record(self, work):
+            return work(), work
+
+    return Idle(threads=1), patch.object(Kernel, "__call__", lambda kernel, *arguments: note(kernel._body))
+
+
+def _watched_gpu(note):
+    from lanewise.core.contract.standins import EagerOps
+    from lanewise.core.kernels.gpu.launch import Chip
+
+    hopper = Chip(ptx=90, processors=132, shared_bytes=227 << 10)  # the chip that uses the most kernels
+    return EagerOps(torch.device("cpu"), hopper), patch.object(Chip, "_run", lambda _, kernel, *rest: note(kernel.fn))
