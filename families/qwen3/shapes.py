@@ -1,0 +1,33 @@
+"""A published model's shapes and types, for measuring speed on random weights."""
+
+from functools import partial
+
+from lanewise.core.weights.checkpoint import TensorInfo
+from lanewise.core.weights.decoder import Decoder
+from lanewise.core.weights.formats import BF16, F32
+from lanewise.core.weights.synthetic import Blueprint
+from lanewise.families.qwen3.loader import tensor_shapes
+
+QWEN3_0_6B = Decoder(
+    vocab=151_936,
+    width=1024,
+    layers=28,
+    ffn_width=3072,
+    heads=16,
+    kv_heads=8,
+    head_size=128,
+    eps=1e-6,
+    max_context=40_960,
+    tied=True,
+)
+
+
+def blueprint(decoder: Decoder) -> Blueprint:
+    """A BF16 file. Every vector is a norm, of ones."""
+    shapes = tensor_shapes(decoder)
+    norms = {name: 1.0 for name, shape in shapes.items() if len(shape) == 1}
+    tensors = {name: TensorInfo(F32 if name in norms else BF16, shape) for name, shape in shapes.items()}
+    return Blueprint("qwen3", decoder.gguf_settings() | {"rope.freq_base": 1e6}, tensors, norms)
+
+
+SYNTHETIC = {"qwen3-0.6b": partial(blueprint, QWEN3_0_6B)}
