@@ -40,11 +40,11 @@ def rotate(q: Tensor, k: Tensor, v: Tensor, attention: Attention, pool: Pool, la
     return Launch(call, len(q))
 
 
-def attend(q: Tensor, kv_heads: int, pool: Pool, layout: Layout, out: Tensor) -> Launch:
+def attend(q: Tensor, kv_heads: int, pool: Pool, layout: Layout, out: Tensor, causal: bool = True) -> Launch:
     rows, heads, size = q.shape
     task_heads = max(count for count in range(1, _TASK_HEADS + 1) if heads // kv_heads % count == 0)
     lanes = math.gcd(size, 64 if has_wide_registers() else LANES)
-    call = _attend(size, task_heads, lanes)(q, kv_heads, pool, layout, out)
+    call = _attend(size, task_heads, lanes, causal)(q, kv_heads, pool, layout, out)
     return Launch(call, -(-rows // _TASK_ROWS) * heads // task_heads)
 
 
@@ -95,13 +95,19 @@ def _rotate(pairs: int) -> Kernel:
 
 
 @inline
-def _locate(row: int, start: int, pool: Pool, layout: Layout, entries: Array) -> Range:
+def _horizon(row: int, layout: Layout, causal: bool) -> int:
+    """The first position that a row does not see."""
+    return int(layout.positions[row]) + (1 if causal else int(layout.run_ends[row]) - row)
+
+
+@inline
+def _locate(row: int, start: int, pool: Pool, layout: Layout, causal: bool, entries: Array) -> Range:
     """Fill in the entry of each position that a row sees in the tile at `start`, and return the range of those."""
     position, slot = int(layout.positions[row]), int(layout.slots[row])
     if slot < 0:
         return 0, 0
     low = max(position + 1 - pool.span - start, 0) if pool.span else 0
-    high = min(position + 1 - start, _TILE)
+    high = min(_horizon(row, layout, causal) - start, _TILE)
     window = position - int(layout.depths[row]) - start
     if pool.span:
         for i in range(low, min(window, high)):
@@ -148,7 +154,7 @@ def _weigh(products: Array, seen: Range, scale: float, running: Array, weights: 
 
 
 @cache
-def _attend(size: int, heads: int, lanes: int) -> Kernel:
+def _attend(size: int, heads: int, lanes: int, causal: bool) -> Kernel:
     """A task is a few rows of `heads` query heads that share their keys."""
     scale = size**-0.5
 
@@ -189,14 +195,14 @@ def _attend(size: int, heads: int, lanes: int) -> Kernel:
         entries, running = local(np.int64, _TILE), local(np.float32, _TASK_ROWS, heads, 2)
         end = 0
         for row in range(rows):
-            end = max(end, int(layout.positions[first_row + row]) + 1)
+            end = max(end, _horizon(first_row + row, layout, causal))
             for head in range(heads):
                 running[row, head, 0], running[row, head, 1] = -math.inf, 0.0
                 fill(results[row, head], 0.0)
 
         for start in range(0, end, _TILE):
             for row in range(rows):
-                low, high = _locate(first_row + row, start, pool, layout, entries)
+                low, high = _locate(first_row + row, start, pool, layout, causal, entries)
                 if low < high:
                     absorb(queries[row], keys, values, entries, (low, high), running[row], results[row])
 
