@@ -52,6 +52,8 @@ def families() -> tuple[Family, ...]:
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
+    if checkpoint.dialect == "hf" and not checkpoint.architecture:
+        raise checkpoint.error("a safetensors model needs a config.json beside its weights")
     supported: dict[str, Family] = {}
     for family in families():
         supported |= dict.fromkeys(family.architectures if checkpoint.dialect == "gguf" else family.model_types, family)

@@ -39,7 +39,7 @@ class TensorInfo:
 class Checkpoint(ABC):
     name: str  # what clients and messages call the model
     dialect: Literal["gguf", "hf"]  # whose names the keys and tensors have
-    architecture: str  # general.architecture, or the config's model_type
+    architecture: str  # general.architecture, or the config's model_type; empty without a config
     metadata: Mapping[str, Any]  # a GGUF's keys, or config.json
     tensors: Mapping[str, TensorInfo]
     folder: Path | None  # where a safetensors model keeps its tokenizer and templates

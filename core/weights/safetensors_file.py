@@ -25,11 +25,13 @@ _FORMATS |= {form.name: form for form in FLOAT_TYPES}
 
 
 def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
-    """`path` is the model's folder, or its file, or any of its shards."""
+    """`path` is the model's folder, or its file, or any of its shards.
+
+    Without a config it has no settings and no architecture, which is enough for some drafters.
+    """
     folder = path if path.is_dir() else path.parent
-    if not (folder / CONFIG).exists():
-        raise refusal(path, f"a safetensors model needs a {CONFIG} beside its weights")
-    config = Settings(str(path), _read_json(folder / CONFIG))
+    is_bare = not (folder / CONFIG).exists()
+    config = Settings(str(path), {} if is_bare else _read_json(folder / CONFIG))
     if (quantization := config.section("quantization_config")).values:
         method = quantization.text("quant_method", "unnamed method")
         raise config.error(f"quantised safetensors ({method}) are not supported; use a GGUF or the original weights")
@@ -40,7 +42,7 @@ def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
     return MappedCheckpoint(
         name=name or (path.stem if has_own_name else _folder_name(folder)),
         dialect="hf",
-        architecture=config.text("model_type"),
+        architecture="" if is_bare else config.text("model_type"),
         metadata=config.values,
         tensors={tensor: extent.info for tensor, extent in extents.items()},
         folder=folder,

@@ -4,6 +4,7 @@ import struct
 import pytest
 import torch
 
+from lanewise.core.family import family_of
 from lanewise.core.weights.safetensors_file import INDEX, WEIGHTS, open_safetensors
 from tests.support.files import refused, write_safetensors
 
@@ -112,10 +113,12 @@ def test_a_bad_config_is_refused_by_its_cause(whole, text, cause):
         open_safetensors(whole)
 
 
-def test_weights_without_a_config_are_refused(whole):
+def test_weights_without_a_config_open_but_are_no_model(whole):
     (whole / "config.json").unlink()
+    checkpoint = open_safetensors(whole)
+    assert torch.equal(checkpoint.floats("a", 3, 4), FIRST["a"])
     with refused("needs a config.json"):
-        open_safetensors(whole)
+        family_of(checkpoint)
 
 
 def test_an_unsupported_type_is_named_once_its_tensor_is_wanted(tmp_path):
