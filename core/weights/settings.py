@@ -45,6 +45,12 @@ class Settings:
     def flag(self, key: str, default: bool | None = None) -> bool:
         return bool(self._checked(key, default, "true or false", lambda value: isinstance(value, bool)))
 
+    def integers(self, key: str) -> list[int]:
+        def fits(value: Any) -> bool:
+            return isinstance(value, list) and all(type(item) is int for item in value)
+
+        return list(self._checked(key, None, "a list of whole numbers", fits))
+
     def choices(self, key: str, length: int, *allowed: object) -> list[Any]:
         """A list of `length` items, each one of those allowed."""
 

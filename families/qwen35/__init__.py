@@ -1,9 +1,16 @@
 """Qwen3.5 and Qwen3.6, dense and text only."""
 
 from lanewise.core.family import Family
+from lanewise.families.qwen35.drafter import load_built_in_drafter, load_drafter
 from lanewise.families.qwen35.loader import load
 from lanewise.families.qwen35.shapes import SYNTHETIC
 
 FAMILY = Family(
-    "qwen35", architectures=("qwen35",), model_types=("qwen3_5", "qwen3_5_text"), load=load, synthetic=SYNTHETIC
+    "qwen35",
+    architectures=("qwen35",),
+    model_types=("qwen3_5", "qwen3_5_text"),
+    load=load,
+    synthetic=SYNTHETIC,
+    load_drafter=load_drafter,
+    load_built_in_drafter=load_built_in_drafter,
 )

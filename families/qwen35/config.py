@@ -69,6 +69,16 @@ class Config:
         return (2 * self.key_heads + self.value_heads) * self.state_size
 
     def shapes(self) -> dict[str, Shape]:
+        return self.decoder.outer_shapes() | in_blocks(map(self._block_shapes, self.recurrent))
+
+    def mtp_shapes(self) -> dict[str, Shape]:
+        """The MTP head is one more attention block, with a way in and a final norm."""
+        width = self.decoder.width
+        shapes = self._block_shapes(recurrent=False) | {"nextn.eh_proj.weight": (width, 2 * width)}
+        shapes |= {f"nextn.{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head_norm")}
+        return {f"blk.{self.decoder.layers}.{name}": shape for name, shape in shapes.items()}
+
+    def _block_shapes(self, recurrent: bool) -> dict[str, Shape]:
         decoder = self.decoder
         width, values = decoder.width, self.value_heads * self.state_size
         common = decoder.ffn_shapes() | {"attn_norm.weight": (width,), "post_attention_norm.weight": (width,)}
@@ -88,8 +98,7 @@ class Config:
             "attn_q_norm.weight": (decoder.head_size,),
             "attn_k_norm.weight": (decoder.head_size,),
         }
-        blocks = (common | (delta_net if recurrent else attention) for recurrent in self.recurrent)
-        return decoder.outer_shapes() | in_blocks(blocks)
+        return common | (delta_net if recurrent else attention)
 
     def _checked(self, settings: Settings) -> "Config":
         if self.value_heads % self.key_heads:

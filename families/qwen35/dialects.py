@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.formats import Stored
-from lanewise.core.weights.loading import HF_NAMES, Dialect, Fix, hf_renamer, on_values
+from lanewise.core.weights.loading import HF_NAMES, Dialect, Fix, hf_renamer, on_values, role
 from lanewise.families.qwen35.config import Config
 
 _HF_NAMES = HF_NAMES | {
@@ -21,6 +21,16 @@ _HF_NAMES = HF_NAMES | {
     "ssm_out.weight": "linear_attn.out_proj.weight",
 }
 _NORMS_AROUND_ZERO = ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm")  # not ssm_norm
+_HF_MTP_NORMS = {
+    "nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "mtp.norm.weight",
+}
+_HF_MTP_NAMES = {name: f"mtp.layers.0.{own}" for name, own in _HF_NAMES.items()}
+_HF_MTP_NAMES |= _HF_MTP_NORMS | {"nextn.eh_proj.weight": "mtp.fc.weight"}
+
+_plus_one = on_values(lambda weight: weight + 1)
+_HF_NORM_FIXES = {f"{norm}.weight": _plus_one for norm in _NORMS_AROUND_ZERO}
 
 
 def gguf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
@@ -57,7 +67,14 @@ def hf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
         "ssm_dt.bias": columns,
         "ssm_out.weight": columns,
     }
-    fixes |= {f"{norm}.weight": on_values(lambda weight: weight + 1) for norm in _NORMS_AROUND_ZERO}
     nested = any(name.startswith("model.language_model.") for name in checkpoint.tensors)
     rename = hf_renamer("model.language_model." if nested else "model.", _HF_NAMES)
-    return Dialect(rename, fixes, ignored=("mtp.*", "model.visual.*", "visual.*"))
+    return Dialect(rename, fixes | _HF_NORM_FIXES, ignored=("mtp.*", "model.visual.*", "visual.*"))
+
+
+def mtp_dialect(checkpoint: Checkpoint) -> Dialect:
+    """Of the MTP head alone, whatever else its file holds."""
+    if checkpoint.dialect == "gguf":
+        return Dialect(ignored=("*",))
+    fixes = _HF_NORM_FIXES | dict.fromkeys(_HF_MTP_NORMS, _plus_one)
+    return Dialect(lambda name: _HF_MTP_NAMES[role(name)], fixes, ignored=("*",))

@@ -9,6 +9,7 @@ from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Matrix, Operand
 from lanewise.core.model import Model
 from lanewise.core.state.kinds import Pages, Pools, Slot, Trail
+from lanewise.families.qwen35.config import Config
 from lanewise.families.qwen35.kernels.interface import Delta, Kernels
 
 
@@ -39,6 +40,7 @@ class Block:
 @dataclass(frozen=True, eq=False)
 class Qwen35(Model):
     blocks: Sequence[Block]
+    config: Config
     output_norm: Tensor
     kernels: Kernels
     cache: Pages  # keys and values of the attention blocks

@@ -25,7 +25,10 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
 
     embedding, output = weights.embedding_and_output()
     frequencies = config.rotary.frequencies().to(ops.device)
-    blocks = tuple(_block(weights.block(index), config, index, frequencies) for index in range(decoder.layers))
+    blocks = tuple(
+        load_block(weights.block(index), config, recurrent, frequencies)
+        for index, recurrent in enumerate(config.recurrent)
+    )
 
     delta = next(block.mixer.delta for block in blocks if isinstance(block.mixer, DeltaMixer))
     delta_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if recurrent)
@@ -40,6 +43,7 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
         embedding=embedding,
         output=output,
         blocks=blocks,
+        config=config,
         output_norm=weights.floats("output_norm.weight"),
         cache=cache,
         conv_inputs=conv_inputs,
@@ -52,10 +56,10 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
     )
 
 
-def _block(weights: Weights, config: Config, index: int, frequencies: Tensor) -> Block:
+def load_block(weights: Weights, config: Config, recurrent: bool, frequencies: Tensor) -> Block:
     return Block(
         attn_norm=weights.floats("attn_norm.weight"),
-        mixer=_delta_net(weights, config) if config.recurrent[index] else _attention(weights, config, frequencies),
+        mixer=_delta_net(weights, config) if recurrent else _attention(weights, config, frequencies),
         post_attention_norm=weights.floats("post_attention_norm.weight"),
         ffn_gate_up=weights.matrix("ffn_gate.weight", "ffn_up.weight"),
         ffn_down=weights.matrix("ffn_down.weight"),

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.weights.checkpoint import Shape, TensorInfo
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.formats import BF16, F32, Q4_K, Q6_K, Format
@@ -15,7 +16,16 @@ _CONSTANTS = {"ssm_a": -0.1, "ssm_dt.bias": 0.0}  # every other vector is a norm
 
 
 def blueprint(
-    *, layers: int, width: int, ffn_width: int, heads: int, kv_heads: int, value_heads: int, tied: bool, quantised: bool
+    *,
+    layers: int,
+    width: int,
+    ffn_width: int,
+    heads: int,
+    kv_heads: int,
+    value_heads: int,
+    tied: bool,
+    quantised: bool,
+    mtp: bool = False,
 ) -> Blueprint:
     """A Q4_K_M file if quantised, and otherwise a BF16 one."""
     decoder = Decoder(
@@ -33,15 +43,30 @@ def blueprint(
             return q4_k_m_format(block, layers)
         return Q6_K if name == OUTPUT else Q4_K
 
-    shapes = config.shapes()
+    shapes = config.shapes() | (config.mtp_shapes() if mtp else {})
     tensors = {name: TensorInfo(format_of(name, shape), shape) for name, shape in shapes.items()}
     constants = {name: _CONSTANTS.get(role(name), 1.0) for name, shape in shapes.items() if len(shape) == 1}
-    return Blueprint("qwen35", _settings(config), tensors, constants)
+    return Blueprint("qwen35", _settings(config, mtp_blocks=int(mtp)), tensors, constants)
 
 
-def _settings(config: Config) -> dict[str, object]:
+def dflash_blueprint(sizes: Sizes, taps: tuple[int, ...]) -> Blueprint:
+    """A BF16 file as llama.cpp writes it, with full attention. It has no tokenizer, so no mask token of its own."""
+    tensors = {name: TensorInfo(BF16 if len(shape) > 1 else F32, shape) for name, shape in sizes.shapes().items()}
+    settings = {
+        "block_count": sizes.layers,
+        "block_size": 16,
+        "target_layers": [tap + 1 for tap in taps],
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e7,
+    }
+    return Blueprint("dflash", settings, tensors, {name: 1.0 for name, info in tensors.items() if info.format == F32})
+
+
+def _settings(config: Config, mtp_blocks: int) -> dict[str, object]:
     return config.decoder.gguf_settings() | {
-        "attention.recurrent_layers": list(config.recurrent),
+        "block_count": config.decoder.layers + mtp_blocks,
+        "nextn_predict_layers": mtp_blocks,
+        "attention.recurrent_layers": [*config.recurrent, *[False] * mtp_blocks],
         "rope.dimension_count": config.rotary.width,
         "rope.freq_base": config.rotary.base,
         "ssm.conv_kernel": config.taps,
@@ -51,17 +76,17 @@ def _settings(config: Config) -> dict[str, object]:
     }
 
 
+_27B = partial(
+    blueprint, layers=64, width=5120, ffn_width=17408, heads=24, kv_heads=4, value_heads=48, tied=False, quantised=True
+)
+
 SYNTHETIC = {
-    "qwen35-27b": partial(
-        blueprint,
-        layers=64,
-        width=5120,
-        ffn_width=17408,
-        heads=24,
-        kv_heads=4,
-        value_heads=48,
-        tied=False,
-        quantised=True,
+    "qwen35-27b": _27B,
+    "qwen35-27b-mtp": partial(_27B, mtp=True),
+    "qwen35-27b-dflash": partial(
+        dflash_blueprint,
+        Sizes(width=5120, layers=5, ffn_width=17408, heads=32, kv_heads=8, head_size=128, taps=5),
+        taps=(1, 16, 31, 46, 61),
     ),
     "qwen35-0.8b": partial(
         blueprint,

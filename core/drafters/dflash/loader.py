@@ -1,0 +1,102 @@
+"""Builds a DFlash for a target, or says why the two do not belong together."""
+
+from lanewise.core.drafters.dflash.config import Config, Defaults
+from lanewise.core.drafters.dflash.dialects import FC, HIDDEN_NORM, design_of, dialect_of
+from lanewise.core.drafters.dflash.network import DFlash, Layer
+from lanewise.core.drafters.dflash.sizes import Sizes
+from lanewise.core.drafters.models import DrafterSettings
+from lanewise.core.kernels.layout import BLOCK
+from lanewise.core.kernels.ops import Attention
+from lanewise.core.model import Model
+from lanewise.core.state.kinds import Pages, Ring
+from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.loading import Weights
+from lanewise.core.weights.rotary import Rotary
+
+
+def load_dflash(checkpoint: Checkpoint, target: Model, settings: DrafterSettings, defaults: Defaults) -> DFlash | None:
+    """None if the checkpoint holds something else."""
+    if (dialect := dialect_of(checkpoint)) is None:
+        return None
+    if (design := design_of(checkpoint)) != "DFlash":
+        raise checkpoint.error(f"{design} drafters are not supported for this target; use a DFlash one")
+    sizes = Sizes.of(checkpoint, dialect)
+    read = Config.from_gguf if checkpoint.dialect == "gguf" else Config.from_hf
+    config = read(checkpoint, sizes, len(target.blocks), defaults).overridden(settings)
+    if cause := _fault(config, sizes) or _mismatch(config, sizes, target):
+        raise checkpoint.error(cause)
+    weights = Weights.open(checkpoint, target.ops, sizes.shapes(), dialect, settings.bits)
+
+    indices = range(sizes.layers)
+    ring = Ring(tuple(index for index in indices if config.slides(index)), sizes.cache_width, config.window)
+    pages = Pages(tuple(index for index in indices if not config.slides(index)), sizes.cache_width)
+    return DFlash(
+        name=checkpoint.name,
+        ops=target.ops,
+        state=tuple(kind for kind in (ring, pages) if kind.layers),
+        taps=config.taps,
+        feature_width=sizes.taps * sizes.width,
+        block_size=config.block_size,
+        mask_token=config.mask_token,
+        embedding=target.embedding,
+        output=target.output,
+        fc=weights.matrix(FC),
+        hidden_norm=weights.floats(HIDDEN_NORM),
+        context_kv=weights.matrix(*(f"blk.{index}.attn_{part}.weight" for part in "kv" for index in indices)),
+        layers=tuple(
+            _layer(weights.block(index), config, config.is_causal(index), ring if config.slides(index) else pages)
+            for index in indices
+        ),
+        output_norm=weights.floats("output_norm.weight"),
+        head_size=sizes.head_size,
+        eps=config.eps,
+    )
+
+
+def _fault(config: Config, sizes: Sizes) -> str | None:
+    if config.layers != sizes.layers:
+        return f"it claims {config.layers:,} layers, but holds {sizes.layers}"
+    if len(config.taps) != sizes.taps:
+        return f"it names {len(config.taps):,} taps, but its projection takes {sizes.taps}"
+    if not 2 <= config.block_size <= BLOCK:
+        return f"a block size of {config.block_size:,} is not supported, only 2 to {BLOCK}"
+    if not config.rope_base > 1:
+        return f"its rotary base must be more than 1, not {config.rope_base:g}; set --drafter-rope-base"
+    return None
+
+
+def _mismatch(config: Config, sizes: Sizes, target: Model) -> str | None:
+    width, depth, vocab = target.embedding.columns, len(target.blocks), target.vocab
+    if sizes.width != width:
+        return f"this drafter is for a target of width {sizes.width}, not {width}"
+    if config.target_layers not in (None, depth):
+        return f"this drafter is for a target of {config.target_layers} layers, not {depth}"
+    if config.vocab not in (None, vocab):
+        return f"this drafter is for a target of {config.vocab} tokens, not {vocab}"
+    if strays := [tap for tap in config.taps if not 0 <= tap < depth]:
+        return f"this drafter taps layer {strays[0]}, but the target's layers are 0 to {depth - 1}"
+    if not 0 <= config.mask_token < vocab:
+        return f"the mask token {config.mask_token} is not among the target's {vocab}; set --drafter-mask-token"
+    return None
+
+
+def _layer(weights: Weights, config: Config, causal: bool, cache: Pages | Ring) -> Layer:
+    return Layer(
+        attn_norm=weights.floats("attn_norm.weight"),
+        attn_qkv=weights.matrix("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+        attention=_attention(weights, config, causal),
+        cache=cache,
+        attn_output=weights.matrix("attn_output.weight"),
+        ffn_norm=weights.floats("ffn_norm.weight"),
+        ffn_gate_up=weights.matrix("ffn_gate.weight", "ffn_up.weight"),
+        ffn_down=weights.matrix("ffn_down.weight"),
+    )
+
+
+def _attention(weights: Weights, config: Config, causal: bool) -> Attention:
+    """The whole head turns, so its norm's weight can carry YaRN's magnitude."""
+    magnitude = config.yarn.magnitude if config.yarn else 1.0
+    q_norm, k_norm = (magnitude * weights.floats(f"attn_{part}_norm.weight") for part in "qk")
+    rotary = Rotary(len(q_norm), config.rope_base)
+    frequencies = config.yarn.frequencies(rotary) if config.yarn else rotary.frequencies()
+    return Attention(frequencies.to(weights.ops.device), q_norm, k_norm, config.eps, causal)
