@@ -1,90 +1,136 @@
 """From options to a round loop that is ready to serve."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from lanewise.core.build import build_name, hardware_name
 from lanewise.core.drafters.copies import CopyDrafter
-from lanewise.core.drafters.draft_model import DraftModel
-from lanewise.core.errors import ModelError, SetupError
+from lanewise.core.drafters.loading import drafter_type, load_network
+from lanewise.core.drafters.models import DrafterSettings, DraftNetwork
+from lanewise.core.errors import SetupError
 from lanewise.core.family import family_of, open_synthetic
 from lanewise.core.kernels.devices import ops_for
 from lanewise.core.kernels.ops import Ops
+from lanewise.core.lanes.calibration import SHORTEST_CONTEXT, calibrate
+from lanewise.core.lanes.cost_cache import cached_costs
+from lanewise.core.lanes.costs import FREE_ROWS, Costs, CostTable
 from lanewise.core.lanes.drafts import Drafter
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.planner import Planner
 from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.summary import Summary
-from lanewise.core.model import Model
+from lanewise.core.model import Model, matrices_of, weight_bytes
 from lanewise.core.options import DEFAULT_CONTEXT, Options
-from lanewise.core.state.plan import gib, plan_memory
-from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
+from lanewise.core.state.limits import Limits
+from lanewise.core.state.plan import DEPTH, Memory, gib, plan_memory, target_memory
+from lanewise.core.text.tokenizer import load_tokenizer
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.source import open_checkpoint
 
+Report = Callable[[str], None]
 
-def assemble(options: Options, report: Callable[[str], None] = lambda line: None) -> Lanes:
-    """Load, plan and warm up. `report` hears of each step that may take long."""
+
+def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
+    """Load, plan memory, warm up and calibrate. `report` hears of each step that may take long."""
     ops = ops_for(options.device)
     target = open_checkpoint(options.target) if options.target else open_synthetic(options.synthetic or "", ops.device)
-    draft = open_checkpoint(options.drafter) if options.drafter and not options.no_drafts else None
     family, tokenizer = family_of(target), load_tokenizer(target)
+    drafter = None if options.no_drafts else _open_drafter(options, ops)
 
-    models = [_load(checkpoint, ops, report) for checkpoint in (target, draft) if checkpoint]
-    if draft:
-        _check_vocabulary(draft, models[1], models[0], tokenizer)
-    context = options.context or min(DEFAULT_CONTEXT, models[0].max_context)
-    if context > models[0].max_context:
-        raise SetupError(f"--context {context} is more than the {models[0].max_context} that {target.name} supports")
-    plan = plan_memory(models, options.parallel, context, not options.no_drafts, ops.free_bytes())
+    with _loading(target, ops, report):
+        model = family.load(target, ops)
+    network = None
+    settings = DrafterSettings(
+        options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
+    )
+    if drafter:
+        with _loading(drafter, ops, report):
+            network = load_network(drafter, family, model, tokenizer, settings)
+    elif family.load_built_in_drafter and not options.no_drafts:
+        network = family.load_built_in_drafter(target, model, settings)
 
-    drafters: list[Drafter] = [] if options.no_drafts else [CopyDrafter()]
-    runners = [Runner(models[0], plan.limits, sorted({tap for drafter in drafters for tap in drafter.taps}))]
-    if draft:
-        runners.append(Runner(models[1], plan.limits))
-        guess_cost = models[1].round_bytes / models[0].round_bytes + ops.row_cost
-        drafters.append(DraftModel(draft.name, runners[1], guess_cost))
+    context = options.context or min(DEFAULT_CONTEXT, model.max_context)
+    if context > model.max_context:
+        raise SetupError(f"--context {context} is more than the {model.max_context} that {target.name} supports")
+    stream_drafts = 0 if options.no_drafts else DEPTH + (options.budget if network else 0)  # a copy, and a tree
+    limits, memory = _plan(model, network, options.parallel, context, stream_drafts)
+
     report("Preparing kernels; the first start compiles them")
-    for runner in runners:
-        runner.warm_up()
+    runner = Runner(model, limits, network.taps if network else ())
+    runner.recorder.warm_up()
+    drafters: list[Drafter] = [] if options.no_drafts else [CopyDrafter()]
+    if network:
+        drafters.append(follower := drafter_type(network)(network, limits, options.budget))
+        follower.warm_up()
 
     summary = Summary(
         name=target.name,
         family=family.name,
         device=str(ops.device),
-        vocab=models[0].vocab,
+        vocab=model.vocab,
         context=context,
         parallel=options.parallel,
         drafters=tuple(drafter.name for drafter in drafters),
         file_bytes=target.nbytes,
-        weight_bytes=sum(model.weight_bytes for model in models),
-        state_bytes=plan.state_bytes,
-        workspace_bytes=plan.workspace_bytes,
-        cache_tokens=plan.limits.cache_tokens,
+        weight_bytes=weight_bytes((model, network)),
+        state_bytes=memory.state_bytes,
+        workspace_bytes=memory.workspace_bytes,
+        cache_tokens=limits.cache_tokens,
     )
-    planner = Planner(plan.limits, ops.mixed_rows, drafters, lambda rows: 1 + ops.row_cost * runners[0].padded(rows))
-    return Lanes(runners[0], planner, drafters, tokenizer, summary)
+    lanes = Lanes(runner, Planner(limits, drafters, Costs(FREE_ROWS)), tokenizer, summary)
+    if drafters and min(context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
+        table = _costs(lanes, network, stream_drafts, report)
+        lanes.planner.costs, lanes.summary = Costs(table), replace(summary, costs=table)
+    return lanes
 
 
-def _load(checkpoint: Checkpoint, ops: Ops, report: Callable[[str], None]) -> Model:
-    family, free = family_of(checkpoint), ops.free_bytes()
+def _open_drafter(options: Options, ops: Ops) -> Checkpoint | None:
+    if options.synthetic_drafter:
+        return open_synthetic(options.synthetic_drafter, ops.device)
+    return open_checkpoint(options.drafter) if options.drafter else None
+
+
+@contextmanager
+def _loading(checkpoint: Checkpoint, ops: Ops, report: Report) -> Iterator[None]:
+    free = ops.free_bytes()
     refusal = SetupError(
         f"{checkpoint.name} has {gib(checkpoint.nbytes)} of weights, which do not fit in the {gib(free)} free on "
         f"{ops.device}; a file of at most {gib(int(free * 0.8))} would leave room to run"
     )
     if ops.kind == "cpu" and checkpoint.nbytes > free:  # the system would kill the process, not refuse it
         raise refusal
-    report(f"Loading {checkpoint.name} ({family.name}, {gib(checkpoint.nbytes)}) on {ops.device}")
+    report(f"Loading {checkpoint.name} ({gib(checkpoint.nbytes)}) on {ops.device}")
     try:
-        return family.load(checkpoint, ops)
+        yield
     except torch.OutOfMemoryError:
         raise refusal from None
 
 
-def _check_vocabulary(draft: Checkpoint, model: Model, target: Model, tokenizer: Tokenizer | None) -> None:
-    if model.vocab != target.vocab:
-        raise ModelError(f"drafter {draft.name} has {model.vocab} tokens, but the target has {target.vocab}")
-    if tokenizer and (own := load_tokenizer(draft)):
-        for token, (ours, theirs) in enumerate(zip(own.pieces, tokenizer.pieces, strict=False)):
-            if ours and theirs and ours != theirs:
-                raise ModelError(f"drafter {draft.name} has another vocabulary: its token {token} is not the target's")
+def _plan(
+    model: Model, network: DraftNetwork | None, streams: int, context: int, stream_drafts: int
+) -> tuple[Limits, Memory]:
+    def demand(limits: Limits) -> Memory:
+        own = target_memory(model, limits)
+        return own + drafter_type(network).memory(network, model, limits) if network else own
+
+    try:
+        limits = plan_memory(model.ops, demand, streams, context, stream_drafts, model.ops.free_bytes())
+    except SetupError as error:
+        if network is None:
+            raise
+        raise SetupError(f"with the drafter {network.name}, {error}") from None
+    return limits, demand(limits)
+
+
+def _costs(lanes: Lanes, network: DraftNetwork | None, stream_drafts: int, report: Report) -> CostTable:
+    def time_rounds() -> CostTable:
+        report("Timing rounds, once for this model and device")
+        return calibrate(lanes, stream_drafts)
+
+    model, limits = lanes.runner.model, lanes.runner.limits
+    shapes = [(p.format.name, p.rows, p.columns) for matrix in matrices_of((model, network)) for p in matrix.parts]
+    names = lanes.summary.name, lanes.summary.drafters, hardware_name(model.ops.device), build_name(model.ops.device)
+    return cached_costs((names, shapes, limits.streams, limits.drafts, stream_drafts), time_rounds)

@@ -27,16 +27,9 @@ class Model(ABC):
         return self.output.rows
 
     @property
-    def weight_bytes(self) -> int:
-        return _bytes_in(self)
-
-    @property
     def round_bytes(self) -> int:
         """The weights that every round reads: of an embedding table that is not also the head, next to nothing."""
-        return self.weight_bytes - (0 if self.embedding is self.output else _bytes_in(self.embedding))
-
-    def block_matrices(self) -> list[Matrix]:
-        return [part for part in _walk(self.blocks) if isinstance(part, Matrix)]
+        return weight_bytes(self) - (0 if self.embedding is self.output else weight_bytes(self.embedding))
 
     def embed(self, layout: Layout) -> Tensor:
         return self.ops.embed(self.embedding, layout.tokens)
@@ -61,5 +54,10 @@ def _walk(value: object) -> Iterator[object]:
             yield from _walk(getattr(value, field.name))
 
 
-def _bytes_in(value: object) -> int:
-    return sum({id(part): part.nbytes for part in _walk(value) if isinstance(part, Tensor)}.values())
+def weight_bytes(holder: object) -> int:
+    """A tensor that is held twice counts once."""
+    return sum({id(part): part.nbytes for part in _walk(holder) if isinstance(part, Tensor)}.values())
+
+
+def matrices_of(holder: object) -> list[Matrix]:
+    return list({id(part): part for part in _walk(holder) if isinstance(part, Matrix)}.values())

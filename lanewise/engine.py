@@ -14,7 +14,7 @@ from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
 from lanewise.core.lanes.request import Request, Update
 from lanewise.core.lanes.thread_host import ThreadHost
-from lanewise.core.options import Options
+from lanewise.core.options import DEFAULT_BUDGET, Options
 from lanewise.core.text.prompt import Chat, Message, Prompt
 from lanewise.reply import Reply
 
@@ -37,7 +37,13 @@ class Engine:
         context: int | None = None,
         parallel: int = 8,
         no_drafts: bool = False,
+        budget: int = DEFAULT_BUDGET,
+        drafter_bits: int | None = None,
+        drafter_window: int | None = None,
+        drafter_rope_base: float | None = None,
+        drafter_mask_token: int | None = None,
         synthetic: str | None = None,
+        synthetic_drafter: str | None = None,
     ) -> None:
         options = Options(
             target=None if target is None else os.fspath(target),
@@ -47,6 +53,12 @@ class Engine:
             context=context,
             parallel=parallel,
             no_drafts=no_drafts,
+            synthetic_drafter=synthetic_drafter,
+            budget=budget,
+            drafter_bits=drafter_bits,
+            drafter_window=drafter_window,
+            drafter_rope_base=drafter_rope_base,
+            drafter_mask_token=drafter_mask_token,
         )
         self._host = ThreadHost(assemble, options)
         self._close = weakref.finalize(self, self._host.close)

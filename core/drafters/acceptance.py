@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-_MEMORY = 0.9  # of the evidence so far, at each new guess
 _PRIOR_WEIGHT = 3.0
 
 
 class Acceptance:
     """The chance that a guess is right when those before it were."""
 
-    def __init__(self, prior: float) -> None:
+    def __init__(self, prior: float, memory: float = 0.9) -> None:
+        """`memory` is the share of the evidence so far that each new chain leaves."""
+        self._memory = memory
         self._right, self._guesses = prior * _PRIOR_WEIGHT, _PRIOR_WEIGHT
 
     @property
@@ -18,8 +19,8 @@ class Acceptance:
 
     def learn(self, guessed: Sequence[int], actual: Sequence[int]) -> None:
         """Judge a chain by the tokens that came, so that a guess teaches something even if it never got a row."""
-        self._right *= _MEMORY
-        self._guesses *= _MEMORY
+        self._right *= self._memory
+        self._guesses *= self._memory
         for guess, token in zip(guessed, actual, strict=False):
             self._guesses += 1
             if guess != token:

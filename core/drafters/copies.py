@@ -1,11 +1,11 @@
 """Drafts copied from the stream's own context: what followed its last few tokens the last time they came up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from lanewise.core.drafters.acceptance import Acceptance
-from lanewise.core.lanes.drafts import Drafter, Node, chain
+from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.state.store import Kept
 
@@ -25,11 +25,11 @@ class CopyDrafter(Drafter):
     def close(self, stream: Stream) -> None:
         del self._copiers[stream]
 
-    def absorb(self, paths: Mapping[Stream, Kept], taps: Sequence[Tensor]) -> None:
+    def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
         for stream in paths:
             self._copiers[stream].absorb(stream.seat.length)
 
-    def propose(self, depths: Mapping[Stream, int]) -> dict[Stream, list[Node]]:
+    def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
         return {stream: self._copiers[stream].propose(depth) for stream, depth in depths.items()}
 
 

@@ -115,10 +115,14 @@ class Ops(ABC):
     warm_rows: tuple[int, ...] = (1,)  # row counts that between them reach every variant of a kernel
     prompt_rows: int  # the most rows in a round
     mixed_rows: int  # the most prompt rows in a round that streams are decoding in
-    row_cost: float  # roughly what one more row adds to a narrow round, as a share of that round
+    draft_rows: int  # the most drafts in a round
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def padded(self, rows: int) -> int:
+        """The rows that a round of so many really computes."""
+        return next((bucket for bucket in self.buckets if bucket >= rows), rows)
 
     def pack(self, *projections: Stored) -> Matrix:
         """Stack projections on the device. Neighbours of one format share a launch."""
@@ -146,7 +150,7 @@ class Ops(ABC):
         """Within this, operations compile their kernels but need not run them."""
         return nullcontext()
 
-    def reserve_bytes(self, matrices: Sequence[Matrix], context: int) -> int:
+    def reserve_bytes(self, matrices: Sequence[Matrix]) -> int:
         """The most that kernels take for themselves, beyond their results, in a model with these blocks."""
         return 0
 

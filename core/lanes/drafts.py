@@ -27,43 +27,56 @@ def chain(tokens: Sequence[int], rate: float) -> list[Node]:
     return forest
 
 
-def merge(nodes: Iterable[Node], depth: int) -> list[Node]:
-    """One forest of at most this depth, in which equal siblings are one node and the likeliest comes first."""
-    if depth < 1:
-        return []
+def merge(forests: Iterable[list[Node]]) -> list[Node]:
+    """One forest in which paths that agree share their nodes, and the likeliest sibling comes first."""
+    forests = [forest for forest in forests if forest]
+    if len(forests) == 1:
+        return forests[0]
     alike: dict[int, list[Node]] = {}
-    for node in nodes:
-        alike.setdefault(node.token, []).append(node)
+    for forest in forests:
+        for node in forest:
+            alike.setdefault(node.token, []).append(node)
     merged = [
-        Node(token, max(node.chance for node in same), merge((c for node in same for c in node.children), depth - 1))
+        Node(token, max(node.chance for node in same), merge(node.children for node in same))
         for token, same in alike.items()
     ]
     return sorted(merged, key=lambda node: -node.chance)
 
 
-def walk(forest: Iterable[Node], parent: Node | None = None) -> Iterator[tuple[Node, Node | None]]:
+def walk(forest: Sequence[Node]) -> Iterator[tuple[Node, Node | None]]:
     """Each node with its parent, depth first, which makes runs as long as they can be."""
-    for node in forest:
+    stack: list[tuple[Node, Node | None]] = [(node, None) for node in reversed(forest)]
+    while stack:
+        node, parent = stack.pop()
         yield node, parent
-        yield from walk(node.children, node)
+        stack += [(child, node) for child in reversed(node.children)]
+
+
+@dataclass(frozen=True)
+class Prices:
+    """For a drafter that has to decide how far to go."""
+
+    round_ms: float  # of the coming round, without drafts
+    row_ms: float  # of each of its next few rows
 
 
 class Drafter(ABC):
     """Guesses how replies go on. A wrong guess costs time and nothing else."""
 
     name: str
+    costly = False  # takes enough time that it should rest while it does not pay
     taps: tuple[int, ...] = ()  # the target's layers whose residuals it reads
 
-    @abstractmethod
-    def open(self, stream: Stream) -> None: ...
+    def open(self, stream: Stream) -> None:
+        return
 
-    @abstractmethod
-    def close(self, stream: Stream) -> None: ...
+    def close(self, stream: Stream) -> None:
+        return
 
-    @abstractmethod
-    def absorb(self, paths: Mapping[Stream, Kept], taps: Sequence[Tensor]) -> None:
+    def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
         """Learn what the last round kept. The rows of each path index the taps."""
+        return
 
     @abstractmethod
-    def propose(self, depths: Mapping[Stream, int]) -> Mapping[Stream, list[Node]]:
+    def propose(self, depths: Mapping[Stream, int], prices: Prices) -> Mapping[Stream, list[Node]]:
         """For any of these streams, what may follow its pending token, to at most the given depth."""

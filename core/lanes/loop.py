@@ -1,8 +1,7 @@
 """The round loop. Every token of every request comes from `Lanes.advance`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from lanewise.core.lanes.drafts import Drafter
 from lanewise.core.lanes.planner import Planner
 from lanewise.core.lanes.request import Request, Update
 from lanewise.core.lanes.runner import Outcome, Runner
@@ -18,17 +17,9 @@ Observer = Callable[[Stream, Window, Outcome], None]
 class Lanes:
     """For one thread. Requests join and leave between rounds."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        planner: Planner,
-        drafters: Sequence[Drafter],
-        tokenizer: Tokenizer | None,
-        summary: Summary,
-    ) -> None:
-        self.runner, self.tokenizer, self.summary = runner, tokenizer, summary
+    def __init__(self, runner: Runner, planner: Planner, tokenizer: Tokenizer | None, summary: Summary) -> None:
+        self.runner, self.planner, self.tokenizer, self.summary = runner, planner, tokenizer, summary
         self.observer: Observer | None = None  # sees every window's logits, before its stream moves on
-        self._planner, self._drafters = planner, drafters
         self._waiting: dict[int, Request] = {}
         self._streams: dict[int, Stream] = {}
 
@@ -48,7 +39,7 @@ class Lanes:
     def advance(self) -> list[Update]:
         """Run one round: a token or more for every decoding stream, for one pass over the weights."""
         self._admit()
-        windows = self._planner.plan(list(self._streams.values()))
+        windows = self.planner.plan(list(self._streams.values()))
         if not windows:
             return []
         outcomes = self.runner.run(list(windows.values()))
@@ -66,8 +57,9 @@ class Lanes:
             if update.finish or update.error:
                 self.cancel(update.stream_id)
         going_on = {stream: kept for stream, kept in paths.items() if stream.id in self._streams and stream.drafting}
-        for drafter in self._drafters:
+        for drafter in self.planner.drafters:
             drafter.absorb(going_on, outcomes[0].forward.taps)
+        self.planner.finish(windows)
         return [update for update in updates if update.tokens or update.error or update.logits is not None]
 
     def _admit(self) -> None:
@@ -81,11 +73,11 @@ class Lanes:
             seat = self.runner.open(tokens, request.sampling, request.prompt)
             text, stop_ids = ReplyText(self.tokenizer, request.stop), self.tokenizer.stop_ids if self.tokenizer else ()
             stream = self._streams[stream_id] = Stream(stream_id, request, seat, text, stop_ids)
-            for drafter in self._drafters if stream.drafting else ():
+            for drafter in self.planner.drafters if stream.drafting else ():
                 drafter.open(stream)
 
     def _close(self, stream: Stream) -> None:
         del self._streams[stream.id]
         self.runner.store.close(stream.seat)
-        for drafter in self._drafters if stream.drafting else ():
+        for drafter in self.planner.drafters if stream.drafting else ():
             drafter.close(stream)

@@ -1,29 +1,39 @@
 """Chooses a round's rows: the policy, with no say in their bits."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
-from lanewise.core.lanes.drafts import Drafter, Node, merge, walk
+import numpy as np
+
+from lanewise.core.lanes.costs import Costs
+from lanewise.core.lanes.drafts import Drafter, Node, Prices, merge, walk
+from lanewise.core.lanes.duty import Duty
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
 from lanewise.core.state.limits import Limits
 
+Forests = Mapping[Stream, list[Node]]
+
 
 class Planner:
     def __init__(
-        self, limits: Limits, mixed_rows: int, drafters: Sequence[Drafter], cost: Callable[[int], float]
+        self, limits: Limits, drafters: Sequence[Drafter], costs: Costs, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        """`cost` prices a round by its rows, in any unit."""
-        self._limits, self._mixed_rows, self._drafters, self._cost = limits, mixed_rows, drafters, cost
+        self.drafters, self.costs = drafters, costs
+        self._limits, self._clock = limits, clock
+        self._duties: WeakKeyDictionary[Stream, Duty] = WeakKeyDictionary()
+        self._round = 0
+        self._started = self._draft_ms = 0.0
 
     def plan(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         """A row for every decoding stream, the drafts that pay, and a share of the oldest prompts."""
-        decoding = [stream for stream in streams if stream.decoding]
-        forests = self._propose(decoding)
-        chosen = self._choose(forests, len(decoding))
-        windows = {stream: _window(stream, forests.get(stream, []), chosen) for stream in decoding}
+        self._round += 1
+        self._started, self._draft_ms = self._clock(), 0.0
+        windows = self._draft([stream for stream in streams if stream.decoding])
 
-        rows = self._mixed_rows if decoding else self._limits.rows
-        scored = self._limits.outputs - len(streams) - len(chosen)
+        rows = self._limits.mixed_rows if windows else self._limits.rows
+        scored = self._limits.outputs - len(streams) - sum(len(window.draft_parents) for window in windows.values())
         for stream in streams:
             share = min(rows, scored) if stream.request.score else rows
             if not stream.decoding and share:
@@ -32,36 +42,66 @@ class Planner:
                 scored -= window.certain if stream.request.score else 0
         return windows
 
-    def _propose(self, streams: Sequence[Stream]) -> dict[Stream, list[Node]]:
-        """Each stream's drafts from all drafters, as one forest. The reply's last token needs no row."""
+    def finish(self, windows: Mapping[Stream, Window]) -> None:
+        """The round is over. Unless it read prompts, its time corrects the costs."""
+        if all(window.seat.length > len(stream.request.prompt) for stream, window in windows.items()):
+            elapsed_ms = 1e3 * (self._clock() - self._started) - self._draft_ms
+            self.costs.learn_round(len(windows), sum(len(window.tokens) for window in windows.values()), elapsed_ms)
+
+    def _draft(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         depths = {stream: min(self._limits.depth, stream.room - 1) for stream in streams if stream.drafting}
-        depths = {stream: depth for stream, depth in depths.items() if depth > 0}
-        proposals = [drafter.propose(depths) for drafter in self._drafters]
-        return {
-            stream: merge((node for proposal in proposals for node in proposal.get(stream, ())), depth)
-            for stream, depth in depths.items()
-        }
+        depths = {stream: depth for stream, depth in depths.items() if depth > 0}  # a reply's last token needs no row
+        if not depths:
+            return {stream: window_of(stream, []) for stream in streams}
+        ms = self.costs.round_ms(len(streams), len(streams) + np.arange(self._limits.drafts + 1))
+        few = min(4 * len(streams), self._limits.drafts)
+        prices = Prices(ms[0], max(ms[few] - ms[0], 0) / few)
 
-    def _choose(self, forests: Mapping[Stream, list[Node]], rows: int) -> set[Node]:
-        """Take drafts likeliest first, as far as gives the most expected tokens for the cost, which rises in steps."""
-        nodes = [node for forest in forests.values() for node, _ in walk(forest)]
-        if not nodes:
-            return set()
-        nodes.sort(key=lambda node: -node.chance)  # stable, so a parent stays ahead of a child with its chance
-        tokens = float(rows)
-        best, best_rate = 0, tokens / self._cost(rows)
-        for count, node in enumerate(nodes[: self._limits.drafts], 1):
-            tokens += node.chance
-            if (rate := tokens / self._cost(rows + count)) > best_rate:
-                best, best_rate = count, rate
-        return set(nodes[:best])
+        free = [drafter.propose(depths, prices) for drafter in self.drafters if not drafter.costly]
+        paid, due = self._propose_at_a_cost(depths, prices)
+        forests = {stream: merge(proposal.get(stream, []) for proposal in (*free, *paid)) for stream in depths}
+        draft_ms = self.costs.draft_ms(len(due))
+        chosen = _choose(forests, len(streams), ms + draft_ms)
+
+        ms_per_row = (ms[len(chosen)] - ms[0]) / max(len(chosen), 1)
+        for stream in due:
+            chances = [node.chance for node, _ in walk(forests[stream]) if node in chosen]
+            spent_ms = draft_ms / len(due) + ms_per_row * len(chances)
+            self._duties[stream].learn(sum(chances) - spent_ms * len(streams) / ms[0])
+        return {stream: window_of(stream, forests.get(stream, []), chosen) for stream in streams}
+
+    def _propose_at_a_cost(self, depths: Mapping[Stream, int], prices: Prices) -> tuple[list[Forests], list[Stream]]:
+        """Run the drafters that take time, for the streams that are due. Returns their proposals, and those streams."""
+        drafters = [drafter for drafter in self.drafters if drafter.costly]
+        duties = {stream: self._duties.setdefault(stream, Duty()) for stream in depths if drafters}
+        due = {stream: depths[stream] for stream, duty in duties.items() if duty.due(self._round)}
+        if not due:
+            return [], []
+        start = self._clock()
+        proposals = [drafter.propose(due, prices) for drafter in drafters]
+        self._draft_ms = 1e3 * (self._clock() - start)
+        if not any(duties[stream].resting for stream in due):  # a probe also pays for catching up
+            self.costs.learn_draft(len(due), self._draft_ms)
+        return proposals, list(due)
 
 
-def _window(stream: Stream, forest: list[Node], chosen: set[Node]) -> Window:
+def _choose(forests: Forests, streams: int, ms: np.ndarray) -> set[Node]:
+    """Each next row goes to the likeliest draft of any stream, up to the count with most expected tokens for its time.
+
+    `ms` prices each count of drafts. It rises in steps, so all counts are tried.
+    """
+    nodes = [node for forest in forests.values() for node, _ in walk(forest)]
+    nodes.sort(key=lambda node: -node.chance)  # stable, so a parent stays ahead of a child with its chance
+    tokens = np.cumsum([streams, *(node.chance for node in nodes[: len(ms) - 1])])
+    return set(nodes[: int(np.argmax(tokens / np.maximum.accumulate(ms[: len(tokens)])))])
+
+
+def window_of(stream: Stream, forest: list[Node], chosen: set[Node] | None = None) -> Window:
+    """The stream's pending token, then the chosen drafts, or all."""
     tokens, parents = [stream.tokens[-1]], []
     rows: dict[Node | None, int] = {None: 0}
     for node, parent in walk(forest):
-        if node in chosen and parent in rows:
+        if parent in rows and (chosen is None or node in chosen):
             rows[node] = len(tokens)
             tokens.append(node.token)
             parents.append(rows[parent])

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from lanewise.core.lanes.costs import CostTable
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -17,3 +19,4 @@ class Summary:
     state_bytes: int
     workspace_bytes: int
     cache_tokens: int  # shared by all streams
+    costs: CostTable | None = None  # as calibrated; None without drafts, when there is nothing to price

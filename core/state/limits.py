@@ -12,3 +12,4 @@ class Limits:
     drafts: int  # draft rows in a round
     depth: int  # drafts on one path
     outputs: int  # rows of logits in a round
+    mixed_rows: int = 0  # prompt rows in a round that streams are decoding in

@@ -5,50 +5,52 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from lanewise.core.errors import SetupError
-from lanewise.core.kernels.ops import Ops
-from lanewise.core.model import Model
+from lanewise.core.kernels.ops import Matrix, Ops
+from lanewise.core.model import Model, matrices_of
+from lanewise.core.state.kinds import Kind
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.store import extents
 
-_DEPTH = 31
-_DRAFTS = 128
+DEPTH = 31
 _SCORED_ROWS = 64
 _CONTEXT_STEP = 256  # a suggested context is a multiple of this
 
 
 @dataclass(frozen=True)
-class Plan:
-    limits: Limits
+class Memory:
     state_bytes: int
-    workspace_bytes: int  # an upper bound on what one round takes while it runs
+    workspace_bytes: int  # an upper bound on what a round takes while it runs
+
+    def __add__(self, other: "Memory") -> "Memory":
+        return Memory(self.state_bytes + other.state_bytes, self.workspace_bytes + other.workspace_bytes)
 
 
-def limits_for(ops: Ops, streams: int, context: int, drafting: bool) -> Limits:
+def limits_for(ops: Ops, streams: int, context: int, stream_drafts: int) -> Limits:
     """Limits under which every stream can hold a full context."""
-    drafts = min(_DRAFTS, streams * _DEPTH) if drafting else 0
+    drafts = min(ops.draft_rows, streams * stream_drafts)
     rows = max(ops.prompt_rows, streams + drafts + ops.mixed_rows)
     outputs = max(streams + drafts + _SCORED_ROWS, ops.buckets[-1])
-    return Limits(streams, context, streams * context, rows, drafts, _DEPTH if drafting else 0, outputs)
+    return Limits(streams, context, streams * context, rows, drafts, min(DEPTH, drafts), outputs, ops.mixed_rows)
 
 
-def plan_memory(models: Sequence[Model], streams: int, context: int, drafting: bool, free_bytes: int) -> Plan:
+def plan_memory(
+    ops: Ops, demand: Callable[[Limits], Memory], streams: int, context: int, stream_drafts: int, free_bytes: int
+) -> Limits:
     """Streams share as many cache tokens as fit. Less than one full context is refused."""
 
-    def plan(streams: int, context: int, cache_tokens: int) -> Plan:
-        limits = replace(limits_for(models[0].ops, streams, context, drafting), cache_tokens=cache_tokens)
-        state = sum(_state_bytes(model, limits) for model in models)
-        return Plan(limits, state, sum(_workspace_bytes(model, limits) for model in models))
+    def limits(streams: int, context: int, cache_tokens: int) -> Limits:
+        return replace(limits_for(ops, streams, context, stream_drafts), cache_tokens=cache_tokens)
 
     def needs(streams: int, context: int, cache_tokens: int) -> int:
-        planned = plan(streams, context, cache_tokens)
-        return planned.state_bytes + planned.workspace_bytes
+        memory = demand(limits(streams, context, cache_tokens))
+        return memory.state_bytes + memory.workspace_bytes
 
     def largest(values: range, cost: Callable[[int], int]) -> int | None:
         fitting = bisect_left(values, True, key=lambda value: cost(value) > free_bytes)
         return values[fitting - 1] if fitting else None
 
     if tokens := largest(range(context, streams * context + 1), lambda tokens: needs(streams, context, tokens)):
-        return plan(streams, context, tokens)
+        return limits(streams, context, tokens)
 
     shorter = range(_CONTEXT_STEP, context, _CONTEXT_STEP)
     advice = []
@@ -68,20 +70,18 @@ def gib(count: int) -> str:
     return f"{count / 2**30:.2f} GiB"
 
 
-def _state_bytes(model: Model, limits: Limits) -> int:
-    pools = extents(model.state, limits, model.ops.cache_type)
-    sampler = 8 * limits.streams * model.vocab
-    return sampler + sum(
-        len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools
-    )
+def target_memory(model: Model, limits: Limits) -> Memory:
+    """Beside the network: the sampler's tables and its copy of the logits, and what the back end takes for itself."""
+    matrices = matrices_of(model.blocks)
+    own = Memory(8 * limits.streams * model.vocab, 4 * limits.outputs * model.vocab + model.ops.reserve_bytes(matrices))
+    return own + network_memory(model.ops, model.state, matrices, model.vocab, limits)
 
 
-def _workspace_bytes(model: Model, limits: Limits) -> int:
-    """A block's activations, logits with the sampler's two copies, and what the back end takes for itself.
-
-    All of it counts twice, since recorded rounds and the others draw on separate pools.
-    """
-    matrices = model.block_matrices()
-    activations = 4 * limits.rows * 2 * max(matrix.rows + matrix.columns for matrix in matrices)
-    logits = 4 * limits.outputs * 3 * model.vocab
-    return 2 * (activations + logits) + model.ops.reserve_bytes(matrices, limits.context)
+def network_memory(ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], vocab: int, limits: Limits) -> Memory:
+    """State; a block's activations; and logits, for one wide round and for every recorded one, which keeps its own."""
+    pools = extents(state, limits, ops.cache_type)
+    entries = sum(len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools)
+    row_values = 2 * max(matrix.rows + matrix.columns for matrix in matrices)
+    recorded = [rows for rows in ops.buckets if rows <= limits.rows]
+    values = (limits.rows + max(recorded)) * row_values + (limits.outputs + sum(recorded)) * vocab
+    return Memory(entries, 4 * values)

@@ -1,19 +1,26 @@
 """Runs the workloads and sets their figures beside the hardware's limits."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import psutil
 import torch
-from rich.console import Group
-from rich.table import Table
 
 from lanewise.bench.ceilings import measure_ceilings
+from lanewise.bench.drafted import Row, on_prompts, simulated
 from lanewise.bench.workloads import Workloads
-from lanewise.core.assembly import assemble
+from lanewise.core.build import hardware_name
 from lanewise.core.errors import SetupError
-from lanewise.core.options import Options
+from lanewise.core.lanes.calibration import Rehearsal
+from lanewise.core.lanes.costs import Costs, CostTable
+from lanewise.core.lanes.loop import Lanes
+from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.model import matrices_of
+from lanewise.core.text.prompt import Chat, encode_prompt
+
+Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,77 +33,96 @@ class Suite:
     repeats: int
 
 
-def measure(options: Options, suite: Suite, progress: Callable[[str], None]) -> dict[str, Any]:
-    lanes = assemble(options, progress)
-    summary, model, limits = lanes.summary, lanes.runner.model, lanes.runner.limits
-    workloads = Workloads(lanes, suite.repeats)
-    if max(suite.prefill) >= limits.context or suite.depth + suite.tokens + 1 >= limits.context:
-        raise SetupError(f"--prefill, and --depth plus --tokens, must be under the context of {limits.context}")
-    if max(suite.streams) * limits.context > limits.cache_tokens:
-        raise SetupError(f"only {limits.cache_tokens // limits.context} streams fit; lower --streams or --context")
-    if workloads.streams_for(widest := max(suite.rows)) > limits.streams or widest > limits.drafts + 1:
-        raise SetupError(f"--rows {widest} is wider than a round of drafts can be here")
+def heading(lanes: Lanes, random_weights: bool, drafter_bits: int | None) -> Figures:
+    return {
+        "model": lanes.summary.name,
+        "weights": "random" if random_weights else "real",
+        "device": hardware_name(lanes.runner.model.ops.device),
+        "drafters": list(lanes.summary.drafters),
+        "drafter_bits": drafter_bits,
+    }
 
-    progress("Measuring")
+
+def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
+    summary, model, workloads = lanes.summary, lanes.runner.model, Workloads(lanes, suite.repeats)
+    _check_room(lanes, suite)
+    if max(suite.prefill) >= summary.context:
+        raise SetupError(f"--prefill must be under the context of {summary.context}")
+    if not all(map(workloads.admits, suite.rows)):
+        raise SetupError(f"--rows {max(suite.rows)} is wider than a round of drafts can be here")
+
     decode = {streams: workloads.decode_s(streams, suite.tokens, suite.depth) for streams in suite.streams}
     rounds = {rows: workloads.round_s(rows) for rows in suite.rows}
     prefill = {tokens: workloads.prefill_s(tokens) for tokens in suite.prefill}
+    costs = _cost_figures(lanes)
     device = model.ops.device
-    on_gpu = device.type == "cuda"
-    peak_bytes = torch.cuda.max_memory_reserved(device) if on_gpu else psutil.Process().memory_info().rss
+    peak_bytes = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
     ceilings = measure_ceilings(device)
     read_s = model.round_bytes / ceilings.bytes_per_s
-    row_s = 2 * sum(matrix.rows * matrix.columns for matrix in model.block_matrices()) / ceilings.flops_per_s
+    row_s = 2 * sum(matrix.rows * matrix.columns for matrix in matrices_of(model.blocks)) / ceilings.flops_per_s
 
-    def share(rows: int, seconds: float) -> float:
-        return round(max(read_s, rows * row_s) / seconds, 3)
+    def share(rows: int, seconds: float) -> Row:
+        return {"share_of_limit": round(max(read_s, rows * row_s) / seconds, 3)}
 
+    sizes = {name: size for name, size in asdict(summary).items() if name.endswith("_bytes")}
     return {
-        "model": summary.name,
-        "weights": "random" if options.synthetic else "real",
-        "device": torch.cuda.get_device_name(device) if on_gpu else "CPU",
         "limits": {"gb_per_s": round(ceilings.bytes_per_s / 1e9), "gflop_per_s": round(ceilings.flops_per_s / 1e9)},
         "decode": [
-            {"streams": n, "tok_per_s": round(n / s, 1), "round_ms": round(1e3 * s, 2), "share_of_limit": share(n, s)}
+            {"streams": n, "tok_per_s": round(n / s, 1), "round_ms": round(1e3 * s, 2), **share(n, s)}
             for n, s in decode.items()
         ],
-        "rounds": [
-            {"rows": n, "round_ms": round(1e3 * s, 2), "share_of_limit": share(n, s)} for n, s in rounds.items()
-        ],
-        "prefill": [
-            {"tokens": n, "tok_per_s": round(n / s), "share_of_limit": share(n, s)} for n, s in prefill.items()
-        ],
-        "memory": {
-            "file_bytes": summary.file_bytes,
-            "weight_bytes": summary.weight_bytes,
-            "state_bytes": summary.state_bytes,
-            "workspace_bytes": summary.workspace_bytes,
-            "peak_bytes": peak_bytes,
-        },
+        "rounds": [{"rows": n, "round_ms": round(1e3 * s, 2), **share(n, s)} for n, s in rounds.items()],
+        "prefill": [{"tokens": n, "tok_per_s": round(n / s), **share(n, s)} for n, s in prefill.items()],
+        "memory": sizes | {"peak_bytes": peak_bytes},
+        **costs,
     }
 
 
-def as_tables(figures: dict[str, Any]) -> Group:
-    limits, memory = figures["limits"], figures["memory"]
-    heading = (
-        f"{figures['model']} ({figures['weights']} weights) on {figures['device']}; "
-        f"limits {limits['gb_per_s']:,} GB/s and {limits['gflop_per_s']:,} GFLOP/s"
-    )
-    sizes = [{"part": name.removesuffix("_bytes"), "GiB": round(size / 2**30, 2)} for name, size in memory.items()]
-    sections = {
-        "Decode": figures["decode"],
-        "Rounds": figures["rounds"],
-        "Prefill": figures["prefill"],
-        "Memory": sizes,
-    }
-    return Group(heading, *(_table(title, rows) for title, rows in sections.items()))
+def simulated_figures(lanes: Lanes, suite: Suite, survivals: Sequence[float]) -> Figures:
+    _check_room(lanes, suite)
+    costs, workloads = _cost_figures(lanes), Workloads(lanes, suite.repeats)
+    requests = [workloads.request(suite.depth, suite.tokens, draft=True) for _ in range(max(suite.streams))]
+    return {"simulated_acceptance": list(simulated(lanes, requests, suite.streams, survivals, suite.repeats)), **costs}
 
 
-def _table(title: str, rows: Sequence[dict[str, Any]]) -> Table:
-    table = Table(title=f"\n{title}", title_justify="left", box=None)
-    for name in rows[0]:
-        table.add_column(name.replace("_per_", "/").replace("_", " "), justify="right")
-    for row in rows:
-        table.add_row(*(f"{value:.0%}" if name == "share_of_limit" else str(value) for name, value in row.items()))
-    return table
+def prompt_figures(lanes: Lanes, prompts: Mapping[str, Sequence[str]], tokens: int, budgets: Sequence[int]) -> Figures:
+    """Greedy replies to each prompt as a user's message, or as it stands if the model has no chat template."""
+    if lanes.tokenizer is None:
+        raise SetupError(f"--prompts needs a tokenizer, and {lanes.summary.name} has none")
+    kinds: dict[str, list[Request]] = {}
+    for kind, texts in prompts.items():
+        for text in texts:
+            prompt = Chat([{"role": "user", "content": text}]) if lanes.tokenizer.chat_template else text
+            request = Request(encode_prompt(lanes.tokenizer, prompt), Sampling(0, temperature=0), tokens)
+            request.check(lanes.summary.vocab, lanes.summary.context)
+            kinds.setdefault(kind, []).append(request)
+    return {"prompts": list(on_prompts(lanes, kinds, budgets))}
+
+
+def _check_room(lanes: Lanes, suite: Suite) -> None:
+    limits, tokens = lanes.runner.limits, Workloads.room_for(max(suite.streams), suite.tokens, suite.depth, lanes)
+    if tokens > min(limits.context, limits.cache_tokens // max(suite.streams)):
+        raise SetupError(f"there is no room for {max(suite.streams)} streams of {tokens} tokens; raise --context")
+
+
+def _cost_figures(lanes: Lanes) -> Figures:
+    table = lanes.summary.costs
+    return {"costs": asdict(table), "untimed_rounds": list(_untimed_rounds(lanes, table))} if table else {}
+
+
+def _untimed_rounds(lanes: Lanes, table: CostTable, count: int = 10) -> Iterator[Row]:
+    """The table as it was calibrated, against rounds of shapes that it does not hold."""
+    most, each = max(table.rounds), max(table.rounds[1]) - 1
+    shapes = [
+        (streams, rows)
+        for streams in range(1, most + 1)
+        for rows in range(streams, streams + min(streams * each, lanes.runner.limits.drafts) + 1)
+        if rows not in table.rounds.get(streams, ())
+    ]
+    costs, rehearsal = Costs(table), Rehearsal(lanes)
+    for streams, rows in sorted(random.Random(0).sample(shapes, min(count, len(shapes)))):
+        ms, priced = min(rehearsal.time(streams, rows)[0] for _ in range(3)), float(costs.round_ms(streams, rows))
+        figures = {"priced_ms": round(priced, 2), "round_ms": round(ms, 2), "error": round(priced / ms - 1, 3)}
+        yield {"streams": streams, "rows": rows, **figures}
+    rehearsal.close()

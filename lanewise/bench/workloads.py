@@ -20,7 +20,9 @@ class Workloads:
 
         def seconds() -> float:
             for stream_id in range(streams):
-                self._lanes.submit(stream_id, self._request(depth, None))
+                self._lanes.submit(
+                    stream_id, self.request(depth, self.room_for(streams, tokens, depth, self._lanes) - depth)
+                )
             while sum(bool(update.tokens) for update in self._lanes.advance()) < streams:
                 pass
             start = time.perf_counter()
@@ -37,7 +39,7 @@ class Workloads:
         """From a request to its first token."""
 
         def seconds() -> float:
-            request = self._request(tokens, 1)
+            request = self.request(tokens, 1)
             start = time.perf_counter()
             self._lanes.submit(0, request)
             while self._lanes.busy:
@@ -49,7 +51,7 @@ class Workloads:
     def round_s(self, rows: int) -> float:
         """A round with its draws and commit, in the dearest case: chains of drafts that are all kept."""
         runner = self._lanes.runner
-        streams = self.streams_for(rows)
+        streams = self._streams_for(rows)
         widths = [len(range(index, rows, streams)) for index in range(streams)]
 
         def seconds() -> list[float]:
@@ -70,11 +72,21 @@ class Workloads:
 
         return median(elapsed for _ in range(self._repeats) for elapsed in seconds())
 
-    def streams_for(self, rows: int) -> int:
+    def admits(self, rows: int) -> bool:
+        limits, streams = self._lanes.runner.limits, self._streams_for(rows)
+        return streams <= limits.streams and rows - streams <= limits.drafts and DEPTH + 3 * rows <= limits.context
+
+    @staticmethod
+    def room_for(streams: int, tokens: int, depth: int, lanes: Lanes) -> int:
+        """The tokens that a stream may come to hold: the first ones decode while the others' prompts are read."""
+        return depth + tokens + streams * depth // lanes.runner.limits.mixed_rows + 2
+
+    def request(self, prompt: int, max_tokens: int, draft: bool = False) -> Request:
+        sampling = Sampling(self._rng.getrandbits(63))
+        return Request(self._tokens(prompt), sampling, max_tokens, ignore_eos=True, draft=draft)
+
+    def _streams_for(self, rows: int) -> int:
         return -(-rows // (self._lanes.runner.limits.depth + 1))
 
     def _tokens(self, count: int) -> tuple[int, ...]:
         return tuple(self._rng.choices(range(self._lanes.summary.vocab), k=count))
-
-    def _request(self, prompt: int, max_tokens: int | None) -> Request:
-        return Request(self._tokens(prompt), Sampling(self._rng.getrandbits(63)), max_tokens, (), True, draft=False)

@@ -1,38 +1,69 @@
 """`lanewise bench`: how fast a model runs here."""
 
 import json
-import sys
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from lanewise.commands import flags
+from lanewise.commands.prompt_file import read_prompt
+from lanewise.commands.terminal import note
 from lanewise.core.errors import SetupError
-from lanewise.core.options import Options
+from lanewise.core.options import DEFAULT_BUDGET, Options
+
+T = TypeVar("T")
 
 
+def _option(description: str, metavar: str, **settings: Any) -> Any:
+    return typer.Option(help=description, metavar=metavar, **settings)
+
+
+@flags.takes_model(parallel=8, no_drafts=False, budget=DEFAULT_BUDGET)
 def bench(
-    target: flags.Target = None,
-    synthetic: flags.Synthetic = None,
-    device: flags.Device = "auto",
-    context: flags.Context = None,
-    streams: Annotated[str, typer.Option(help="Stream counts to decode with.", metavar="N,...")] = "1,8",
-    rows: Annotated[str, typer.Option(help="Round widths to time.", metavar="N,...")] = "1,8,16,64",
-    prefill: Annotated[str, typer.Option(help="Prompt lengths to time.", metavar="N,...")] = "2048",
-    tokens: Annotated[int, typer.Option(help="Tokens that each stream decodes.", metavar="N", min=1)] = 64,
-    depth: Annotated[int, typer.Option(help="Tokens of context before them.", metavar="N", min=1)] = 128,
-    repeats: Annotated[int, typer.Option(help="Runs to take the median of.", metavar="N", min=1)] = 3,
+    options: Options,
+    streams: Annotated[str, _option("Stream counts to decode with.", "N,...")] = "1,8",
+    rows: Annotated[str, _option("Round widths to time.", "N,...")] = "1,8,16,32",
+    prefill: Annotated[str, _option("Prompt lengths to time.", "N,...")] = "2048",
+    tokens: Annotated[int, _option("Tokens that each stream decodes.", "N", min=2)] = 128,
+    depth: Annotated[int, _option("Tokens of context before them.", "N", min=1)] = 128,
+    repeats: Annotated[int, _option("Runs of each workload.", "N", min=1)] = 3,
+    prompts: Annotated[str | None, _option("Measure drafts on this file's prompts, or on 'default'.", "FILE")] = None,
+    budget: Annotated[str, _option("Tree sizes to measure the prompts with.", "N,...")] = str(DEFAULT_BUDGET),
+    survival: Annotated[str | None, _option("Measure drafts that are right with these chances.", "X,...")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
-    """Measure decoding, the cost of rounds, prefill and memory, with drafts off and sampling included."""
-    counts = _counts("--streams", streams), _counts("--rows", rows), _counts("--prefill", prefill)
-    options = Options(target, synthetic, device=device, context=context, parallel=max(*counts[0], 8))
+    """Measure plain decoding, rounds, prefill and memory; or, given a drafter or prompts, what drafts gain."""
+    counts = [_counts(flag, text) for flag, text in (("streams", streams), ("rows", rows), ("prefill", prefill))]
+    budgets = _counts("budget", budget)
+    survivals = _list("survival", survival, float, lambda x: 0 <= x <= 1, "chances from 0 to 1") if survival else None
+    if survivals and prompts:
+        raise SetupError("give either --survival or --prompts, not both")
 
     from rich.console import Console
 
-    from lanewise.bench.report import Suite, as_tables, measure
+    from lanewise.bench import report
+    from lanewise.bench.prompts import default_prompts, parse_prompts
+    from lanewise.bench.tables import as_tables
+    from lanewise.core.assembly import assemble
 
-    figures = measure(options, Suite(*counts, tokens, depth, repeats), lambda line: print(line, file=sys.stderr))
+    kinds = None
+    if prompts and prompts != "default":
+        kinds = parse_prompts(read_prompt(Path(prompts)), prompts)
+    elif prompts or (options.drafter and not survivals):
+        kinds = default_prompts()
+    lanes = assemble(replace(options, parallel=1 if kinds else max(*counts[0], 8), budget=max(budgets)), note)
+    note("Measuring")
+    figures = report.heading(lanes, options.synthetic is not None, options.drafter_bits)
+    suite = report.Suite(counts[0], counts[1], counts[2], tokens, depth, repeats)
+    if kinds:
+        figures |= report.prompt_figures(lanes, kinds, tokens, budgets)
+    else:
+        figures |= (
+            report.simulated_figures(lanes, suite, survivals) if survivals else report.plain_figures(lanes, suite)
+        )
     if as_json:
         print(json.dumps(figures, indent=2))
     else:
@@ -40,7 +71,13 @@ def bench(
 
 
 def _counts(flag: str, text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise SetupError(f"{flag} must be positive integers with commas between them, not {text!r}")
-    return [int(part) for part in parts]
+    return _list(flag, text, int, lambda count: count > 0, "positive integers")
+
+
+def _list(flag: str, text: str, parse: Callable[[str], T], allowed: Callable[[T], bool], what: str) -> list[T]:
+    try:
+        if all(map(allowed, values := [parse(part) for part in text.split(",")])):
+            return values
+    except ValueError:
+        pass
+    raise SetupError(f"--{flag} must be {what} with commas between them, not {text!r}")

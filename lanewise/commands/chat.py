@@ -11,13 +11,9 @@ from lanewise.core.errors import RequestError
 from lanewise.core.options import Options
 
 
+@flags.takes_model(parallel=1)
 def chat(
-    target: flags.Target = None,
-    synthetic: flags.Synthetic = None,
-    drafter: flags.Drafter = None,
-    device: flags.Device = "auto",
-    context: flags.Context = None,
-    no_drafts: flags.NoDrafts = False,
+    options: Options,
     system: flags.System = None,
     max_tokens: flags.MaxTokens = None,
     stop: flags.Stop = None,
@@ -47,7 +43,7 @@ def chat(
         frequency_penalty=frequency_penalty,
     )
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with load(Options(target, synthetic, drafter, device, context, parallel=1, no_drafts=no_drafts)) as host:
+    with load(options) as host:
         host.prepare(Chat([*opening, {"role": "user", "content": ""}]), controls)  # refuse before anything is typed
         note("Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves.")
         history = opening

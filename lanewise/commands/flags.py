@@ -1,12 +1,21 @@
 """Flags that several commands share. A parameter's name gives the flag its own."""
 
+from collections.abc import Callable
+from dataclasses import fields
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
 
+from lanewise.core.options import Options
+
 
 def _model(description: str, metavar: str | None = None) -> Any:
     return typer.Option(help=description, metavar=metavar, rich_help_panel="Model")
+
+
+def _drafts(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel="Drafts")
 
 
 def _reply(description: str, metavar: str) -> Any:
@@ -17,13 +26,44 @@ def _switch(name: str, description: str, panel: str) -> Any:
     return typer.Option(name, help=description, rich_help_panel=panel)
 
 
-Target = Annotated[str | None, _model("A GGUF file, a safetensors file or folder, or a hub name.", "MODEL")]
-Synthetic = Annotated[str | None, _model("Instead of a target, random weights of a shape such as qwen35-27b.", "NAME")]
-Drafter = Annotated[str | None, _model("A smaller model with the same vocabulary, to draft with.", "MODEL")]
-Device = Annotated[str, _model("auto, cpu, cuda or cuda:N.", "NAME")]
-Context = Annotated[int | None, _model("Tokens of prompt plus reply. By default 8192, or the model's limit.", "N")]
-Parallel = Annotated[int, _model("Streams in flight.", "N")]
-NoDrafts = Annotated[bool, _switch("--no-drafts", "Decode one token a round. Replies do not change.", "Model")]
+_MODEL_FLAGS = {
+    "target": _model("A GGUF file, a safetensors file or folder, or a hub name.", "MODEL"),
+    "synthetic": _model("Instead of a target, random weights of a shape such as qwen35-27b.", "NAME"),
+    "device": _model("auto, cpu, cuda or cuda:N.", "NAME"),
+    "context": _model("Tokens of prompt plus reply. By default 8192, or the model's limit.", "N"),
+    "parallel": _model("Streams in flight.", "N"),
+    "drafter": _drafts("A drafter for the target, or a smaller model with its vocabulary.", "MODEL"),
+    "synthetic_drafter": _drafts("Instead of a drafter, random weights such as qwen35-27b-dflash.", "NAME"),
+    "no_drafts": _switch("--no-drafts", "Decode one token a round. Replies do not change.", "Drafts"),
+    "budget": _drafts("The most nodes in a drafter's tree.", "N"),
+    "drafter_bits": _drafts("Keep the drafter in 8 or 4 bits.", "N"),
+    "drafter_window": _drafts("The window of the drafter's sliding layers; 0 for none.", "N"),
+    "drafter_rope_base": _drafts("The drafter's rotary base, over its file's.", "X"),
+    "drafter_mask_token": _drafts("The drafter's mask token, over its file's.", "ID"),
+}
+
+
+def takes_model(**fixed: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command a flag for each field of `Options` that is not fixed here, and passes them on as `options`."""
+    flags = [
+        Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=Annotated[field.type, option])
+        for name, option in _MODEL_FLAGS.items()
+        for field in fields(Options)
+        if field.name == name and name not in fixed
+    ]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def with_options(**values: Any) -> None:
+            command(Options(**{flag.name: values.pop(flag.name) for flag in flags} | fixed), **values)
+
+        _, *own = signature(command).parameters.values()
+        with_options.__name__, with_options.__doc__ = command.__name__, command.__doc__
+        with_options.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        return with_options
+
+    return decorate
+
 
 System = Annotated[str | None, _reply("A system message.", "TEXT")]
 MaxTokens = Annotated[int | None, _reply("The longest reply. By default, whatever the context has room for.", "N")]

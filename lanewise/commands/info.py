@@ -16,24 +16,20 @@ if TYPE_CHECKING:
     from lanewise.core.weights.checkpoint import Checkpoint
 
 
-def info(
-    target: flags.Target = None,
-    synthetic: flags.Synthetic = None,
-    drafter: flags.Drafter = None,
-    device: flags.Device = "auto",
-    context: flags.Context = None,
-    parallel: flags.Parallel = 8,
-    no_drafts: flags.NoDrafts = False,
-) -> None:
-    """Describe a model, then load it and show its memory plan."""
-    options = Options(target, synthetic, drafter, device, context, parallel, no_drafts)
-    if target is not None:
+@flags.takes_model()
+def info(options: Options) -> None:
+    """Describe a model, then load it and show its memory plan and what its rounds cost."""
+    if options.target is not None:
         from lanewise.core.weights.source import open_checkpoint
 
-        _print("File", _file(open_checkpoint(target)))  # first, since it is worth having if the model will not load
+        _print(
+            "File", _file(open_checkpoint(options.target))
+        )  # first, since it is worth having if the model will not load
     with load(options) as host:
         _print("Model", _model(host.summary, host.tokenizer))
         _print(f"Memory on {host.summary.device}", _memory(host.summary))
+        if host.summary.costs:
+            _print("Round costs in ms, as rows: time", host.summary.costs.lines())
 
 
 def _file(checkpoint: Checkpoint) -> dict[str, str]:

@@ -13,16 +13,12 @@ from lanewise.core.errors import RequestError
 from lanewise.core.options import Options
 
 
+@flags.takes_model(parallel=1)
 def run(
+    options: Options,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="By default, standard input is read.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(metavar="PATH", help="A file that holds the prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
-    target: flags.Target = None,
-    synthetic: flags.Synthetic = None,
-    drafter: flags.Drafter = None,
-    device: flags.Device = "auto",
-    context: flags.Context = None,
-    no_drafts: flags.NoDrafts = False,
     system: flags.System = None,
     max_tokens: flags.MaxTokens = None,
     stop: flags.Stop = None,
@@ -40,7 +36,6 @@ def run(
     from lanewise.core.lanes.controls import Controls
     from lanewise.core.text.prompt import Chat
 
-    options = Options(target, synthetic, drafter, device, context, parallel=1, no_drafts=no_drafts)
     controls = Controls(
         max_tokens=max_tokens,
         stop=stop,

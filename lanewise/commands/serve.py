@@ -11,23 +11,17 @@ from lanewise.core.options import Options
 logger = logging.getLogger("lanewise")
 
 
+@flags.takes_model()
 def serve(
+    options: Options,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8080,
-    target: flags.Target = None,
-    synthetic: flags.Synthetic = None,
-    drafter: flags.Drafter = None,
-    device: flags.Device = "auto",
-    context: flags.Context = None,
-    parallel: flags.Parallel = 8,
-    no_drafts: flags.NoDrafts = False,
 ) -> None:
     """Answer OpenAI clients over HTTP."""
     from lanewise.core.lanes.process_host import ProcessHost
     from lanewise.server.listener import listen
     from lanewise.server.web import WebServer
 
-    options = Options(target, synthetic, drafter, device, context, parallel, no_drafts)
     with listen(host, port) as listener:
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)

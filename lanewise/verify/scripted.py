@@ -3,11 +3,8 @@
 import random
 from collections.abc import Mapping, Sequence
 
-from torch import Tensor
-
-from lanewise.core.lanes.drafts import Drafter, Node
+from lanewise.core.lanes.drafts import Drafter, Node, Prices
 from lanewise.core.lanes.stream import Stream
-from lanewise.core.state.store import Kept
 
 _SURVIVAL = 0.8  # the chance that a draft on the reply's path is left right
 
@@ -21,16 +18,7 @@ class ScriptedDrafter(Drafter):
         self._replies, self._vocab, self._branches = replies, vocab, branches
         self._rng = random.Random(seed)
 
-    def open(self, stream: Stream) -> None:
-        pass
-
-    def close(self, stream: Stream) -> None:
-        pass
-
-    def absorb(self, paths: Mapping[Stream, Kept], taps: Sequence[Tensor]) -> None:
-        pass
-
-    def propose(self, depths: Mapping[Stream, int]) -> dict[Stream, list[Node]]:
+    def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
         return {
             stream: self._grow(self._truth(stream)[: self._rng.randint(0, depth)], 1.0)
             for stream, depth in depths.items()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from lanewise.core.lanes.costs import FREE_ROWS, Costs
 from lanewise.core.lanes.drafts import Drafter
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.planner import Planner
@@ -36,9 +37,9 @@ class Trace:
 def replanned(lanes: Lanes, drafters: Sequence[Drafter] = (), rows: int | None = None) -> Lanes:
     """The same model and state under another policy: every draft that fits, and prompt chunks of so many rows."""
     limits = lanes.runner.limits
-    limits = replace(limits, rows=min(rows or limits.rows, limits.rows))
-    planner = Planner(limits, min(limits.rows, lanes.runner.model.ops.mixed_rows), drafters, lambda rows: 1.0)
-    return Lanes(lanes.runner, planner, drafters, lanes.tokenizer, lanes.summary)
+    rows = min(rows or limits.rows, limits.rows)
+    limits = replace(limits, rows=rows, mixed_rows=min(rows, limits.mixed_rows))
+    return Lanes(lanes.runner, Planner(limits, drafters, Costs(FREE_ROWS)), lanes.tokenizer, lanes.summary)
 
 
 def trace(

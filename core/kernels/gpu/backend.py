@@ -25,7 +25,7 @@ class GpuOps(Ops):
     warm_rows = (*buckets, 257, 449)
     prompt_rows = 2048
     mixed_rows = 512
-    row_cost = 0.01
+    draft_rows = 128
 
     def __init__(self, device: torch.device, chip: Chip | None = None) -> None:
         super().__init__(device)
@@ -85,7 +85,7 @@ class GpuOps(Ops):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
-    def reserve_bytes(self, matrices: Sequence[Matrix], context: int) -> int:
+    def reserve_bytes(self, matrices: Sequence[Matrix]) -> int:
         copy = 2 * max(part.rows * part.columns for matrix in matrices for part in matrix.parts)
         return copy + 2 * attending.PARTIAL_BYTES + _RUNTIME_BYTES
 

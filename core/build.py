@@ -1,0 +1,42 @@
+"""Names this build and the hardware that it runs on."""
+
+import hashlib
+import platform
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+import torch
+
+_ROOT = Path(__file__).resolve().parent.parent  # holds core/ and families/, in a checkout and once installed
+
+
+def build_name(device: torch.device) -> str:
+    libraries = ", ".join(
+        f"{name} {_version(name)}" for name in ("torch", "triton" if device.type == "cuda" else "numba")
+    )
+    return f"Lanewise {_version('lanewise')} (source {_source_hash()}), {libraries}"
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    facts = Path("/proc/cpuinfo")
+    lines = facts.read_text().splitlines() if facts.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.processor() or platform.machine()}, {psutil.cpu_count()} threads"
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
+@cache
+def _source_hash() -> str:
+    """Tells builds apart that have the same version. Line endings do not count."""
+    files = [file for package in ("core", "families") for file in sorted((_ROOT / package).rglob("*.py"))]
+    return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:12]

@@ -1,0 +1,75 @@
+"""What rounds cost, by their streams and rows: timed at load, and corrected by the rounds that follow."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# How much of a round's surprise is believed of every round, as when contexts grow, and of rounds like it alone.
+_SHARED, _LOCAL = 0.05, 0.1
+
+
+@dataclass(frozen=True)
+class CostTable:
+    """Milliseconds. Every width that can be admitted lies between two that were timed."""
+
+    rounds: Mapping[int, Mapping[int, float]]  # by streams, then rows; all of a round but its drafting
+    drafts: Mapping[int, float]  # by the streams that draft
+
+    def lines(self) -> dict[str, str]:
+        """For people: a line for each count of streams."""
+        return {
+            f"{streams} stream{'s' * (streams > 1)}": ", ".join(
+                f"{rows}: {ms:.1f}" for rows, ms in sorted(timed.items())
+            )
+            + (f"; drafting adds {self.drafts[streams]:.1f}" if self.drafts[streams] else "")
+            for streams, timed in sorted(self.rounds.items())
+        }
+
+
+FREE_ROWS = CostTable({1: {1: 1.0}}, {1: 0.0})
+
+
+class Costs:
+    def __init__(self, table: CostTable) -> None:
+        self._streams = np.array(sorted(table.rounds))
+        self._rows = [np.array(sorted(table.rounds[streams])) for streams in self._streams]
+        self._ms = [np.array([ms for _, ms in sorted(table.rounds[streams].items())]) for streams in self._streams]
+        self._draft_ms = np.array([table.drafts[streams] for streams in self._streams])
+        self._drift = 1.0
+
+    def round_ms(self, streams: int, rows: int | NDArray[np.int64]) -> NDArray[np.float64]:
+        """Where fewer streams cannot fill so many rows, the next count up prices them alone."""
+        (low, _), (high, weight) = _between(self._streams, streams)
+        below, above = (np.interp(rows, self._rows[level], self._ms[level]) for level in (low, high))
+        mixed = np.where(np.greater(rows, self._rows[low][-1]), above, below + weight * (above - below))
+        return np.asarray(self._drift * mixed)
+
+    def draft_ms(self, streams: int) -> float:
+        return float(np.interp(streams, self._streams, self._draft_ms)) if streams else 0.0
+
+    def learn_round(self, streams: int, rows: int, ms: float) -> None:
+        surprise = _surprise(ms, float(self.round_ms(streams, rows)))
+        self._drift *= surprise**_SHARED
+        for level, share in _between(self._streams, streams):
+            for point, weight in _between(self._rows[level], rows):
+                self._ms[level][point] *= surprise ** (_LOCAL * share * weight)
+
+    def learn_draft(self, streams: int, ms: float) -> None:
+        surprise = _surprise(ms, self.draft_ms(streams))
+        for level, share in _between(self._streams, streams):
+            self._draft_ms[level] *= surprise ** (_LOCAL * share)
+
+
+def _between(points: NDArray[np.int64], value: int) -> Iterator[tuple[int, float]]:
+    """The places of the two points around a value, each with its weight."""
+    high = min(int(points.searchsorted(value)), len(points) - 1)
+    low = high - 1 if 0 < high and value < points[high] else high
+    weight = float((value - points[low]) / (points[high] - points[low])) if low < high else 1.0
+    yield from ((low, 1 - weight), (high, weight))
+
+
+def _surprise(ms: float, expected_ms: float) -> float:
+    """One stalled round must not wreck the table."""
+    return min(max(ms / expected_ms, 0.5), 2.0) if expected_ms else 1.0

@@ -1,0 +1,50 @@
+"""Drafted speed on random weights, where a real drafter is never right."""
+
+import random
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from lanewise.core.drafters.acceptance import Acceptance
+from lanewise.core.drafters.blocks import BlockDrafter
+from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain
+from lanewise.core.lanes.stream import Stream
+from lanewise.core.state.store import Kept
+
+
+class SimulatedDrafter(Drafter):
+    """Runs the real drafter, then replaces its tokens by the plain reply, each left right with the survival's chance.
+
+    The planner is not told that chance: it is learned from the rounds, as a real drafter's would be.
+    """
+
+    name = "simulated"
+    costly = True
+
+    def __init__(self, real: BlockDrafter, replies: Sequence[Sequence[int]], survival: float, vocab: int) -> None:
+        self._real, self._replies, self._survival, self._vocab = real, replies, survival, vocab
+        self._rng, self._acceptance = random.Random(0), Acceptance(0.7, memory=0.98)
+        self._guessed: dict[Stream, tuple[int, list[int]]] = {}
+
+    def open(self, stream: Stream) -> None:
+        self._real.open(stream)
+
+    def close(self, stream: Stream) -> None:
+        self._real.close(stream)
+
+    def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
+        self._real.absorb(paths, taps)
+        for stream, (start, guessed) in self._guessed.items():
+            self._acceptance.learn(guessed, stream.tokens[start:])
+        self._guessed = {}
+
+    def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
+        self._real.propose(depths, prices)
+        for stream, depth in depths.items():
+            truth = self._replies[stream.id][len(stream.tokens) - len(stream.request.prompt) :]
+            guessed = [self._spoil(token) for token in truth[: min(depth, self._real.network.block_size - 1)]]
+            self._guessed[stream] = len(stream.tokens), guessed
+        return {stream: chain(guessed, self._acceptance.rate) for stream, (_, guessed) in self._guessed.items()}
+
+    def _spoil(self, token: int) -> int:
+        return token if self._rng.random() < self._survival else (token + 1) % self._vocab
