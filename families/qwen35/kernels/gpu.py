@@ -77,7 +77,9 @@ def _delta_steps(
     for back in tl.static_range(TAPS - 1, 0, -1):
         ancestor = qkv + tl.load(ancestors + lineage + depth - back, depth >= back, 0) * stride
         committed = conv_inputs + (conv_base + slot * (TAPS - 1) + (position - back) % (TAPS - 1)) * channels
-        earlier = tl.load(tl.where(depth >= back, ancestor, committed) + channel, inside & (position >= back), 0.0)
+        # Triton 3.6 cannot compile a choice between two pointers for AMD.
+        remembered = tl.load(committed + channel, inside & (depth < back) & (position >= back), 0.0)
+        earlier = tl.where(depth >= back, tl.load(ancestor + channel, inside & (depth >= back), 0.0), remembered)
         total = tl.fma(earlier, tl.load(conv + (TAPS - 1 - back) * channels + channel, inside, 0.0), total)
     own = tl.load(qkv + row * stride + channel, inside, 0.0)
     x = silu(tl.fma(own, tl.load(conv + (TAPS - 1) * channels + channel, inside, 0.0), total))
