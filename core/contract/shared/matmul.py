@@ -15,7 +15,7 @@ from lanewise.core.contract.shared.weights import HOST_ROWS, Weights, formats_on
 from lanewise.core.contract.values import Values
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.kernels.ops import Ops
-from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, Q8_0, Format, Stored
+from lanewise.core.weights.formats import F32, FLOAT_TYPES, FORMATS, Q4_K, Q8_0, Format, Stored
 
 _MOST_RESULTS = 1 << 27  # in one product; a head never meets a whole prompt chunk
 
@@ -97,7 +97,7 @@ _GROUPS = "range(columns // group_size)"
 
 MATMUL = Operation(
     "matmul",
-    edges=[_RICHEST, *map(_edge, FORMATS), Matmul(FORMATS[0], 67, 37)],
+    edges=[_RICHEST, *map(_edge, FORMATS), Matmul(Q4_K, 208, 256), Matmul(F32, 67, 37)],
     dots=True,
     cpu=[
         kernel(

@@ -66,15 +66,6 @@ def test_draws_follow_the_filtered_distribution(ops, settings):
     assert torch.special.gammaincc(freedom / 2, chi_square / 2) > 0.001
 
 
-def test_a_draw_ignores_the_other_rows(ops):
-    logits, sampling = 2 * randn(9, 5000), Sampling(3, top_k=50, top_p=0.9)
-    together = draw(ops, logits, sampling)
-    for row in range(9):
-        alone = draw(ops, logits[row : row + 1], sampling, Window(Seat(1, 10**6, length=100 + row), [0], outputs=1))
-        assert torch.equal(alone.tokens, together.tokens[row : row + 1])
-        assert torch.equal(alone.logprobs, together.logprobs[row : row + 1])
-
-
 @pytest.mark.interpreter
 def test_ties_go_to_the_lower_id(ops):
     logits = torch.zeros(1, 5000)

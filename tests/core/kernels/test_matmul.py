@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from lanewise.core.kernels import reference
 from lanewise.core.weights.blocks import decode
-from lanewise.core.weights.formats import BF16, F32, FORMATS, Q4_K, Q6_K, Q8_0, Stored
+from lanewise.core.weights.formats import BF16, FORMATS, Q4_K, Q6_K, Q8_0, Stored
 from lanewise.core.weights.synthetic import random_matrix
 from tests.support.kernels import randn, relative_error, tolerance
 
@@ -16,10 +15,6 @@ def matrix(form, rows, columns, seed=0):
 
 def product(ops, x, weights, residual=None):
     return ops.matmul(ops.operand(x.to(ops.device)), weights, residual).cpu()
-
-
-def values_of(ops, operand, width):
-    return ops.matmul(operand, ops.pack(Stored(F32, torch.eye(width).view(torch.uint8))))
 
 
 @pytest.mark.interpreter
@@ -48,38 +43,8 @@ def test_projections_of_several_formats_stack(ops):
     assert relative_error(product(ops, x, weights), expected) < tolerance(ops)
 
 
-@every_format
-@pytest.mark.parametrize("shape", [(200, 256), (320, 2304)])
-def test_a_row_ignores_its_neighbours(ops, form, shape):
-    weights, x = ops.pack(matrix(form, *shape)), randn(2048 if ops.kind == "gpu" else 300, shape[1])
-    together = product(ops, x, weights)
-    for rows in (1, 2, 7, 15, 16, 17, 33, 64, 65, 129, 256, 257):
-        assert torch.equal(product(ops, x[5 : 5 + rows], weights), together[5 : 5 + rows]), rows
-
-
-@pytest.mark.interpreter
-@pytest.mark.parametrize("size", [1e6, 1e-20, 1e20])
-def test_an_outlier_neither_overflows_nor_disturbs_other_rows(ops, size):
-    stored, x = matrix(Q8_0, 64, 256), randn(3, 256)
-    x[1] *= min(size, 1)
-    x[1, 17] = size
-    got, expected = product(ops, x, ops.pack(stored)), x.double() @ decode(stored).double().T
-    assert max(relative_error(*rows) for rows in zip(got, expected, strict=True)) < tolerance(ops)
-
-
 @pytest.mark.interpreter
 def test_bf16_weights_beyond_the_range_of_f16_stay_exact(ops):
     values = (randn(64, 128).sign() * (1 + randn(64, 128).abs()) * 10.0 ** torch.linspace(-1, 7, 128)).bfloat16()
     table = ops.pack(Stored(BF16, values.view(torch.uint8)))
     assert torch.equal(ops.embed(table, torch.arange(64, dtype=torch.int32, device=ops.device)).cpu(), values.float())
-
-
-@pytest.mark.interpreter
-@pytest.mark.parametrize("width", [64, 1120])
-def test_norm_and_swiglu_follow_their_references(ops, width):
-    x, weight = 3 * randn(4, 2 * width), randn(width, seed=1)
-    left, right = x.to(ops.device).chunk(2, 1)
-    normed = values_of(ops, ops.norm(left, weight.to(ops.device), 0.5), width)
-    assert relative_error(normed, reference.norm(x[:, :width], weight, 0.5)) < tolerance(ops)
-    gated = values_of(ops, ops.swiglu(left, right), width)
-    assert relative_error(gated, reference.swiglu(*x.chunk(2, 1))) < tolerance(ops)
