@@ -82,7 +82,7 @@ def tiny_dflash(folder: Path, *, form: str = "safetensors", seed: int = 0, **cha
         names |= {f"layers.{layer}.{name}": f"blk.{layer}.{own}" for layer in layers}
     writer = gguf.GGUFWriter(path := folder / f"{folder.name}.gguf", architecture)
     _add_dflash_settings(writer, config, form)
-    _add_tensors(writer, {f"{own}.weight": weights[f"{name}.weight"] for name, own in names.items()}, "BF16")
+    _add_tensors(writer, {f"{own}.weight": weights[f"{name}.weight"] for name, own in names.items()})
     finish(writer)
     return path
 
@@ -107,7 +107,17 @@ def tiny_qwen35_mtp(folder: Path, *, gguf: bool = False, seed: int = 0, **config
     return path
 
 
-def rewrite_gguf(path: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any] = {}, quant="BF16") -> Path:
+def rounded(weights: Mapping[str, Tensor], quant: str) -> dict[str, Tensor]:
+    """The matrices as a type rounds them, and the vectors as they are."""
+    kind = gguf.GGMLQuantizationType[quant]
+
+    def matrix(values: Tensor) -> Tensor:
+        return torch.tensor(gguf.dequantize(gguf.quantize(values.float().numpy(), kind), kind), dtype=values.dtype)
+
+    return {name: matrix(values) if values.ndim == 2 else values for name, values in weights.items()}
+
+
+def rewrite_gguf(path: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any] = {}) -> Path:
     """Add tensors and settings to a Qwen3.5 file, or replace them."""
     reader, writer = gguf.GGUFReader(path), gguf.GGUFWriter(new := path.with_suffix(".new"), "qwen35")
     metadata = {key: field.contents() for key, field in reader.fields.items() if key.startswith("qwen35.")}
@@ -116,7 +126,7 @@ def rewrite_gguf(path: Path, tensors: Mapping[str, Tensor], settings: Mapping[st
     for tensor in reader.tensors:
         if tensor.name not in tensors:
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    _add_tensors(writer, tensors, quant)
+    _add_tensors(writer, tensors)
     finish(writer)
     return new.replace(path)
 
@@ -178,7 +188,7 @@ def _add_keys(writer: gguf.GGUFWriter, metadata: Mapping[str, Any]) -> None:
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
-def _add_tensors(writer: gguf.GGUFWriter, tensors: Mapping[str, Tensor], quant: str) -> None:
+def _add_tensors(writer: gguf.GGUFWriter, tensors: Mapping[str, Tensor]) -> None:
     for name, values in tensors.items():
-        kind = gguf.GGMLQuantizationType[quant if values.ndim == 2 else "F32"]
+        kind = gguf.GGMLQuantizationType["BF16" if values.ndim == 2 else "F32"]
         writer.add_tensor(name, gguf.quantize(values.float().numpy(), kind), raw_dtype=kind)
