@@ -28,7 +28,7 @@ class CpuOps(Ops):
     buckets = (1, 2, 3, 4, 6, 8, 12, 16, 24)
     prompt_rows = 264
     mixed_rows = 48
-    row_cost = 0.15
+    draft_rows = 32
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(torch.device("cpu"))
@@ -84,11 +84,12 @@ class CpuOps(Ops):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
         queries, out = self.empty(*q.shape), self.empty(*q.shape)
         self.launch(rotate(q, k, v, attention, cache, layout, queries))
-        self.launch(attend(queries, k.shape[1], cache, layout, out))
+        self.launch(attend(queries, k.shape[1], cache, layout, out, attention.causal))
         return out.flatten(1)
 
     def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:
-        self.attend(k, k, v, attention, cache, layout)
+        no_queries = k[:, :0]
+        self.launch(rotate(no_queries, k, v, attention, cache, layout, no_queries))
 
     def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:
         outputs, vocab = logits.shape
