@@ -1,15 +1,16 @@
 """From options to a round loop that is ready to serve."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
 
 from lanewise.core.build import build_name, hardware_name
 from lanewise.core.drafters.copies import CopyDrafter
+from lanewise.core.drafters.dflash import is_dflash
 from lanewise.core.drafters.loading import drafter_type, load_network
-from lanewise.core.drafters.models import DrafterSettings, DraftNetwork
+from lanewise.core.drafters.models import DraftNetwork
 from lanewise.core.errors import SetupError
 from lanewise.core.family import family_of, open_synthetic
 from lanewise.core.kernels.devices import ops_for
@@ -37,20 +38,15 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     """Load, plan memory, warm up and calibrate. `report` hears of each step that may take long."""
     ops = ops_for(options.device)
     target = open_checkpoint(options.target) if options.target else open_synthetic(options.synthetic or "", ops.device)
+    if is_dflash(target):
+        raise target.error("it is a DFlash drafter; give it as --drafter, beside the model that it drafts for")
     family, tokenizer = family_of(target), load_tokenizer(target)
     drafter = None if options.no_drafts else _open_drafter(options, ops)
 
     with _loading(target, ops, report):
         model = family.load(target, ops)
-    network = None
-    settings = DrafterSettings(
-        options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
-    )
-    if drafter:
-        with _loading(drafter, ops, report):
-            network = load_network(drafter, family, model, tokenizer, settings)
-    elif family.load_built_in_drafter and not options.no_drafts:
-        network = family.load_built_in_drafter(target, model, settings)
+    with _loading(drafter, ops, report) if drafter else nullcontext():
+        network = None if options.no_drafts else load_network(options, drafter, target, model, tokenizer)
 
     context = options.context or min(DEFAULT_CONTEXT, model.max_context)
     if context > model.max_context:

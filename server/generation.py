@@ -46,7 +46,9 @@ class Generation:
             if update.text or tokens:
                 yield Text(update.text, tokens)
             if finish := update.finish:
-                self._outcome = f"{finish.reason}, {finish.accepted} of {finish.drafted} drafts accepted"
+                self._outcome = (
+                    f"{finish.reason}, {finish.rounds} rounds, {finish.accepted} of {finish.drafted} drafts accepted"
+                )
                 yield Done(finish, len(self._request.prompt), self._reply_tokens, self._request.sampling.seed)
                 return
         self._outcome = update.error

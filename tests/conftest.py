@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -13,6 +14,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory()  # keeps the costs of test models out of the user's cache
+    config.add_cleanup(cache.cleanup)
+    os.environ["LANEWISE_CACHE_DIR"] = cache.name
     config.addinivalue_line("markers", "interpreter: small enough for Triton's interpreter, and not about bits")
     config.addinivalue_line("markers", "gpu: runs only with --device cuda")
     if config.getoption("--device") == "interpreter":

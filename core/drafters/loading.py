@@ -1,24 +1,44 @@
 """Finds out what kind of drafter a target has, and loads its network."""
 
+from dataclasses import asdict
+from typing import Any
+
 from lanewise.core.drafters.blocks import BlockDrafter
+from lanewise.core.drafters.dflash import is_dflash
 from lanewise.core.drafters.follower import Follower
-from lanewise.core.drafters.models import BlockNetwork, DrafterSettings, DraftNetwork
+from lanewise.core.drafters.models import BlockNetwork, DrafterSettings, DraftNetwork, StepNetwork
 from lanewise.core.drafters.steps import SmallModel, StepDrafter
 from lanewise.core.errors import ModelError, SetupError
 from lanewise.core.family import Family, family_of
 from lanewise.core.model import Model
+from lanewise.core.options import Options
 from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
 from lanewise.core.weights.checkpoint import Checkpoint
 
 
 def load_network(
-    drafter: Checkpoint, family: Family, target: Model, tokenizer: Tokenizer | None, settings: DrafterSettings
-) -> DraftNetwork:
-    """A drafter of the target's family, or else any model with its vocabulary."""
-    if family.load_drafter and (network := family.load_drafter(drafter, target, settings)):
-        return network
-    if settings != DrafterSettings():
-        raise SetupError(f"the --drafter-... settings do not apply to {drafter.name}, which is a whole model")
+    options: Options, drafter: Checkpoint | None, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer | None
+) -> DraftNetwork | None:
+    """A drafter of the target's family, or any model with its vocabulary; if none is named, one in its own file."""
+    family = family_of(checkpoint)
+    settings = DrafterSettings(options.drafter_window, options.drafter_rope_base, options.drafter_mask_token)
+    source, load = (drafter, family.load_drafter) if drafter else (checkpoint, family.load_built_in_drafter)
+    with target.ops.narrowing(options.drafter_bits):
+        network = load(source, target, settings) if load else None
+        if drafter and not network:
+            network = _small_model(drafter, family, target, tokenizer)
+
+    overrides = [name for name, value in asdict(settings).items() if value is not None]
+    if not network and (given := overrides + ["bits"] * bool(options.drafter_bits)):
+        raise SetupError(f"--drafter-{given[0].replace('_', '-')} needs a drafter, and none is loaded")
+    if isinstance(network, StepNetwork) and overrides:
+        raise SetupError(f"--drafter-{overrides[0].replace('_', '-')} does not apply to {network.name}")
+    return network
+
+
+def _small_model(drafter: Checkpoint, family: Family, target: Model, tokenizer: Tokenizer | None) -> SmallModel:
+    if is_dflash(drafter):
+        raise drafter.error(f"a DFlash drafter cannot draft for the {family.name} family")
     model = family_of(drafter).load(drafter, target.ops)
     if model.vocab != target.vocab:
         raise ModelError(f"drafter {drafter.name} has {model.vocab} tokens, but the target has {target.vocab}")
@@ -29,5 +49,5 @@ def load_network(
     return SmallModel(drafter.name, model.ops, model.state, taps=(), feature_width=0, model=model)
 
 
-def drafter_type(network: DraftNetwork) -> type[Follower]:  # type: ignore[type-arg]
+def drafter_type(network: DraftNetwork) -> type[Follower[Any]]:
     return BlockDrafter if isinstance(network, BlockNetwork) else StepDrafter

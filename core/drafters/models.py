@@ -14,7 +14,6 @@ from lanewise.core.state.kinds import Kind, Pools
 class DrafterSettings:
     """What the user has said of a drafter, over what its file says."""
 
-    bits: int | None = None  # 8 or 4: quantise its matrices that are wider than that
     window: int | None = None  # of its sliding layers; 0 for none
     rope_base: float | None = None
     mask_token: int | None = None

@@ -6,8 +6,8 @@ that it can be recorded.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 from typing import ClassVar, Literal, TypeVar
@@ -18,6 +18,7 @@ from torch import Tensor
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Format, Stored
+from lanewise.core.weights.quantise import narrowed
 
 T = TypeVar("T")
 
@@ -119,6 +120,16 @@ class Ops(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._bits: int | None = None
+
+    @contextmanager
+    def narrowing(self, bits: int | None) -> Iterator[None]:
+        """Within this, matrices that are wider than 8 or 4 bits are quantised as they are packed."""
+        self._bits = bits
+        try:
+            yield
+        finally:
+            self._bits = None
 
     def padded(self, rows: int) -> int:
         """The rows that a round of so many really computes."""
@@ -126,6 +137,8 @@ class Ops(ABC):
 
     def pack(self, *projections: Stored) -> Matrix:
         """Stack projections on the device. Neighbours of one format share a launch."""
+        if self._bits:
+            projections = tuple(narrowed(stored, self._bits, self.device) for stored in projections)
         parts = []
         for form, group in groupby(projections, key=lambda stored: stored.format):
             data = [stored.data.to(self.device) for stored in group]

@@ -76,10 +76,13 @@ def draw(logits: Tensor, tables: DrawTables, slot: int, position: int) -> int:
 
 
 def noise(seed: int, position: int, vocab: int) -> Tensor:
-    """Gumbel noise for each token, hashed from the seed, the position of the row that draws, and the token's id."""
-    key = _hash(_hash(np.array([seed % 2**64], np.uint64), np.array([0])), np.array([position]))
-    uniform = ((_hash(key, np.arange(vocab)) >> np.uint64(12)) + 0.5) / 2**52
-    return torch.from_numpy(-np.log(-np.log1p(-uniform)))
+    return torch.from_numpy(noise_at(np.array([seed % 2**64], np.uint64), np.array([position]), np.arange(vocab)))
+
+
+def noise_at(seeds: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """Gumbel noise, hashed from the seed, the position of the row that draws, and the token's id."""
+    bits = _hash(_hash(_hash(seeds, np.array([0])), positions), tokens)
+    return np.asarray(-np.log(-np.log1p(-((bits >> np.uint64(12)) + 0.5) / 2**52)))
 
 
 def _hash(key: np.ndarray, counter: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 # How much of a round's surprise is believed of every round, as when contexts grow, and of rounds like it alone.
 _SHARED, _LOCAL = 0.05, 0.1
+_FADE = 0.995  # of a local correction, each round: a width that was given up is tried again some day
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class Costs:
     def __init__(self, table: CostTable) -> None:
         self._streams = np.array(sorted(table.rounds))
         self._rows = [np.array(sorted(table.rounds[streams])) for streams in self._streams]
-        self._ms = [np.array([ms for _, ms in sorted(table.rounds[streams].items())]) for streams in self._streams]
+        self._timed_ms = [
+            np.array([ms for _, ms in sorted(table.rounds[streams].items())]) for streams in self._streams
+        ]
+        self._ms = [ms.copy() for ms in self._timed_ms]
         self._draft_ms = np.array([table.drafts[streams] for streams in self._streams])
         self._drift = 1.0
 
@@ -53,6 +57,7 @@ class Costs:
         surprise = _surprise(ms, float(self.round_ms(streams, rows)))
         self._drift *= surprise**_SHARED
         for level, share in _between(self._streams, streams):
+            self._ms[level] = self._timed_ms[level] * (self._ms[level] / self._timed_ms[level]) ** (_FADE**share)
             for point, weight in _between(self._rows[level], rows):
                 self._ms[level][point] *= surprise ** (_LOCAL * share * weight)
 
@@ -65,7 +70,7 @@ class Costs:
 def _between(points: NDArray[np.int64], value: int) -> Iterator[tuple[int, float]]:
     """The places of the two points around a value, each with its weight."""
     high = min(int(points.searchsorted(value)), len(points) - 1)
-    low = high - 1 if 0 < high and value < points[high] else high
+    low = high - 1 if high > 0 and value < points[high] else high
     weight = float((value - points[low]) / (points[high] - points[low])) if low < high else 1.0
     yield from ((low, 1 - weight), (high, weight))
 

@@ -12,7 +12,6 @@ from lanewise.core.kernels.ops import Matrix, Ops
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.formats import F32, Stored
-from lanewise.core.weights.quantise import narrowed
 
 Fix = Callable[[Stored], Stored]
 
@@ -54,13 +53,10 @@ class Weights:
     ops: Ops
     shapes: Mapping[str, Shape]
     dialect: Dialect
-    bits: int | None = None  # matrices that are wider than this are quantised to it
     prefix: str = ""
 
     @classmethod
-    def open(
-        cls, checkpoint: Checkpoint, ops: Ops, shapes: Mapping[str, Shape], dialect: Dialect, bits: int | None = None
-    ) -> "Weights":
+    def open(cls, checkpoint: Checkpoint, ops: Ops, shapes: Mapping[str, Shape], dialect: Dialect) -> "Weights":
         """Refuses a checkpoint that does not hold exactly these tensors, before any of it is read."""
         expected = {dialect.rename(name): shape for name, shape in shapes.items()}
         for name in checkpoint.tensors:
@@ -69,19 +65,14 @@ class Weights:
                 raise checkpoint.error(f"the tensor {name} cannot be used: {cause}")
         for name, shape in expected.items():
             checkpoint.check(name, *shape)
-        return cls(checkpoint, ops, shapes, dialect, bits)
+        return cls(checkpoint, ops, shapes, dialect)
 
     def block(self, index: int) -> "Weights":
         return replace(self, prefix=f"blk.{index}.")
 
     def matrix(self, *names: str) -> Matrix:
         """Projections of the same input, stacked."""
-        return self.pack(*map(self.stored, names))
-
-    def pack(self, *projections: Stored) -> Matrix:
-        if self.bits:
-            projections = tuple(narrowed(stored, self.bits, self.ops.device) for stored in projections)
-        return self.ops.pack(*projections)
+        return self.ops.pack(*map(self.stored, names))
 
     def floats(self, name: str) -> Tensor:
         """A small tensor, as contiguous float32 on the device."""

@@ -12,9 +12,9 @@ _DFLASH = Defaults(mask_token=248_070, rope_base=1e7)
 
 def load_drafter(checkpoint: Checkpoint, target: Model, settings: DrafterSettings) -> DraftNetwork | None:
     assert isinstance(target, Qwen35)
-    return load_dflash(checkpoint, target, settings, _DFLASH) or load_mtp_file(checkpoint, target, settings)
+    return load_dflash(checkpoint, target, settings, _DFLASH) or load_mtp_file(checkpoint, target)
 
 
 def load_built_in_drafter(checkpoint: Checkpoint, target: Model, settings: DrafterSettings) -> DraftNetwork | None:
     assert isinstance(target, Qwen35)
-    return load_mtp(checkpoint, target, settings, name="MTP head")
+    return load_mtp(checkpoint, target, name="MTP head")

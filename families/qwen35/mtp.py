@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from lanewise.core.drafters.models import DrafterSettings, StepNetwork
+from lanewise.core.drafters.models import StepNetwork
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Matrix
 from lanewise.core.state.kinds import Pages, Pools
@@ -45,7 +45,7 @@ class MtpHead(StepNetwork):
         return body.head(x), x
 
 
-def load_mtp(checkpoint: Checkpoint, target: Qwen35, settings: DrafterSettings, name: str) -> MtpHead | None:
+def load_mtp(checkpoint: Checkpoint, target: Qwen35, name: str) -> MtpHead | None:
     """None if the checkpoint holds no head."""
     ops, config, decoder = target.ops, target.config, target.config.decoder
     prefix, dialect = f"blk.{decoder.layers}.", mtp_dialect(checkpoint)
@@ -53,7 +53,7 @@ def load_mtp(checkpoint: Checkpoint, target: Qwen35, settings: DrafterSettings, 
         return None
     tables = [table for table in _TABLES if prefix + table in checkpoint.tensors]
     shapes = config.mtp_shapes() | {prefix + table: (decoder.vocab, decoder.width) for table in tables}
-    weights = Weights.open(checkpoint, ops, shapes, dialect, settings.bits).block(decoder.layers)
+    weights = Weights.open(checkpoint, ops, shapes, dialect).block(decoder.layers)
 
     embedding, output = (
         weights.matrix(table) if table in tables else borrowed
@@ -69,7 +69,7 @@ def load_mtp(checkpoint: Checkpoint, target: Qwen35, settings: DrafterSettings, 
         cache=cache,
         state=(cache,),
     )
-    e_proj, h_proj = map(weights.pack, _halves(weights.stored(_EH_PROJ)))
+    e_proj, h_proj = map(ops.pack, _halves(weights.stored(_EH_PROJ)))
     return MtpHead(
         name=name,
         ops=ops,
@@ -85,7 +85,7 @@ def load_mtp(checkpoint: Checkpoint, target: Qwen35, settings: DrafterSettings, 
     )
 
 
-def load_mtp_file(checkpoint: Checkpoint, target: Qwen35, settings: DrafterSettings) -> MtpHead | None:
+def load_mtp_file(checkpoint: Checkpoint, target: Qwen35) -> MtpHead | None:
     """A GGUF that holds a head without its model; otherwise None. Its copies of the target's tables stay unread."""
     heads = [block_of(name) or 0 for name in checkpoint.tensors if role(name) == _EH_PROJ]
     if not heads or any(block_of(name) == 0 for name in checkpoint.tensors):
@@ -97,7 +97,7 @@ def load_mtp_file(checkpoint: Checkpoint, target: Qwen35, settings: DrafterSetti
         raise checkpoint.error(f"this MTP head is for a target of width {width}, not {decoder.width}")
     if EMBEDDING in checkpoint.tensors and (vocab := checkpoint.info(EMBEDDING).rows) != decoder.vocab:
         raise checkpoint.error(f"this MTP head is for a target of {vocab} tokens, not {decoder.vocab}")
-    return load_mtp(checkpoint, target, settings, checkpoint.name)
+    return load_mtp(checkpoint, target, checkpoint.name)
 
 
 def _halves(stored: Stored) -> list[Stored]:

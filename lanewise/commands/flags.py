@@ -43,7 +43,7 @@ _MODEL_FLAGS = {
 }
 
 
-def takes_model(**fixed: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def takes_model(**fixed: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command a flag for each field of `Options` that is not fixed here, and passes them on as `options`."""
     flags = [
         Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=Annotated[field.type, option])

@@ -18,7 +18,7 @@ def launched_by(family, path, kind):
     functions = []
     ops, watching = (_watched_cpu if kind == "cpu" else _watched_gpu)(functions.append)
     with watching:
-        Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, 512, drafting=True)).warm_up()
+        Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, 512, 8)).recorder.warm_up()
     return {(function.__module__, function.__qualname__.partition(".")[0]) for function in functions}
 
 

@@ -57,11 +57,13 @@ class Pair:
         self._family = family_of(self._checkpoint)
         self.target = self._family.load(self._checkpoint, ops)
 
-    def drafter(self, source: Path | Checkpoint, **settings):
-        return self._family.load_drafter(_opened(source), self.target, DrafterSettings(**settings))
+    def drafter(self, source: Path | Checkpoint, bits=None, **settings):
+        with self.target.ops.narrowing(bits):
+            return self._family.load_drafter(_opened(source), self.target, DrafterSettings(**settings))
 
-    def built_in(self, **settings):
-        return self._family.load_built_in_drafter(self._checkpoint, self.target, DrafterSettings(**settings))
+    def built_in(self, bits=None):
+        with self.target.ops.narrowing(bits):
+            return self._family.load_built_in_drafter(self._checkpoint, self.target, DrafterSettings())
 
 
 def tapped(model: Model, tokens: Sequence[int], taps: Sequence[int]) -> Tensor:

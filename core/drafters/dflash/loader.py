@@ -25,7 +25,7 @@ def load_dflash(checkpoint: Checkpoint, target: Model, settings: DrafterSettings
     config = read(checkpoint, sizes, len(target.blocks), defaults).overridden(settings)
     if cause := _fault(config, sizes) or _mismatch(config, sizes, target):
         raise checkpoint.error(cause)
-    weights = Weights.open(checkpoint, target.ops, sizes.shapes(), dialect, settings.bits)
+    weights = Weights.open(checkpoint, target.ops, sizes.shapes(), dialect)
 
     indices = range(sizes.layers)
     ring = Ring(tuple(index for index in indices if config.slides(index)), sizes.cache_width, config.window)

@@ -26,13 +26,12 @@ _NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be 
 _BLOCKS, _WIDEST, _LONGEST = (constexpr(count.value) for count in (Count.BLOCKS, Count.WIDEST, Count.LONGEST))
 
 
-def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, split: bool | None = None) -> Tensor:
+def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, causal: bool) -> Tensor:
     rows, heads, size = queries.shape
     kv_heads, block = cache.data.shape[1] // (2 * size), next_power_of_2(size)
     tile_pairs, keys, warps, stages = _tile_for(chip, block)
     parts = (cache.span + rows) // _SEGMENT.value + 2 if cache.span else _segments(cache.table.shape[1] * PAGE)
-    if split is None:
-        split = rows <= _SPLIT_ROWS and 2 * parts * queries.nbytes <= PARTIAL_BYTES
+    split = rows <= _SPLIT_ROWS and 2 * parts * queries.nbytes <= PARTIAL_BYTES
     parts = parts if split else 1
     sums = queries.new_empty(rows, heads, parts, size, dtype=torch.float32)
     stats = sums.new_empty(rows, heads, parts, 2)
@@ -42,14 +41,14 @@ def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, split: bool
         queries, cache.data, cache.table, cache.table.stride(0), cache.base, sums, stats, parts,
         layout.counts, layout.block_firsts, layout.block_sizes, layout.slots, layout.positions, layout.depths,
         layout.lineages, layout.run_ends, layout.ancestors, math.log2(math.e) / math.sqrt(size),
-        heads, kv_heads, size, block, keys, tile_pairs, cache.span, split,
+        heads, kv_heads, size, block, keys, tile_pairs, cache.span, split, causal,
         warps=warps, stages=stages,
     )  # fmt: skip
     out = sums.new_empty(rows, heads * size)
     chip(
         _finish, (rows, heads),
-        sums, stats, parts, out, layout.slots, layout.positions, layout.depths, size, block, cache.span, split,
-        warps=1,
+        sums, stats, parts, out, layout.slots, layout.positions, layout.depths, layout.run_ends,
+        size, block, cache.span, split, causal, warps=1,
     )  # fmt: skip
     return out
 
@@ -107,7 +106,7 @@ def _attend(
     parts: Value, counts: Pointer, block_firsts: Pointer, block_sizes: Pointer, slots: Pointer, positions: Pointer,
     depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer, scale: Value,
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, KEYS: constexpr, PAIRS: constexpr,
-    SPAN: constexpr, SPLIT: constexpr, PTX: constexpr,
+    SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come."""
     await_inputs(PTX)
@@ -126,12 +125,13 @@ def _attend(
             row = first + tl.minimum(pair, pairs - 1) // group
             head = row * HEADS + kv_head * group + pair % group
             position, run_end = tl.load(positions + row), tl.load(run_ends + row)
+            newest = position if CAUSAL else tl.load(positions + run_end - 1)  # the last key that it sees
             slot, committed = tl.load(slots + first), tl.load(positions + first) - tl.load(depths + first)
             query = tl.load(queries + head[:, None] * SIZE + index[None, :], inside, 0.0)
             first_row, end_row = first + first_pair // group, tl.max(row) + 1
             oldest = _oldest(tl.min(position), SPAN)
 
-            first_segment, last_segment = _segment_of(oldest, SPAN), _segment_of(tl.max(position), SPAN)
+            first_segment, last_segment = _segment_of(oldest, SPAN), _segment_of(tl.max(newest), SPAN)
             if SPLIT:
                 own = _segment_of(_oldest(committed, SPAN), SPAN) + part
                 first_segment, last_segment = tl.maximum(first_segment, own), tl.minimum(last_segment, own)
@@ -144,7 +144,7 @@ def _attend(
                 run = first_row
                 while run < end_row:
                     end, lineage = tl.load(run_ends + run), tl.load(lineages + run)
-                    reach = tl.load(positions + tl.minimum(end, end_row) - 1) + 1
+                    reach = tl.load(positions + (tl.minimum(end, end_row) if CAUSAL else end) - 1) + 1
                     for start in range(low, tl.minimum(_segment_start(segment + 1, SPAN), reach), KEYS):
                         key = start + tl.arange(0, KEYS)
                         present = (key >= oldest) & (key < reach)
@@ -157,7 +157,7 @@ def _attend(
                         keys = cache + ((entry * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + index[None, :]
                         scores = tl.dot(query, tl.trans(tl.load(keys, present[:, None] & inside, 0.0))) * scale
 
-                        visible = (key[None, :] <= position[:, None]) & ((run_end == end) | (start < shared))[:, None]
+                        visible = (key[None, :] <= newest[:, None]) & ((run_end == end) | (start < shared))[:, None]
                         if SPAN:
                             visible &= key[None, :] > position[:, None] - SPAN
                         scores = tl.where(visible, scores, -float("inf"))
@@ -187,19 +187,18 @@ def _attend(
 @kernel("parts")
 def _finish(
     sums: Pointer, stats: Pointer, parts: Value, out: Pointer, slots: Pointer, positions: Pointer, depths: Pointer,
-    SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, SPLIT: constexpr, PTX: constexpr,
+    run_ends: Pointer,
+    SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PTX)
     row, index = tl.program_id(0), tl.arange(0, BLOCK)
-    head, position, live = (
-        row * tl.num_programs(1) + tl.program_id(1),
-        tl.load(positions + row),
-        tl.load(slots + row) >= 0,
-    )
+    head = row * tl.num_programs(1) + tl.program_id(1)
+    position, live = tl.load(positions + row), tl.load(slots + row) >= 0
+    newest = position if CAUSAL else tl.load(positions + tl.load(run_ends + row) - 1, live, 0)
     first, last = 0, 0
     if SPLIT:
         origin = _segment_of(_oldest(position - tl.load(depths + row), SPAN), SPAN)
-        first, last = _segment_of(_oldest(position, SPAN), SPAN) - origin, _segment_of(position, SPAN) - origin
+        first, last = _segment_of(_oldest(position, SPAN), SPAN) - origin, _segment_of(newest, SPAN) - origin
     peak, mass = tl.full((BLOCK,), _NONE, tl.float32), tl.zeros((BLOCK,), tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.range(head * parts + first, head * parts + last + live.to(tl.int32), loop_unroll_factor=4):

@@ -1,0 +1,174 @@
+"""The drafters' own guesses. Replies cannot judge them: a wrong drafter changes only the speed."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from lanewise import Engine
+from lanewise.core.assembly import assemble
+from lanewise.core.drafters import blocks, steps
+from lanewise.core.errors import ModelError, SetupError
+from lanewise.core.lanes.drafts import Prices
+from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.options import Options
+from lanewise.verify.scripted import ScriptedDrafter
+from lanewise.verify.tracing import difference, replanned, solo, trace
+from tests.families.llama.models import tiny_llama
+from tests.families.qwen35.drafters import tiny_dflash, tiny_qwen35_mtp
+from tests.families.qwen35.models import tiny_qwen35
+from tests.support.models import FIXTURES, VOCAB, random_tokens
+
+PAIRS = {
+    "dflash": lambda folder: (tiny_qwen35(folder / "target"), tiny_dflash(folder / "drafter")),
+    "mtp": lambda folder: (tiny_qwen35_mtp(folder / "target"), None),
+    "small-model": lambda folder: (tiny_llama(folder / "target"), tiny_qwen35(folder / "drafter")),
+}
+FREE_STEPS = Prices(round_ms=1e9, row_ms=0.0)
+
+
+def load(device, target, drafter, **options):
+    return assemble(Options(str(target), drafter=drafter and str(drafter), device=device, context=512, **options))
+
+
+@pytest.fixture(scope="module", params=PAIRS)
+def lanes(request, tmp_path_factory, device):
+    return load(device, *PAIRS[request.param](tmp_path_factory.mktemp("pair")))
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    """The logits of the drafter's passes, by the seed and position of the draw that each row guesses."""
+    noted, real = {}, blocks.candidates
+
+    def noting(logits, draws):
+        noted.update(
+            {(sampling.seed, at): row.cpu().clone() for (sampling, at), row in zip(draws, logits, strict=False)}
+        )
+        return real(logits, draws)
+
+    for module in (blocks, steps):
+        monkeypatch.setattr(module, "candidates", noting)
+    return noted
+
+
+def guesses_after(lanes, requests, rounds, guesses, drafters=()):
+    """Asks the real drafter once, after these rounds. Returns each stream's tokens and what was guessed then."""
+    follower, streams = lanes.planner.drafters[-1], {}
+    served = replanned(lanes, [*drafters, follower])
+    served.observer = lambda stream, *_: streams.setdefault(stream.id, stream)
+    for index, request in enumerate(requests):
+        served.submit(index, request)
+    for _ in range(rounds):
+        served.advance()
+    guesses.clear()
+    follower._step_ms = 0.0
+    follower.propose(dict.fromkeys(streams.values(), 2), FREE_STEPS)
+    for index in streams:
+        served.cancel(index)
+    return [stream.tokens for stream in streams.values()], dict(guesses)
+
+
+@pytest.mark.parametrize("resting", [False, True])
+def test_guesses_after_many_rounds_are_those_of_a_fresh_stream(lanes, guesses, resting, monkeypatch):
+    requests = [Request(tuple(random_tokens(size, size)), Sampling(size, 0), 300) for size in (1, 30, 150)]
+    replies = [found.tokens for found in solo(lanes, requests)]
+    monkeypatch.setattr("lanewise.core.lanes.duty.Duty.due", lambda *_: not resting)
+    sequences, together = guesses_after(lanes, requests, 25, guesses, [ScriptedDrafter(replies, VOCAB, 0)])
+    for request, tokens in zip(requests, sequences, strict=True):
+        _, fresh = guesses_after(lanes, [replace(request, prompt=tuple(tokens[:-1]))], 1, guesses)
+        assert min(at for _, at in fresh) == len(tokens) - 1
+        assert len(fresh) >= 2
+        assert all(torch.equal(logits, together[key]) for key, logits in fresh.items())
+
+
+@pytest.mark.parametrize("streams", [1, 2, 8])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_drafted_equals_plain_with_every_draft_of_the_real_drafter(lanes, streams, temperature):
+    requests = [Request(tuple(random_tokens(9 * n + 1, n)), Sampling(n, temperature), 24) for n in range(streams)]
+    drafted = trace(replanned(lanes, lanes.planner.drafters), requests)
+    assert [difference(*pair) for pair in zip(drafted, solo(lanes, requests), strict=True)] == [None] * streams
+    assert sum(found.finish.drafted for found in drafted) > 0
+
+
+def test_a_reply_can_run_to_the_end_of_the_context(lanes):
+    (found,) = trace(replanned(lanes, lanes.planner.drafters), [Request(tuple(random_tokens(500)), Sampling(0))])
+    assert len(found.tokens) == 12
+
+
+def test_a_model_that_drafts_for_itself_is_right_and_no_tree_outgrows_the_budget(tmp_path, device):
+    target = tiny_qwen35(tmp_path)
+    lanes, widths = load(device, target, target, budget=5), []
+    served = replanned(lanes, lanes.planner.drafters[-1:])
+    served.runner.run = lambda windows, run=served.runner.run: (
+        widths.append(len(windows[0].draft_parents)) or run(windows)
+    )
+    (found,) = trace(served, [Request((1, 2, 3), Sampling(0, 0), 60)])
+    assert max(widths) == 5
+    assert found.finish.rounds <= 31
+
+
+@pytest.mark.skipif(not FIXTURES.exists(), reason="no fixtures beside the checkout")
+@pytest.mark.parametrize("case", [0, 1])
+def test_a_served_dflash_gives_its_recorded_logits(guesses, case):
+    folder = FIXTURES / "qwen35"
+    recorded, tokens = (np.load(folder / f"{name}.expected.npz") for name in ("tiny-dflash", "tiny-qwen35-bf16"))
+    prompt, anchor = tokens["tokens"][: recorded["context_lengths"][case]], int(recorded["block_tokens"][case, 0])
+    request = Request(tuple(prompt.tolist()), Sampling(0, 0, logit_bias={anchor: 100}), ignore_eos=True)
+    _, found = guesses_after(
+        load("cpu", folder / "tiny-qwen35-bf16.gguf", folder / "tiny-dflash"), [request], 1, guesses
+    )
+    torch.testing.assert_close(
+        torch.stack([*found.values()]), torch.tensor(recorded["logits"][case]), rtol=0, atol=1e-3
+    )
+
+
+@pytest.mark.skipif(not FIXTURES.exists(), reason="no fixtures beside the checkout")
+def test_a_served_mtp_head_gives_its_recorded_logits(guesses):
+    recorded = np.load(FIXTURES / "qwen35" / "tiny-qwen35-bf16.expected.npz")
+    *prompt, pending = recorded["tokens"][:41].tolist()
+    request = Request(tuple(prompt), Sampling(0, 0, logit_bias={pending: 100}), ignore_eos=True)
+    _, found = guesses_after(load("cpu", FIXTURES / "qwen35" / "tiny-qwen35-bf16.gguf", None), [request], 1, guesses)
+    torch.testing.assert_close(found[0, 40], torch.tensor(recorded["mtp_logits"][39]), rtol=0, atol=1e-3)
+
+
+def test_no_drafts_loads_no_drafter_and_calibrates_nothing(tmp_path, device):
+    summary = load(device, tiny_qwen35_mtp(tmp_path), "no such drafter", no_drafts=True).summary
+    assert (summary.drafters, summary.costs) == ((), None)
+
+
+def test_only_the_first_start_calibrates(tmp_path, device, monkeypatch):
+    monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path))
+    options, first, second = Options(str(tiny_llama(tmp_path / "model")), device=device, context=64), [], []
+    assert assemble(options, first.append).summary.costs == assemble(options, second.append).summary.costs
+    assert first == [*second, "Timing rounds, once for this model and device"]
+
+
+@pytest.mark.parametrize(
+    ("drafter", "options", "error", "message"),
+    [
+        (lambda folder: tiny_llama(folder, vocab_size=448), {}, ModelError, "drafter small has 448 tokens"),
+        (tiny_llama, {"drafter_mask_token": 3}, SetupError, "--drafter-mask-token does not apply to small"),
+        (tiny_dflash, {}, ModelError, "small.*DFlash.*llama"),
+        (lambda folder: None, {"drafter_bits": 4}, SetupError, "--drafter-bits needs a drafter"),
+    ],
+)
+def test_a_drafter_that_does_not_belong_is_refused_by_name(tmp_path, drafter, options, error, message):
+    with pytest.raises(error, match=message):
+        Engine(tiny_llama(tmp_path / "target"), drafter=drafter(tmp_path / "small"), device="cpu", **options)
+
+
+def test_a_small_model_can_be_kept_in_fewer_bits(tmp_path):
+    pair = tiny_llama(tmp_path / "target"), tiny_llama(tmp_path / "small")
+    sizes = [load("cpu", *pair, drafter_bits=bits).summary.weight_bytes for bits in (None, 8, 4)]
+    assert sizes[0] > sizes[1] > sizes[2]
+
+
+def test_a_drafter_that_leaves_no_room_is_refused_by_name(tmp_path, monkeypatch):
+    pair = tiny_qwen35(tmp_path / "target"), tiny_dflash(tmp_path / "small")
+    alone = load("cpu", pair[0], None, parallel=1).summary
+    free_bytes = alone.state_bytes + alone.workspace_bytes
+    monkeypatch.setattr("lanewise.core.kernels.cpu.CpuOps.free_bytes", lambda self: free_bytes)
+    with pytest.raises(SetupError, match=r"with the drafter small, .* would fit"):
+        load("cpu", *pair, parallel=1)

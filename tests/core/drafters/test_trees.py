@@ -1,0 +1,61 @@
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from lanewise.core.drafters.candidates import Candidates, Confidence, best_first, candidates
+from lanewise.core.kernels import reference
+from lanewise.core.lanes.drafts import walk
+from lanewise.core.lanes.request import Sampling
+from tests.support.kernels import randn
+
+
+def paths_of(forest):
+    paths = {None: ()}
+    for node, parent in walk(forest):
+        paths[node] = (*paths[parent], node.token)
+    return {path: node.chance for node, path in paths.items() if node}
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("budget", [1, 7, 30, 500])
+def test_a_tree_holds_the_likeliest_prefixes(seed, budget):
+    rng = random.Random(seed)
+    chances = [sorted((rng.random() / 3 for _ in range(3)), reverse=True) for _ in range(4)]
+    prefixes = [path for depth in range(1, 5) for path in itertools.product(range(3), repeat=depth)]
+    expected = {path: math.prod(chances[depth][rank] for depth, rank in enumerate(path)) for path in prefixes}
+    best = dict(sorted(expected.items(), key=lambda item: -item[1])[:budget])
+    assert paths_of(best_first([[0, 1, 2]] * 4, chances, budget)) == pytest.approx(best)
+
+
+def test_chained_guesses_follow_only_the_best_before_them():
+    assert set(paths_of(best_first([[1, 2], [3, 4]], [[0.5, 0.4]] * 2, 9, chained=True))) == {
+        (1,),
+        (2,),
+        (1, 3),
+        (1, 4),
+    }
+
+
+def test_the_known_noise_lets_a_drafter_guess_the_same_sample():
+    logits, sampling = 3 * randn(300, 100), Sampling(-5)
+    draws = torch.stack([row + reference.noise(-5, position, 100) for position, row in enumerate(logits)]).argmax(1)
+    guessed = candidates(logits, [(sampling, position) for position in range(300)]).tokens[:, 0]
+    assert (guessed == draws.numpy()).mean() > 1.5 * (logits.argmax(1) == draws).float().mean()
+
+
+def test_a_greedy_guess_is_the_argmax():
+    logits = randn(5, 100)
+    assert candidates(logits, [(Sampling(1, 0), 7)] * 5).tokens[:, 0].tolist() == logits.argmax(1).tolist()
+
+
+def test_an_overconfident_drafter_comes_to_be_believed_as_far_as_it_is_right():
+    rng, confidence = random.Random(0), Confidence()
+    guesses = Candidates(np.array([[1, 2]]), np.array([[0.9, 0.1]]))
+    assert confidence.chances(guesses).tolist() == [[0.9, 0.1]]
+    for _ in range(600):
+        confidence.learn(guesses, rng.choices([1, 2, 3], [0.4, 0.2, 0.4]))
+    assert confidence.chances(guesses)[0] == pytest.approx([0.4, 0.2], abs=0.07)

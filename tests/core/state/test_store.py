@@ -1,0 +1,82 @@
+import random
+
+import pytest
+import torch
+
+from lanewise.core.errors import SetupError
+from lanewise.core.state.kinds import PAGE, Pages, Ring, Slot
+from lanewise.core.state.limits import Limits
+from lanewise.core.state.plan import Memory, plan_memory
+from lanewise.core.state.store import Kept, Store
+
+LIMITS = Limits(streams=3, context=1000, cache_tokens=1500, rows=200, drafts=0, depth=0, outputs=0)
+
+
+@pytest.mark.parametrize("kind", [Pages((0, 5), 16), Pages((2,), 16, 4), Pages((1,), 16, 128), Ring((0, 1), 16, 10)])
+def test_committed_rows_land_at_their_positions(ops, kind):
+    rng, store = random.Random(0), Store([kind], LIMITS, ops)
+    store.close(store.open(300))
+    seats = [store.open(700), store.open(800)]
+    pool = store.pools[kind, kind.layers[-1]]
+    while seats[0].length < 600:
+        paths = []
+        for seat, rows in zip(seats, (range(100), range(100, 200)), strict=True):
+            kept = sorted(rng.sample(rows, rng.randint(1, 70)))
+            marks = torch.arange(seat.length, seat.length + len(kept)) + 1000 * seat.slot
+            pool.data[kept] = marks[:, None].to(pool.data)
+            paths += [Kept(seat, kept, [], 0)] * (seat.length + len(kept) <= seat.room)
+        store.commit(paths)
+
+    for seat in seats:
+        if isinstance(kind, Ring):
+            positions = range(seat.length - 10, seat.length)
+            entries = [pool.base + seat.slot * pool.span + position % pool.span for position in positions]
+        else:
+            positions = range(kind.stride - 1, seat.length, kind.stride)
+            entries = [int(pool.table[seat.slot, e // PAGE]) + e % PAGE for e in range(len(positions))]
+        assert pool.data[entries, 15].tolist() == [position + 1000 * seat.slot for position in positions]
+
+
+def test_streams_never_share_a_page_and_give_all_back(ops):
+    kind, rng, seats = Pages((0,), 16), random.Random(1), []
+    store = Store([kind], LIMITS, ops)
+    for _ in range(300):
+        if store.has_room(tokens := rng.randint(1, 1000)):
+            seats.append(store.open(tokens))
+        else:
+            store.close(seats.pop(rng.randrange(len(seats))))
+        pages = [page for seat in seats for page in seat.pages[kind]]
+        assert len(pages) == len(set(pages))
+    for seat in seats:
+        store.close(seat)
+    assert (store.has_room(1500), store.has_room(1501)) == (True, False)
+
+
+def test_a_slot_is_zero_for_its_next_stream(ops):
+    kind = Slot((0,), 16)
+    store = Store([kind], LIMITS, ops)
+    store.pools[kind, 0].data.fill_(7)
+    assert not store.pools[kind, 0].data[store.open(10).slot].any()
+
+
+def demand(limits):
+    return Memory(limits.cache_tokens * 2**20, limits.streams * 2**30)
+
+
+def test_streams_share_as_much_cache_as_fits(ops):
+    assert plan_memory(ops, demand, 4, 2048, 0, 100 * 2**30).cache_tokens == 4 * 2048
+    assert plan_memory(ops, demand, 4, 2048, 0, 7 * 2**30).cache_tokens == 3072
+
+
+@pytest.mark.parametrize(
+    ("gib", "advice"),
+    [
+        (5, "--context 1024 or --parallel 3"),
+        (3, "--parallel 1"),
+        (2, "--context 1024 --parallel 1"),
+        (1, "only a smaller model"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_a_size_that_would(ops, gib, advice):
+    with pytest.raises(SetupError, match=f"needs 6.00 GiB .* {gib}.00 GiB is free; {advice} would fit"):
+        plan_memory(ops, demand, 4, 2048, 0, gib * 2**30)

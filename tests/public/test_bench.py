@@ -1,0 +1,93 @@
+"""What `lanewise bench` reports. Its times are for people to judge, not for tests."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from lanewise.bench.prompts import default_prompts, parse_prompts
+from lanewise.commands import app
+from lanewise.core.errors import SetupError
+from tests.families.qwen35.drafters import tiny_dflash
+from tests.families.qwen35.models import tiny_qwen35
+from tests.support.models import smollm2
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    return str(tiny_qwen35(folder / "target")), str(tiny_dflash(folder / "drafter"))
+
+
+@pytest.fixture
+def bench(device):
+    def invoke(*flags):
+        return CliRunner().invoke(
+            app, ["bench", "--device", device, "--context", "512", *flags], catch_exceptions=False
+        )
+
+    return invoke
+
+
+def test_the_json_holds_every_figure_that_was_asked_for(bench, tiny):
+    flags = ["--streams", "1,3", "--rows", "1,33", "--prefill", "300", "--tokens", "4", "--json"]
+    figures = json.loads(bench("--target", tiny[0], *flags).stdout)
+    assert [row["streams"] for row in figures["decode"]] == [1, 3]
+    assert [row["rows"] for row in figures["rounds"]] == [1, 33]
+    assert list(figures["prefill"][0]) == ["tokens", "tok_per_s", "share_of_limit"]
+    assert figures["memory"]["weight_bytes"] > figures["memory"]["file_bytes"] * 0.99
+    assert all(
+        str(row["rows"]) not in figures["costs"]["rounds"].get(str(row["streams"]), ())
+        for row in figures["untimed_rounds"]
+    )
+
+
+def test_the_tables_name_their_sections(bench, tiny):
+    lines = bench("--target", tiny[0], "--prefill", "20", "--tokens", "2", "--repeats", "1").stdout.splitlines()
+    assert {"Decode", "Rounds", "Prefill", "Memory", "Untimed rounds"} <= set(lines)
+    assert lines[0].startswith("target (real weights) on ")
+
+
+def test_simulated_drafts_are_accepted_as_often_as_they_survive(bench, tiny):
+    flags = ["--drafter", tiny[1], "--survival", "1,0", "--streams", "2", "--tokens", "60", "--json"]
+    always, never = json.loads(bench("--target", tiny[0], *flags).stdout)["simulated_acceptance"]
+    assert always["tokens_a_round"] == pytest.approx(always["rows_a_stream"], abs=0.06)  # one is rounded further
+    assert never["tokens_a_round"] < 1.05  # a copy from the context may be right
+
+
+def test_prompts_are_measured_by_kind_and_budget(bench, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"kind": "code", "prompt": "Write a loop."}\r\n\r\nSay hello.', "utf-8-sig")
+    model = str(smollm2())
+    flags = ["--drafter", model, "--prompts", str(tmp_path / "p.jsonl"), "--budget", "1,3", "--tokens", "6", "--json"]
+    rows = json.loads(bench("--target", model, *flags).stdout)["prompts"]
+    assert [(row["kind"], row["budget"]) for row in rows] == [("code", 1), ("code", 3), ("prompts", 1), ("prompts", 3)]
+
+
+def test_the_default_prompts_cover_the_kinds():
+    assert list(default_prompts()) == ["code", "maths", "prose", "edit"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("\n{oops", "line 2 of f is not valid JSON"), ('{"a": 1}', "has no text"), (" \n", "no prompts")],
+)
+def test_a_bad_prompt_file_is_refused_by_line(text, message):
+    with pytest.raises(SetupError, match=message):
+        parse_prompts(text, "f")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--streams", "1,x"], "--streams must be positive integers"),
+        (["--survival", "2"], "--survival must be chances"),
+        (["--prefill", "512"], "--prefill must be under the context"),
+        (["--prefill", "8", "--rows", "999"], "--rows 999 is wider"),
+        (["--depth", "500"], "no room for 8 streams"),
+        (["--survival", "0.9"], "needs a block drafter"),
+        (["--prompts", "default"], "needs a tokenizer"),
+    ],
+)
+def test_what_cannot_be_measured_is_refused_by_name(bench, tiny, flags, message):
+    with pytest.raises(SetupError, match=message):
+        bench("--target", tiny[0], *flags)

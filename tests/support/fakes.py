@@ -1,0 +1,109 @@
+"""Lanes over a fake model, whose rounds take what a cost curve says on a clock that nothing else moves."""
+
+import random
+from types import SimpleNamespace
+
+import torch
+
+from lanewise.core.lanes.calibration import calibrate
+from lanewise.core.lanes.costs import FREE_ROWS, Costs
+from lanewise.core.lanes.drafts import Drafter, chain
+from lanewise.core.lanes.loop import Lanes
+from lanewise.core.lanes.planner import Planner
+from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.lanes.summary import Summary
+from lanewise.core.state.limits import Limits
+from lanewise.core.state.store import Store
+
+VOCAB = 1000
+
+
+def following(history):
+    """The fake model's next token depends on all before it, so a wrong commit shows."""
+    return hash(tuple(history)) % VOCAB
+
+
+def continuation(history, count):
+    history = list(history)
+    for _ in range(count):
+        history.append(following(history))
+    return history[len(history) - count :]
+
+
+class Clock:
+    def __init__(self):
+        self.ms = 0.0
+
+    def __call__(self):
+        return self.ms / 1e3
+
+
+class FakeRunner:
+    def __init__(self, limits, clock, curve, buckets):
+        ops = SimpleNamespace(
+            buckets=buckets, device=torch.device("cpu"), cache_type=torch.float32, record=lambda work: (None, work)
+        )
+        self.limits, self.model, self.store = limits, SimpleNamespace(ops=ops), Store((), limits, ops)
+        self.sampler = SimpleNamespace(count=lambda slot, tokens: None)
+        self.curve, self.rounds, self.histories, self._clock = curve, [], {}, clock
+
+    def open(self, tokens, sampling, prompt):
+        seat = self.store.open(tokens)
+        self.histories[seat] = []
+        return seat
+
+    def run(self, windows):
+        self.rounds.append([len(window.tokens) for window in windows])
+        self._clock.ms += self.curve(len(windows), sum(self.rounds[-1]))
+        outputs = [range(len(window.tokens) - window.outputs, len(window.tokens)) for window in windows]
+        draws = [[following(self._path(w, row)) for row in rows] for w, rows in zip(windows, outputs, strict=True)]
+        forward = SimpleNamespace(taps={})
+        return [SimpleNamespace(tokens=tokens, logprobs=[-t for t in tokens], forward=forward) for tokens in draws]
+
+    def commit(self, last_rows):
+        for window, row in last_rows.items():
+            self.histories[window.seat] = self._path(window, row)
+            window.seat.length = len(self.histories[window.seat])
+        return [None] * len(last_rows)
+
+    def _path(self, window, row):
+        return self.histories[window.seat] + [window.tokens[index] for index in window.path(row)]
+
+
+class FakeDrafter(Drafter):
+    """Drafts chains whose tokens are right at `rate(stream)`, says so, and takes `ms` to do it."""
+
+    name = "fake"
+
+    def __init__(self, clock, rate, ms=0.0, depth=15):
+        self.rate, self.costly, self.calls = rate, ms > 0, []
+        self._clock, self._ms, self._depth, self._rng = clock, ms, depth, random.Random(0)
+
+    def propose(self, depths, prices):
+        self._clock.ms += self._ms
+        self.calls.append([stream.id for stream in depths])
+        truths = {stream: continuation(stream.tokens, min(depth, self._depth)) for stream, depth in depths.items()}
+        return {
+            stream: chain([token + (self._rng.random() >= self.rate(stream)) for token in truth], self.rate(stream))
+            for stream, truth in truths.items()
+        }
+
+
+def fake_lanes(clock=None, drafters=(), curve=None, buckets=(1, 2, 4, 8, 16, 32, 64), tokenizer=None, **bounds):
+    """Given a curve of (streams, rows) to milliseconds, they are calibrated. Otherwise rows are free."""
+    clock = clock or Clock()
+    defaults = {"streams": 8, "context": 4096, "cache_tokens": 1 << 15, "rows": 256, "mixed_rows": 32}
+    limits = Limits(**defaults | {"drafts": 64, "depth": 31, "outputs": 256} | bounds)
+    runner = FakeRunner(limits, clock, curve or (lambda streams, rows: 1.0), buckets)
+    summary = Summary("fake", "fake", "cpu", VOCAB, limits.context, limits.streams, (), 0, 0, 0, 0, limits.cache_tokens)
+    lanes = Lanes(runner, Planner(limits, drafters, Costs(FREE_ROWS), clock), tokenizer, summary)
+    if curve:
+        lanes.planner.costs = Costs(calibrate(lanes, limits.depth, clock))
+        clock.ms, runner.rounds = 0.0, []
+        for drafter in drafters:
+            drafter.calls = []
+    return lanes
+
+
+def request(prompt=(1, 2, 3), max_tokens=40, **fields):
+    return Request(tuple(prompt), Sampling(0), max_tokens, **fields)
