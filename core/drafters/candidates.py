@@ -13,6 +13,7 @@ from lanewise.core.lanes.drafts import Node
 from lanewise.core.lanes.request import Sampling
 
 WIDTH = 8  # candidates for each token
+_GROUP = 128
 _NOISE_WEIGHT = 0.8  # under 1, since the drafter's logits are not quite the target's
 _EDGES = np.array([0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95])
 _MEMORY = 0.995  # of the evidence so far, at each token that is judged
@@ -31,8 +32,8 @@ class Candidates:
 
 def candidates(logits: Tensor, draws: Sequence[tuple[Sampling, int]]) -> Candidates:
     """Each row guesses a draw with these settings at this position, whose noise is known beforehand."""
-    best = logits[: len(draws)].topk(min(WIDTH, logits.shape[1]))
-    tokens, scores = best.indices.cpu().numpy(), np.nan_to_num(best.values.cpu().numpy()).astype(np.float64)
+    values, ids = _highest(logits[: len(draws)])
+    tokens, scores = ids.cpu().numpy(), np.nan_to_num(values.cpu().numpy()).astype(np.float64)
     temperatures = np.array([sampling.temperature for sampling, _ in draws])
     if temperatures.any():
         seeds = np.array([sampling.seed % 2**64 for sampling, _ in draws], np.uint64)
@@ -42,6 +43,18 @@ def candidates(logits: Tensor, draws: Sequence[tuple[Sampling, int]]) -> Candida
     scores = np.take_along_axis(scores, order, 1)
     weights = np.exp(scores - scores[:, :1])
     return Candidates(np.take_along_axis(tokens, order, 1), weights / weights.sum(1, keepdims=True))
+
+
+def _highest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The highest logits lie in the groups with the highest maxima, and those are much quicker to find."""
+    rows, vocab = logits.shape
+    if vocab % _GROUP or vocab < WIDTH * _GROUP:
+        values, ids = logits.topk(min(WIDTH, vocab))
+        return values, ids
+    groups = logits.view(rows, -1, _GROUP)
+    best = groups.amax(2).topk(WIDTH, sorted=False).indices
+    values, places = groups.gather(1, best[..., None].expand(-1, -1, _GROUP)).flatten(1).topk(WIDTH, sorted=False)
+    return values, best.gather(1, places // _GROUP) * _GROUP + places % _GROUP
 
 
 class Confidence:

@@ -54,6 +54,8 @@ class _Copier:
     def propose(self, depth: int) -> list[Node]:
         tokens = self._tokens
         latest = len(tokens) - self._followers.get(tuple(tokens[-_KEY:]), len(tokens))
+        if not latest:
+            return []
         distance = max(self._distance, latest, key=self._match)  # a copy under way wins a tie
         if (match := self._match(distance)) < _KEY:
             return []

@@ -23,21 +23,14 @@ from lanewise.core.state.store import Kept, Seat, Store, reach_of
 
 N = TypeVar("N", bound=DraftNetwork)
 
-_BACKLOG = 64  # rows that a stream may fall behind by while it is not drafted for
-
 
 @dataclass(eq=False)
 class Shadow:
     """A stream as the network knows it."""
 
     seat: Seat
-    backlog: list[Tensor] = field(default_factory=list)  # features of the rows from the seat's length on
+    backlog: list[int] = field(default_factory=list)  # the rows of the log that hold its features from its length on
     guessed: tuple[int, Candidates] | None = None  # for the tokens from this index on
-
-    def take(self, rows: int) -> Tensor:
-        features = torch.cat(self.backlog) if len(self.backlog) > 1 else self.backlog[0]
-        self.backlog = [features[rows:]] if rows < len(features) else []
-        return features[:rows]
 
 
 class Follower(Drafter, Generic[N]):
@@ -51,6 +44,9 @@ class Follower(Drafter, Generic[N]):
         self._limits = self.own_limits(network, limits)
         self._store = Store(network.state, self._limits, network.ops)
         self._features = torch.zeros(self._limits.rows, network.feature_width, device=network.ops.device)
+        self._backlog_rows = _backlog_rows(limits)
+        self._log = self._features.new_empty(self._backlog_rows + limits.rows, network.feature_width)
+        self._logged = 0  # rows; some may have been fed already
         self._shadows: dict[Stream, Shadow] = {}
         self._confidences = Confidence(), Confidence()  # of greedy streams, and of the others
 
@@ -63,8 +59,8 @@ class Follower(Drafter, Generic[N]):
     def memory(cls, network: N, target: Model, limits: Limits) -> Memory:
         limits = cls.own_limits(network, limits)
         matrices = [matrix for matrix in matrices_of(network) if matrix.rows != target.vocab] or [target.output]
-        tapped = 3 * limits.rows + sum(target.ops.buckets) + 2 * _BACKLOG * limits.streams
-        features = Memory(4 * limits.rows * network.feature_width, 4 * tapped * network.feature_width)
+        held, passing = 2 * limits.rows + _backlog_rows(limits), 3 * limits.rows + sum(target.ops.buckets)
+        features = Memory(4 * held * network.feature_width, 4 * passing * network.feature_width)
         return features + network_memory(network.ops, network.state, matrices, target.vocab, limits)
 
     @abstractmethod
@@ -77,19 +73,29 @@ class Follower(Drafter, Generic[N]):
         self._store.close(self._shadows.pop(stream).seat)
 
     def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
-        if self.taps and paths:
-            rows = torch.tensor([row for kept in paths.values() for row in kept.rows])
+        rows: list[int] = []
+        for stream, kept in paths.items():
+            shadow, first = self._shadows[stream], self._logged + len(rows)
+            shadow.backlog += range(first, first + len(kept.rows))
+            rows += kept.rows
+            if shadow.guessed:
+                self._judge(stream, *shadow.guessed)
+                shadow.guessed = None
+        if self.taps and rows:
             tapped = torch.cat([taps[layer] for layer in self.taps], 1)
-            features = self.network.features(tapped[rows.to(tapped.device, non_blocking=True)])
-            sizes = [len(kept.rows) for kept in paths.values()]
-            for stream, own in zip(paths, features.split_with_sizes(sizes), strict=True):
-                self._shadows[stream].backlog.append(own)
-        for stream in paths:
-            self._judge(stream)
-        # The last row waits for the next proposal, which may need its output.
-        behind = {stream: stream.seat.length - 1 for stream in paths}
-        if any(length - self._shadows[stream].seat.length > _BACKLOG for stream, length in behind.items()):
-            self._catch_up(behind)
+            self._log[self._logged : self._logged + len(rows)] = self.network.features(_rows_of(tapped, rows))
+        self._logged += len(rows)
+        if self._logged > self._backlog_rows:
+            self._empty_log()
+
+    def _empty_log(self) -> None:
+        """A stream's last row stays, since the next proposal may need its output."""
+        self._catch_up({stream: stream.seat.length - 1 for stream in self._shadows})
+        waiting = [shadow for shadow in self._shadows.values() if shadow.backlog]
+        self._log[: len(waiting)] = _rows_of(self._log, [shadow.backlog[0] for shadow in waiting]).clone()
+        for row, shadow in enumerate(waiting):
+            shadow.backlog = [row]
+        self._logged = len(waiting)
 
     @abstractmethod
     def _catch_up(self, lengths: Mapping[Stream, int]) -> None: ...
@@ -103,18 +109,19 @@ class Follower(Drafter, Generic[N]):
         """Commit each stream's rows up to a length. Yields each round's result, and the streams that it completed."""
         shift = bool(self.taps)
         while True:
-            windows, features, rows = {}, [], self._limits.rows
+            windows, logged, rows = {}, [], self._limits.rows
             for stream, length in lengths.items():
                 shadow = self._shadows[stream]
                 start, end = shadow.seat.length, min(length, shadow.seat.length + rows)
                 if start < end:
                     tokens = stream.tokens[start + shift : end + shift]
                     windows[stream] = Window(shadow.seat, tokens, outputs=outputs * (end == length))
-                    features += [shadow.take(end - start)] if self.taps else []
+                    logged += shadow.backlog[: end - start]
+                    del shadow.backlog[: end - start]
                     rows -= end - start
             if not windows:
                 return
-            self._stage(features)
+            self._stage([_rows_of(self._log, logged)] if self.taps else [])
             batch, result = recorder.run(list(windows.values()))
             self._store.commit([batch.kept(window, window.certain - 1) for window in windows.values()])
             yield [stream for stream, window in windows.items() if window.outputs], result
@@ -131,15 +138,21 @@ class Follower(Drafter, Generic[N]):
         chances = self._confidence(stream).chances(guesses)
         return best_first(guesses.tokens.tolist(), chances.tolist(), self.budget, self.chained)
 
-    def _judge(self, stream: Stream) -> None:
+    def _judge(self, stream: Stream, start: int, guesses: Candidates) -> None:
         """Learn from the tokens that came, whether or not the guesses got rows."""
-        shadow = self._shadows[stream]
-        if shadow.guessed:
-            (start, guesses), shadow.guessed = shadow.guessed, None
-            actual = stream.tokens[start:]
-            misses = (
-                depth
-                for depth, pair in enumerate(zip(actual, guesses.tokens[:, 0], strict=False))
-                if pair[0] != pair[1]
-            )
-            self._confidence(stream).learn(guesses, actual[: next(misses, len(actual)) + 1] if self.chained else actual)
+        actual = stream.tokens[start:]
+        if self.chained:  # what was guessed after a miss says nothing
+            hits = [token == best for token, best in zip(actual, guesses.tokens[:, 0], strict=False)]
+            actual = actual[: [*hits, False].index(False) + 1]
+        self._confidence(stream).learn(guesses, actual)
+
+
+def _backlog_rows(limits: Limits) -> int:
+    """How far all streams together may fall behind."""
+    return limits.streams + limits.rows // 2
+
+
+def _rows_of(x: Tensor, rows: list[int]) -> Tensor:
+    if not rows or rows == list(range(rows[0], rows[0] + len(rows))):
+        return x[rows[0] : rows[0] + len(rows)] if rows else x[:0]
+    return x[torch.tensor(rows).to(x.device, non_blocking=True)]

@@ -2,6 +2,7 @@
 
 _MEMORY = 0.8  # of the profit so far, at each round that drafts
 _SHORTEST, _LONGEST = 8, 128  # rounds between probes
+_PROBE_SHARE = 0.02  # of the time, at most
 
 
 class Duty:
@@ -19,16 +20,20 @@ class Duty:
         """Intervals are powers of two on a common count, so that resting streams share their probes."""
         return not self.resting or round_index % self._interval == 0
 
-    def learn(self, profit: float) -> None:
-        """`profit` is the tokens that a round's drafts should add, less those that plain rounds make in their time."""
+    def learn(self, profit: float, cost: float) -> None:
+        """`profit` is the tokens that a round's drafts should add, less those that plain rounds make in their time.
+
+        `cost` is the time that drafting took, in plain rounds.
+        """
+        shortest = max(_SHORTEST, 1 << int(cost / _PROBE_SHARE).bit_length())
         if not self.resting:
             self._profit = _MEMORY * self._profit + (1 - _MEMORY) * profit
-            self._interval = 0 if self._profit > 0 else _SHORTEST
+            self._interval = 0 if self._profit > 0 else shortest
             return
         if profit > 0:
             self._interval = 0
         elif profit > self._profit + 0.05:
-            self._interval = _SHORTEST
+            self._interval = shortest
         else:
-            self._interval = min(2 * self._interval, _LONGEST)
+            self._interval = min(2 * self._interval, max(_LONGEST, 2 * shortest))
         self._profit = profit

@@ -2,13 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lanewise.core.lanes.costs import Costs
 from lanewise.core.lanes.drafts import Drafter, Node, Prices, merge, walk
-from lanewise.core.lanes.duty import Duty
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
 from lanewise.core.state.limits import Limits
@@ -22,7 +20,6 @@ class Planner:
     ) -> None:
         self.drafters, self.costs = drafters, costs
         self._limits, self._clock = limits, clock
-        self._duties: WeakKeyDictionary[Stream, Duty] = WeakKeyDictionary()
         self._round = 0
         self._started = self._draft_ms = 0.0
 
@@ -59,28 +56,28 @@ class Planner:
 
         free = [drafter.propose(depths, prices) for drafter in self.drafters if not drafter.costly]
         paid, due = self._propose_at_a_cost(depths, prices)
-        forests = {stream: merge(proposal.get(stream, []) for proposal in (*free, *paid)) for stream in depths}
+        offered = {stream: None for proposal in (*free, *paid) for stream, forest in proposal.items() if forest}
+        forests = {stream: merge(proposal.get(stream, []) for proposal in (*free, *paid)) for stream in offered}
         draft_ms = self.costs.draft_ms(len(due))
         chosen = _choose(forests, len(streams), ms + draft_ms)
 
         ms_per_row = (ms[len(chosen)] - ms[0]) / max(len(chosen), 1)
         for stream in due:
-            chances = [node.chance for node, _ in walk(forests[stream]) if node in chosen]
+            chances = [node.chance for node, _ in walk(forests.get(stream, [])) if node in chosen]
             spent_ms = draft_ms / len(due) + ms_per_row * len(chances)
-            self._duties[stream].learn(sum(chances) - spent_ms * len(streams) / ms[0])
+            stream.duty.learn(sum(chances) - spent_ms * len(streams) / ms[0], draft_ms / ms[0])
         return {stream: window_of(stream, forests.get(stream, []), chosen) for stream in streams}
 
     def _propose_at_a_cost(self, depths: Mapping[Stream, int], prices: Prices) -> tuple[list[Forests], list[Stream]]:
         """Run the drafters that take time, for the streams that are due. Returns their proposals, and those streams."""
         drafters = [drafter for drafter in self.drafters if drafter.costly]
-        duties = {stream: self._duties.setdefault(stream, Duty()) for stream in depths if drafters}
-        due = {stream: depths[stream] for stream, duty in duties.items() if duty.due(self._round)}
+        due = {stream: depth for stream, depth in depths.items() if drafters and stream.duty.due(self._round)}
         if not due:
             return [], []
         start = self._clock()
         proposals = [drafter.propose(due, prices) for drafter in drafters]
         self._draft_ms = 1e3 * (self._clock() - start)
-        if not any(duties[stream].resting for stream in due):  # a probe also pays for catching up
+        if not any(stream.duty.resting for stream in due):  # a probe also pays for catching up
             self.costs.learn_draft(len(due), self._draft_ms)
         return proposals, list(due)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from lanewise.core.lanes.duty import Duty
 from lanewise.core.lanes.request import Finish, FinishReason, Request, Update
 from lanewise.core.lanes.runner import Outcome
 from lanewise.core.lanes.window import Window
@@ -14,6 +15,7 @@ class Stream:
         self.id, self.request, self.seat = stream_id, request, seat
         self.tokens = list(request.prompt)  # then the reply; those past the seat's length are pending
         self.drafting = request.draft and not request.score
+        self.duty = Duty()
         self._text = text
         self._stop_ids = () if request.ignore_eos else stop_ids
         self._rounds = self._drafted = self._accepted = 0

@@ -26,7 +26,8 @@ class Tile:
 
 def segment_columns(outputs: int, columns: int) -> int:
     """A function of the weight's shape alone, since it orders a sum."""
-    steps, wanted = columns // STEP.value, max(_PROGRAMS // cdiv(outputs, TILE.value), 1)
+    steps, tiles = columns // STEP.value, cdiv(outputs, TILE.value)
+    wanted = _PROGRAMS // tiles or (2 if tiles < 2 * _PROGRAMS else 1)  # shorter programs shorten a thin last wave
     return int(max(cdiv(steps, wanted), _SHORTEST) * STEP.value)
 
 
@@ -41,6 +42,8 @@ _HOPPER = {
     16: Tile(16, 64, warps=4, stages=4),
     32: Tile(32, 64, warps=4, stages=4),
     64: Tile(64, 128, warps=8, stages=3, registers=128),
+    128: Tile(128, 64, warps=4, stages=3),
+    192: Tile(64, 128, warps=8, stages=3, registers=128),
     448: Tile(128, 64, warps=4, stages=3),
     math.inf: Tile(128, 128, warps=8, stages=4, split=False, copy=True),
 }

@@ -47,9 +47,10 @@ def test_the_known_noise_lets_a_drafter_guess_the_same_sample():
     assert (guessed == draws.numpy()).mean() > 1.5 * (logits.argmax(1) == draws).float().mean()
 
 
-def test_a_greedy_guess_is_the_argmax():
-    logits = randn(5, 100)
-    assert candidates(logits, [(Sampling(1, 0), 7)] * 5).tokens[:, 0].tolist() == logits.argmax(1).tolist()
+@pytest.mark.parametrize("vocab", [100, 1280])
+def test_greedy_guesses_are_the_highest_logits_in_order(vocab):
+    logits = randn(5, vocab)
+    assert candidates(logits, [(Sampling(1, 0), 7)] * 5).tokens.tolist() == logits.topk(8).indices.tolist()
 
 
 def test_an_overconfident_drafter_comes_to_be_believed_as_far_as_it_is_right():

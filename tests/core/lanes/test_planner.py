@@ -3,7 +3,7 @@ from statistics import mode
 import numpy as np
 import pytest
 
-from lanewise.core.lanes.calibration import calibrate
+from lanewise.core.lanes.calibration import Rehearsal, calibrate
 from lanewise.core.lanes.cost_cache import cached_costs
 from lanewise.core.lanes.costs import Costs, CostTable
 from lanewise.core.lanes.drafts import chain, merge, walk
@@ -71,7 +71,7 @@ def test_a_resting_drafter_is_taken_up_again_once_it_pays():
 def test_one_stream_rests_while_another_drafts():
     lanes, drafter, _ = drafting(lambda stream: 0.9 * (stream.id == 0), ms=3.0)
     serve(lanes, 2, 40)
-    assert [sum(index in call for call in drafter.calls) for index in (0, 1)] == [40, 4]
+    assert [sum(index in call for call in drafter.calls) for index in (0, 1)] == [40, 3]
 
 
 def test_a_copy_joins_a_tree_as_a_branch():
@@ -104,6 +104,16 @@ def test_calibration_leaves_no_stream_behind_even_in_a_tiny_context():
     lanes, _, _ = drafting(0.5, context=4, cache_tokens=32)
     assert not lanes.busy
     assert lanes.runner.store.has_room(32)
+
+
+def test_calibration_outlives_a_random_draft_that_is_right(monkeypatch):
+    lanes = fake_lanes(streams=2, context=5)
+    monkeypatch.setattr("tests.support.fakes.following", lambda history: 0)
+    rehearsal = Rehearsal(lanes)
+    monkeypatch.setattr(rehearsal, "_tokens", lambda count: [0] * count)
+    rehearsal.time(2, 3)  # leaves one stream a token ahead, with no room for a draft
+    rehearsal.time(1, 2)
+    assert lanes.runner.rounds[-1] == [2]
 
 
 def test_live_rounds_correct_the_table():
