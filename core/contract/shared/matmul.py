@@ -121,8 +121,8 @@ MATMUL = Operation(
             Control(
                 Gate.ROWS,
                 "has longer segments in a narrow round",
-                "segment_columns(weights.rows, columns)",
-                "segment_columns(weights.rows, columns) << (rows <= 16)",
+                "segment_columns(weights, columns)",
+                "segment_columns(weights, columns) << (rows <= 16)",
                 launcher="matmul",
             ),
             Control(Gate.LIMITS, "has too many stages", "stages=tile.stages", "stages=24", launcher="matmul"),

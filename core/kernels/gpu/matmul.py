@@ -1,6 +1,6 @@
 """Matmuls, and the other readers of packed weights.
 
-The columns are cut into segments by the weight's shape alone. Within a segment the tensor cores add 16 products at a
+The columns are cut into segments by the weight's shape and format alone. Within a segment the tensor cores add 16 products at a
 time in column order, and the segments are then added in order. Tiles only decide who does which part, so a row's
 bits ignore the row count.
 """
@@ -14,26 +14,16 @@ from triton.language import constexpr
 from lanewise.core.kernels.gpu.formats import DECODERS
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
 from lanewise.core.kernels.gpu.planes import STEP, TILE, opened
-from lanewise.core.kernels.gpu.tiles import Tile, segment_columns, tile_for
+from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
 from lanewise.core.kernels.ops import Operand, Packed
 from lanewise.core.weights.formats import F16
 
 
-def matmul(
-    chip: Chip,
-    x: Operand,
-    weights: Packed,
-    residual: Tensor | None,
-    out: Tensor,
-    tickets: Tensor,
-    tile: Tile | None = None,
-    segment: int | None = None,
-) -> None:
+def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor, tickets: Tensor) -> None:
     """`tickets` are int32 zeros, and are left so."""
     rows, columns = x.values.shape
-    segment = segment or segment_columns(weights.rows, columns)
-    segments = cdiv(columns, segment)
-    tile = tile or tile_for(chip, weights.format, rows, segments)
+    segment = segment_columns(weights, columns)
+    segments, tile = cdiv(columns, segment), tile_for(chip, weights.format, rows)
     if tile.copy and DECODERS[weights.format] is not DECODERS[F16]:
         weights = dequantise(chip, weights)
     decoder, split = DECODERS[weights.format], tile.split and segments > 1

@@ -7,7 +7,8 @@ from triton import cdiv
 
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.planes import STEP, TILE
-from lanewise.core.weights.formats import Format
+from lanewise.core.kernels.ops import Packed
+from lanewise.core.weights.formats import GRID_FORMATS, Format
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
@@ -24,15 +25,17 @@ class Tile:
     registers: int | None = None  # the most for a thread, where that lets another program onto a processor
 
 
-def segment_columns(outputs: int, columns: int) -> int:
-    """A function of the weight's shape alone, since it orders a sum."""
-    steps, tiles = columns // STEP.value, cdiv(outputs, TILE.value)
+def segment_columns(weights: Packed, columns: int) -> int:
+    """A function of the weights alone, since it orders a sum. Grid formats wait on gathers, so they get more."""
+    steps, tiles = columns // STEP.value, cdiv(weights.rows, TILE.value)
     wanted = _PROGRAMS // tiles or (2 if tiles < 2 * _PROGRAMS else 1)  # shorter programs shorten a thin last wave
-    return int(max(cdiv(steps, wanted), _SHORTEST) * STEP.value)
+    return int(max(cdiv(steps, wanted << (weights.format in GRID_FORMATS)), _SHORTEST) * STEP.value)
 
 
-def tile_for(chip: Chip, form: Format, rows: int, segments: int) -> Tile:
+def tile_for(chip: Chip, form: Format, rows: int) -> Tile:
     table = _HOPPER if chip.ptx == 90 else _SMALL if chip.shared_bytes >= 99 << 10 else _SMALLEST
+    if table is _HOPPER and form in GRID_FORMATS:
+        table = _HOPPER_GRIDS
     return next(tile for most, tile in table.items() if rows <= most)
 
 
@@ -47,6 +50,7 @@ _HOPPER = {
     448: Tile(128, 64, warps=4, stages=3),
     math.inf: Tile(128, 128, warps=8, stages=4, split=False, copy=True),
 }
+_HOPPER_GRIDS = _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}
 _SMALL = {  # 99 KB of shared memory
     16: Tile(16, 64, warps=4, stages=4),
     32: Tile(32, 64, warps=4, stages=3),
