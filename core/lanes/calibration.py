@@ -55,12 +55,12 @@ class Rehearsal(Planner):
         super().__init__(lanes.runner.limits, lanes.planner.drafters, Costs(FREE_ROWS), clock)
         self._lanes = Lanes(lanes.runner, self, None, lanes.summary)
         self._rng = random.Random(0)
-        self._ready: list[Stream] = []  # decoding, with room for drafts
+        self._ready = 0  # the open streams, if all are decoding and have room for drafts
         self._rows = 0
 
     def time(self, streams: int, rows: int) -> tuple[float, float]:
         """The milliseconds of one round without its drafting, and of that drafting."""
-        if len(self._ready) != streams:
+        if self._ready != streams:
             self._open(streams)
         self._rows, start = rows, self._clock()
         self._lanes.advance()
@@ -69,10 +69,10 @@ class Rehearsal(Planner):
     def close(self) -> None:
         for stream_id in range(self._limits.streams):
             self._lanes.cancel(stream_id)
-        self._ready = []
+        self._ready = 0
 
     def finish(self, windows: Mapping[Stream, Window]) -> None:
-        self._ready = [stream for stream in windows if stream.decoding and stream.room > 1]
+        self._ready = len(windows) if all(stream.decoding and stream.room > 1 for stream in windows) else 0
 
     def _open(self, streams: int) -> None:
         """All prompts fit one round, so all streams start to decode together."""
