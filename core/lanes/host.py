@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import gc
 import itertools
 import logging
 import threading
@@ -47,6 +49,15 @@ def run_loop(
     assemble: Assemble, options: Options, orders: SimpleQueue[Order], notify: Callable[[Notice], None]
 ) -> None:
     """Load the model, then run rounds until told to end. Sleeps while there is nothing to do."""
+    failure = _serve(assemble, options, orders, notify)
+    gc.collect()  # recordings tie a model into cycles, and the next one may need its memory
+    if failure:
+        notify(failure)
+
+
+def _serve(
+    assemble: Assemble, options: Options, orders: SimpleQueue[Order], notify: Callable[[Notice], None]
+) -> LanewiseError | None:
     lanes = None
     try:
         lanes = assemble(options, notify)
@@ -59,15 +70,15 @@ def run_loop(
                     case Cancel(stream_id):
                         lanes.cancel(stream_id)
                     case None:
-                        return
+                        return None
             if updates := lanes.advance():
                 notify(updates)
     except LanewiseError as error:
-        notify(error)
+        return copy.copy(error)  # without its traceback, whose frames hold the weights
     except Exception as error:
         logger.exception("The round loop failed")
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        notify(SetupError(f"loading failed: {cause}") if lanes is None else GenerationError(f"a round failed: {cause}"))
+        return SetupError(f"loading failed: {cause}") if lanes is None else GenerationError(f"a round failed: {cause}")
 
 
 class Host(ABC):

@@ -1,14 +1,17 @@
+import gc
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from lanewise import Engine, GenerationError, ModelError, RequestError
+from lanewise import Engine, GenerationError, ModelError, RequestError, SetupError
+from lanewise.core import assembly
 from tests.families.llama.models import tiny_llama
 from tests.support.models import VOCAB, random_tokens, smollm2
 from tests.support.scripted_lanes import NEVER_SPEAKS, ScriptedLanes, eventually
@@ -110,6 +113,34 @@ def test_an_engine_ends_when_closed_or_dropped(script):
         engine.generate([1])
     Engine(synthetic="script")
     assert not any(thread.is_alive() for lanes in script for thread in lanes.threads)
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The embedding of each model that is loaded, for as long as it lives. The collector runs only when asked."""
+    alive, real = weakref.WeakSet(), assembly.load_network
+
+    def load_network(options, drafter, checkpoint, target, tokenizer):
+        alive.add(target.embedding)
+        return real(options, drafter, checkpoint, target, tokenizer)
+
+    monkeypatch.setattr(assembly, "load_network", load_network)
+    gc.disable()
+    yield alive
+    gc.enable()
+
+
+def test_closing_an_engine_frees_its_weights_at_once(tmp_path, device, loaded):
+    with Engine(tiny_llama(tmp_path), device=device, context=64):
+        assert loaded
+    assert not loaded
+
+
+def test_a_refusal_holds_no_weights_while_the_caller_tries_again(tmp_path, device, loaded):
+    with pytest.raises(SetupError, match="--context") as refusal:
+        Engine(tiny_llama(tmp_path), device=device, context=10**6)
+    assert refusal.value
+    assert not loaded
 
 
 def test_running_a_model_imports_no_web_library_and_needs_no_close(tmp_path):
