@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lanewise.bench.simulation import SimulatedDrafter
+from lanewise.bench.workloads import advance
 from lanewise.core.drafters.blocks import BlockDrafter
 from lanewise.core.drafters.follower import Follower
 from lanewise.core.errors import GenerationError, SetupError
@@ -35,7 +36,7 @@ class Tally:
         while lanes.busy:
             widths.clear()
             start = time.perf_counter()
-            updates = lanes.advance()
+            updates = advance(lanes)
             if len(widths) == len(requests):
                 self.seconds += time.perf_counter() - start
                 self.tokens += sum(len(update.tokens) for update in updates)

@@ -4,11 +4,21 @@ import random
 import time
 from statistics import median
 
+from lanewise.core.errors import GenerationError
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.lanes.request import Request, Sampling, Update
 from lanewise.core.lanes.window import Window
 
 DEPTH = 128  # tokens of context that decoding starts from, unless told otherwise
+
+
+def advance(lanes: Lanes) -> list[Update]:
+    """A round in which no stream failed: one that has left would be waited for, or timed as if it ran."""
+    updates = lanes.advance()
+    for update in updates:
+        if update.error:
+            raise GenerationError(update.error)
+    return updates
 
 
 class Workloads:
@@ -23,11 +33,11 @@ class Workloads:
                 self._lanes.submit(
                     stream_id, self.request(depth, self.room_for(streams, tokens, depth, self._lanes) - depth)
                 )
-            while sum(bool(update.tokens) for update in self._lanes.advance()) < streams:
+            while sum(bool(update.tokens) for update in advance(self._lanes)) < streams:
                 pass
             start = time.perf_counter()
             for _ in range(tokens):
-                self._lanes.advance()
+                advance(self._lanes)
             elapsed = time.perf_counter() - start
             for stream_id in range(streams):
                 self._lanes.cancel(stream_id)
@@ -43,7 +53,7 @@ class Workloads:
             start = time.perf_counter()
             self._lanes.submit(0, request)
             while self._lanes.busy:
-                self._lanes.advance()
+                advance(self._lanes)
             return time.perf_counter() - start
 
         return median(seconds() for _ in range(self._repeats))

@@ -5,11 +5,14 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from lanewise.bench.drafted import Tally
 from lanewise.bench.prompts import default_prompts, parse_prompts
+from lanewise.bench.workloads import Workloads
 from lanewise.commands import app
-from lanewise.core.errors import SetupError
+from lanewise.core.errors import GenerationError, SetupError
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
+from tests.support.fakes import fake_lanes, request
 from tests.support.models import smollm2
 
 
@@ -91,3 +94,18 @@ def test_a_bad_prompt_file_is_refused_by_line(text, message):
 def test_what_cannot_be_measured_is_refused_by_name(bench, tiny, flags, message):
     with pytest.raises(SetupError, match=message):
         bench("--target", tiny[0], *flags)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda lanes: Workloads(lanes, 1).decode_s(2, 4, 8),
+        lambda lanes: Workloads(lanes, 1).prefill_s(8),
+        lambda lanes: Tally().run(lanes, {0: request()}),
+    ],
+    ids=["decode", "prefill", "drafted"],
+)
+def test_a_model_whose_logits_are_not_finite_ends_the_measurement(monkeypatch, measure):
+    monkeypatch.setattr("tests.support.fakes.following", lambda history: -1)
+    with pytest.raises(GenerationError, match="not finite"):
+        measure(fake_lanes())
