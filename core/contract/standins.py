@@ -26,7 +26,10 @@ class EagerOps(GpuOps):
 def _refill(old: Any, new: Any) -> None:
     if isinstance(old, torch.Tensor):
         old.copy_(new)
-    elif isinstance(old, list):
+    elif isinstance(old, dict):
+        for key in old:
+            _refill(old[key], new[key])
+    elif isinstance(old, list | tuple):
         for pair in zip(old, new, strict=True):
             _refill(*pair)
     elif is_dataclass(old):
