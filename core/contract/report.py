@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from lanewise.core.contract.checks import Check, checks_of, gates_on
-from lanewise.core.contract.registry import Contract, Kernel, Operation
+from lanewise.core.contract.registry import Contract, Operation
 from lanewise.core.contract.rigs import Rig
 from lanewise.core.contract.verdicts import Finding, Gate, Verdict
 
@@ -16,7 +16,7 @@ _LONGEST_DETAIL = 600
 
 @dataclass
 class Tally:
-    kernels: dict[Kernel, bool] = field(default_factory=dict)  # whether each has passed everywhere
+    kernels: dict[tuple[str, str], bool] = field(default_factory=dict)  # whether each has passed in every operation
     controls: Counter[bool] = field(default_factory=Counter)  # by whether they were caught
 
     @property
@@ -45,7 +45,8 @@ def run(plan: Plan, verdict_of: Callable[[Check], Verdict], say: Callable[[str],
         sound = [check for check in checks if not check.fault]
         caught = [held[check] for check in checks if check.fault]
         for kernel in operation.kernels(rig.kind):
-            tally.kernels[kernel] = tally.kernels.get(kernel, True) and all(held[check] for check in sound)
+            name = kernel.module, kernel.name
+            tally.kernels[name] = tally.kernels.get(name, True) and all(held[check] for check in sound)
         tally.controls.update(caught)
 
         marks = "  ".join(

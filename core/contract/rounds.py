@@ -2,7 +2,7 @@
 
 import random
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -22,6 +22,8 @@ from lanewise.core.lanes.window import Window
 from lanewise.core.state.kinds import Kind, Pools, Ring, Slot
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.store import Seat, Store, reach_of
+
+Paths = dict[Window, list[int]]  # which rows of each window are its stream's own
 
 _DRAFTS = 12  # in a tree, at most
 _SPOILT = (4,) * 9  # streams for planted values: one for each of three, in each of three inputs
@@ -57,6 +59,12 @@ class Sequential(Case):
         longest = max(self.lengths(rig))
         return (longest, longest - 1) if rig.interpreted else (longest, longest // 2, longest // 6)
 
+    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Seat, range], way: int, total: int) -> Paths:
+        """The next round, from the rows that each stream has ahead of it."""
+        if way == self.ways(rig)[0]:
+            return dict(chunk(seat, ahead) for seat, ahead in live.items())
+        return dict(_random_window(rng, seat, ahead, way, total) for seat, ahead in live.items())
+
     def inputs(self, rig: Rig, diet: Diet) -> Inputs:
         lengths = _SPOILT if diet is Diet.NON_FINITE else self.lengths(rig)
         made = self.make(Values(rig, diet, sum(lengths), range(2, sum(lengths), _SPOILT[0])))
@@ -81,10 +89,7 @@ class Sequential(Case):
 
         rows, results = [], []
         while live := {seat: span[seat.length :] for seat, span in spans.items() if seat.length < len(span)}:
-            if way == self.ways(rig)[0]:
-                paths = dict(_chunk(seat, ahead) for seat, ahead in live.items())
-            else:
-                paths = dict(_random_window(rng, seat, ahead, way, total) for seat, ahead in live.items())
+            paths = self.windows(rig, rng, live, way, total)
             size = sum(len(window.tokens) for window in paths)
             batch = Batch(size + rng.randrange(3), 0, limits, reach_of(kinds), rig.ops.device)
             batch.fill(list(paths))
@@ -94,7 +99,8 @@ class Sequential(Case):
             rows += [window.tokens[row] for window, path in paths.items() for row in path]
             results.append(out[[row for window, path in paths.items() for row in batch.kept(window, path[-1]).rows]])
             store.commit([batch.kept(window, rng.choice(path[window.certain - 1 :])) for window, path in paths.items()])
-        return Results(torch.tensor(rows, device=rig.ops.device), torch.cat(results))
+        picked, order = torch.tensor(rows, device=rig.ops.device).sort(stable=True)
+        return Results(picked, torch.cat(results)[order])
 
     def rehearse(self, rig: Rig) -> None:
         inputs, kinds = self.make(Values(rig, Diet.RANDOM, 1, ())), self.kinds()
@@ -113,14 +119,14 @@ def _limits(kinds: Sequence[Kind], lengths: Sequence[int], rows: int) -> Limits:
     return Limits(len(lengths), context, sum(lengths) + drafts, rows + drafts + 2, drafts, _DRAFTS, outputs=0)
 
 
-def _chunk(seat: Seat, ahead: range) -> tuple[Window, list[int]]:
+def chunk(seat: Seat, ahead: range) -> tuple[Window, list[int]]:
     return Window(seat, ahead), list(range(len(ahead)))
 
 
 def _random_window(rng: random.Random, seat: Seat, ahead: range, most: int, total: int) -> tuple[Window, list[int]]:
     """A chunk or a tree, and which of its rows are the stream's own. A chunk leaves room for a tree after it."""
     if not seat.length or (len(ahead) > _DRAFTS and rng.random() < 0.5):
-        return _chunk(seat, ahead[: rng.randint(1, max(min(most, len(ahead) - _DRAFTS), 1))])
+        return chunk(seat, ahead[: rng.randint(1, max(min(most, len(ahead) - _DRAFTS), 1))])
     tokens, parents, path = [ahead[0]], [], [0]
     for row in range(1, rng.randint(_DRAFTS // 2, _DRAFTS) + 1):
         if len(path) < len(ahead) and rng.random() < 0.6:

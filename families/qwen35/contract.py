@@ -1,10 +1,11 @@
-"""This family's own kernels, and the shapes that it serves: those of the 27B and the 0.8B."""
+"""This family's own kernels, and the shapes that it serves: those of the 27B, its DFlash and the 0.8B."""
 
 from lanewise.core.contract.registry import Contract, Control, Operation, kernel
-from lanewise.core.contract.shared import Attend, Matmul, decoder
+from lanewise.core.contract.shared import Attend, Matmul, decoder, dflash
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.weights.formats import BF16, Q4_K, Q6_K
 from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm, SigmoidGate
+from lanewise.families.qwen35.shapes import DFLASH_27B
 
 _CPU, _GPU = "lanewise.families.qwen35.kernels.cpu", "lanewise.families.qwen35.kernels.gpu"
 _BEHIND = "layout.window_behind[window]"
@@ -53,6 +54,7 @@ CONTRACT = Contract(
         DeltaNet(16, 48, 128),
         GatedNorm(48, 128),
         SigmoidGate(24, 256),
+        *dflash(DFLASH_27B, window=2048, formats=[BF16]),
         *decoder(vocab=248_320, width=1024, ffn_width=3584, attention=Attend(8, 2, 256, 64, True), formats=[BF16]),
         Matmul(BF16, 5120, 1024),
         Matmul(BF16, 8224, 1024),

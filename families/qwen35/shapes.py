@@ -79,15 +79,12 @@ def _settings(config: Config, mtp_blocks: int) -> dict[str, object]:
 _27B = partial(
     blueprint, layers=64, width=5120, ffn_width=17408, heads=24, kv_heads=4, value_heads=48, tied=False, quantised=True
 )
+DFLASH_27B = Sizes(width=5120, layers=5, ffn_width=17408, heads=32, kv_heads=8, head_size=128, taps=5)
 
 SYNTHETIC = {
     "qwen35-27b": _27B,
     "qwen35-27b-mtp": partial(_27B, mtp=True),
-    "qwen35-27b-dflash": partial(
-        dflash_blueprint,
-        Sizes(width=5120, layers=5, ffn_width=17408, heads=32, kv_heads=8, head_size=128, taps=5),
-        taps=(1, 16, 31, 46, 61),
-    ),
+    "qwen35-27b-dflash": partial(dflash_blueprint, DFLASH_27B, taps=(1, 16, 31, 46, 61)),
     "qwen35-0.8b": partial(
         blueprint,
         layers=24,

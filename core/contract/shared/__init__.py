@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 from lanewise.core.contract.cases import Case
 from lanewise.core.contract.shared.attention import ATTEND, Attend
+from lanewise.core.contract.shared.blocks import ATTEND_BLOCK, REMEMBER, AttendBlock, Remember
 from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
 from lanewise.core.contract.shared.draws import DRAW, Draw
 from lanewise.core.contract.shared.matmul import MATMUL, Matmul
 from lanewise.core.contract.shared.rows import NORM, OPERAND, SWIGLU, Norm, Plain, Swiglu
 from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, Embed
+from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.weights.formats import Format
 
-__all__ = ["SHARED", "Attend", "Matmul", "decoder"]
+__all__ = ["SHARED", "Attend", "Matmul", "decoder", "dflash"]
 
-SHARED = (MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, ATTEND, DRAW, TAKE, MOVE)
+SHARED = (MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, ATTEND, ATTEND_BLOCK, REMEMBER, DRAW, TAKE, MOVE)
 
 
 def decoder(*, vocab: int, width: int, ffn_width: int, attention: Attend, formats: Sequence[Format]) -> list[Case]:
@@ -29,4 +31,23 @@ def decoder(*, vocab: int, width: int, ffn_width: int, attention: Attend, format
         attention,
         Take(width),
         Draw(vocab),
+    ]
+
+
+def dflash(sizes: Sizes, *, window: int, formats: Sequence[Format]) -> list[Case]:
+    """What a DFlash launches, but for the embedding and head that it borrows. A sliding layer may be causal or not."""
+    width, heads = sizes.width, (sizes.heads, sizes.kv_heads, sizes.head_size)
+    mixed, tapped = sizes.heads * sizes.head_size, sizes.taps * width
+    context = [(width, tapped), (sizes.layers * sizes.cache_width, width)]
+    layer = [(mixed + sizes.cache_width, width), (width, mixed), (2 * sizes.ffn_width, width), (width, sizes.ffn_width)]
+    return [
+        *(Matmul(form, *shape) for form in formats for shape in (*context, *layer)),
+        Plain(tapped),
+        Plain(mixed),
+        Norm(width),
+        Swiglu(sizes.ffn_width),
+        Remember(*heads, normed=True),
+        AttendBlock(*heads, normed=True),
+        AttendBlock(*heads, normed=True, window=window),
+        Attend(*heads, normed=True, window=window),
     ]

@@ -63,14 +63,9 @@ class Attend(Sequential):
         return ops.attend(q, k, v, attention, pools[kinds[0], 0], layout)
 
     def expected_of_stream(self, rig: Rig, inputs: Inputs) -> Expected:
-        (q, k, v), attention, halves = inputs.rows, inputs.shared, rig.kind == "gpu"
-        q, k = reference.turn(q, attention.q_norm, attention), reference.turn(k, attention.k_norm, attention)
-        v = v.double()
-        if halves:  # the stated rule: the cache type saturates, and a NaN in a value moves to its key
-            q, k, v = (x.clamp(-65504, 65504) for x in (q, k, v))
-            k = k.masked_fill(v.isnan(), math.nan)
+        (q, k, v), attention, halves = self._heads(rig, inputs), inputs.shared, rig.kind == "gpu"
         q_errors, k_errors = (self._head_errors(x, attention, halves) for x in (q, k))
-        seen = reference.visible(len(q), self.window, q.device)
+        seen = self._visible(len(q), q.device)
         weights = reference.attention_weights(q, k, seen)
         result = reference.weighted(weights, v, seen)
         if inputs.exact:
@@ -84,6 +79,19 @@ class Attend(Sequential):
         shares = (2 * drift).expm1() + 2 * steps(keys + 2 * CALL * (keys / _SHORTEST_TILE + 2)) + 2 * HALF * halves
         errors = reference.weighted(weights * shares + HALF_FLOOR * halves * seen, v.abs(), seen) + HALF_FLOOR * halves
         return Expected(result, errors, loose=True)
+
+    def _visible(self, tokens: int, device: torch.device) -> Tensor:
+        return reference.visible(tokens, self.window, device)
+
+    def _heads(self, rig: Rig, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values as they meet."""
+        (q, k, v), attention = inputs.rows, inputs.shared
+        q, k = reference.turn(q, attention.q_norm, attention), reference.turn(k, attention.k_norm, attention)
+        v = v.double()
+        if rig.kind == "gpu":  # the stated rule: the cache type saturates, and a NaN in a value moves to its key
+            q, k, v = (x.clamp(-65504, 65504) for x in (q, k, v))
+            k = k.masked_fill(v.isnan(), math.nan)
+        return q, k, v
 
     def _head_errors(self, turned: Tensor, attention: Attention, halves: bool) -> Tensor:
         """A rotation keeps each pair's length, which bounds both of the products in either of its results."""

@@ -102,7 +102,11 @@ def test_every_gate_has_a_control_on_every_back_end(rig):
 def test_the_interpreter_does_not_claim_the_bits_of_dots():
     pytest.importorskip("triton")
     plan = report.plan_for(Contract(operations=SHARED), [Rig("interpreter")], [Gate.ROWS])
-    assert {operation.name for operation in SHARED} - {operation.name for _, operation in plan} == {"matmul", "attend"}
+    assert {operation.name for operation in SHARED} - {operation.name for _, operation in plan} == {
+        "matmul",
+        "attend",
+        "attend_block",
+    }
 
 
 def test_a_family_without_a_contract_gets_the_shared_kernels():
