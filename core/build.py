@@ -1,12 +1,12 @@
 """Names this build and the hardware that it runs on."""
 
 import hashlib
+import os
 import platform
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-import psutil
 import torch
 
 _ROOT = Path(__file__).resolve().parent.parent  # holds core/ and families/, in a checkout and once installed
@@ -25,7 +25,11 @@ def hardware_name(device: torch.device) -> str:
     facts = Path("/proc/cpuinfo")
     lines = facts.read_text().splitlines() if facts.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.processor() or platform.machine()}, {psutil.cpu_count()} threads"
+    return f"{names[0] if names else platform.processor() or platform.machine()}, {_cpus()} threads"
+
+
+def _cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _version(package: str) -> str:

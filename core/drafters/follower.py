@@ -61,7 +61,7 @@ class Follower(Drafter, Generic[N]):
         matrices = [matrix for matrix in matrices_of(network) if matrix.rows != target.vocab] or [target.output]
         held, passing = 2 * limits.rows + _backlog_rows(limits), 3 * limits.rows + sum(target.ops.buckets)
         features = Memory(4 * held * network.feature_width, 4 * passing * network.feature_width)
-        return features + network_memory(network.ops, network.state, matrices, target.vocab, limits)
+        return features + network_memory(network.ops, network.state, matrices, target.output, limits)
 
     @abstractmethod
     def warm_up(self) -> None: ...

@@ -6,7 +6,7 @@ that it can be recorded.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
@@ -117,6 +117,7 @@ class Ops(ABC):
     prompt_rows: int  # the most rows in a round
     mixed_rows: int  # the most prompt rows in a round that streams are decoding in
     draft_rows: int  # the most drafts in a round
+    runtime_bytes = 0  # what the back end takes for itself, whatever the model
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -163,8 +164,8 @@ class Ops(ABC):
         """Within this, operations compile their kernels but need not run them."""
         return nullcontext()
 
-    def reserve_bytes(self, matrices: Sequence[Matrix]) -> int:
-        """The most that kernels take for themselves, beyond their results, in a model with these blocks."""
+    def scratch_bytes(self, weights: Matrix, rows: int) -> int:
+        """What a matmul of so many rows takes for itself, beyond its inputs and result."""
         return 0
 
     @abstractmethod

@@ -7,6 +7,8 @@ from collections.abc import Generator
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+import torch
+
 from lanewise.core.errors import GenerationError
 from lanewise.core.lanes.host import Assemble, Host, Order, Report, run_loop
 from lanewise.core.lanes.request import Request, Update
@@ -56,3 +58,4 @@ class ThreadHost(Host):
     def _join(self) -> None:
         if threading.current_thread() is not self._thread:  # a finaliser can run anywhere
             self._thread.join()
+            torch.cuda.empty_cache()  # so that other processes can have the memory too

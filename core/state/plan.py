@@ -72,16 +72,18 @@ def gib(count: int) -> str:
 
 def target_memory(model: Model, limits: Limits) -> Memory:
     """Beside the network: the sampler's tables and its copy of the logits, and what the back end takes for itself."""
-    matrices = matrices_of(model.blocks)
-    own = Memory(8 * limits.streams * model.vocab, 4 * limits.outputs * model.vocab + model.ops.reserve_bytes(matrices))
-    return own + network_memory(model.ops, model.state, matrices, model.vocab, limits)
+    own = Memory(8 * limits.streams * model.vocab, 4 * limits.outputs * model.vocab + model.ops.runtime_bytes)
+    return own + network_memory(model.ops, model.state, matrices_of(model.blocks), model.output, limits)
 
 
-def network_memory(ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], vocab: int, limits: Limits) -> Memory:
-    """State; a block's activations; and logits, for one wide round and for every recorded one, which keeps its own."""
+def network_memory(ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], head: Matrix, limits: Limits) -> Memory:
+    """State, and the activations and logits of one wide round and of the recorded ones."""
     pools = extents(state, limits, ops.cache_type)
     entries = sum(len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools)
-    row_values = 2 * max(matrix.rows + matrix.columns for matrix in matrices)
-    recorded = [rows for rows in ops.buckets if rows <= limits.rows]
-    values = (limits.rows + max(recorded)) * row_values + (limits.outputs + sum(recorded)) * vocab
-    return Memory(entries, 4 * values)
+    widths = [matrix.rows + matrix.columns for matrix in matrices]
+    buckets = [rows for rows in ops.buckets if rows <= limits.rows]
+    # Graphs share and reuse their activations. A CPU recording holds on to those of every layer.
+    recorded = 2 * max(widths) * max(buckets) if ops.kind == "gpu" else sum(widths) * sum(buckets)
+    values = 2 * max(widths) * limits.rows + recorded + (limits.outputs + sum(buckets)) * head.rows
+    scratch = max(ops.scratch_bytes(head, limits.outputs), *(ops.scratch_bytes(m, limits.rows) for m in matrices))
+    return Memory(entries, 4 * values + scratch)

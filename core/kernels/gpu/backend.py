@@ -1,6 +1,7 @@
 """The shared operations, on a GPU."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -10,28 +11,32 @@ from torch import Tensor
 from lanewise.core.kernels.gpu import attention as attending
 from lanewise.core.kernels.gpu import copies, draws, formats, heads, matmul, rows
 from lanewise.core.kernels.gpu.launch import Chip
+from lanewise.core.kernels.gpu.tiles import tile_for
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed, T
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
 
 _RUNTIME_BYTES = 512 << 20  # compiled kernels, graphs, and what the allocator rounds up
+_CAPTURING = threading.Lock()  # a capture begins by waiting for the whole device, which would break another
 
 
 class GpuOps(Ops):
     kind = "gpu"
     cache_type = torch.float16
     buckets = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
-    warm_rows = (*buckets, 257, 449)
+    warm_rows = (*buckets, 257, 641)
     prompt_rows = 2048
     mixed_rows = 512
     draft_rows = 128
+    runtime_bytes = _RUNTIME_BYTES + 2 * attending.PARTIAL_BYTES
 
     def __init__(self, device: torch.device, chip: Chip | None = None) -> None:
         super().__init__(device)
         self.chip = chip or _chip_of(device)
         self._tickets = torch.zeros(1 << 16, dtype=torch.int32, device=device)
-        self._graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        if device.type == "cuda":
+            self._graph_pool, self._capture_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def _pack(self, stored: Stored) -> Packed:
         return formats.pack(stored)
@@ -77,7 +82,7 @@ class GpuOps(Ops):
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         work()  # kernels cannot be compiled during a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+        with _CAPTURING, torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
             result = work()
         return result, graph.replay
 
@@ -85,9 +90,9 @@ class GpuOps(Ops):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
-    def reserve_bytes(self, matrices: Sequence[Matrix]) -> int:
-        copy = 2 * max(part.rows * part.columns for matrix in matrices for part in matrix.parts)
-        return copy + 2 * attending.PARTIAL_BYTES + _RUNTIME_BYTES
+    def scratch_bytes(self, weights: Matrix, rows: int) -> int:
+        copied = (part for part in weights.parts if tile_for(self.chip, part.format, rows).copy)
+        return max((2 * part.rows * part.columns for part in copied), default=0)
 
 
 def _chip_of(device: torch.device) -> Chip:

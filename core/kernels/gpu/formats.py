@@ -6,6 +6,7 @@ import triton.language as tl  # noqa: F401  (the interpreter looks for it beside
 from torch import Tensor
 from triton.language import constexpr
 
+from lanewise.core.errors import ModelError
 from lanewise.core.kernels.gpu import grids, levels, linear
 from lanewise.core.kernels.gpu.launch import Pointer, Value, jit
 from lanewise.core.kernels.gpu.planes import STEP, TILE, Decoder, load, steps, tiled
@@ -14,12 +15,15 @@ from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.formats import FLOAT_TYPES, Stored
 
 _SLAB = 1 << 25  # weights that are repacked at a time
+_MOST_WEIGHTS = 2**31 - 2**24  # kernels index them in int32, padding included
 
 
 def pack(stored: Stored) -> Packed:
     """Floats of any type become float16 under one power of two, which keeps BF16 exact over 32 binary orders."""
     decoder, slab = DECODERS[stored.format], max(_SLAB // stored.columns // TILE.value, 1) * TILE.value
     slabs = {first: stored.take(slice(first, first + slab)) for first in range(0, stored.rows, slab)}
+    if stored.rows * stored.columns >= _MOST_WEIGHTS:
+        raise ModelError(f"a matrix of {stored.rows:,} by {stored.columns:,} is too large for the GPU kernels")
     scale = 1.0
     if decoder.peak:
         peak = max(float(decoder.peak(part).nan_to_num(0, 0, 0).abs().max()) for part in slabs.values())

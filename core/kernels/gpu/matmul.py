@@ -1,8 +1,8 @@
 """Matmuls, and the other readers of packed weights.
 
-The columns are cut into segments by the weight's shape and format alone. Within a segment the tensor cores add 16 products at a
-time in column order, and the segments are then added in order. Tiles only decide who does which part, so a row's
-bits ignore the row count.
+The columns are cut into segments by the weight's shape and format alone. Within a segment the tensor cores add 16
+products at a time in column order, and the segments are then added in order. Tiles only decide who does which part,
+so a row's bits ignore the row count.
 """
 
 import torch

@@ -47,7 +47,7 @@ _HOPPER = {
     64: Tile(64, 128, warps=8, stages=3, registers=128),
     128: Tile(128, 64, warps=4, stages=3),
     192: Tile(64, 128, warps=8, stages=3, registers=128),
-    448: Tile(128, 64, warps=4, stages=3),
+    640: Tile(128, 64, warps=4, stages=3),
     math.inf: Tile(128, 128, warps=8, stages=4, split=False, copy=True),
 }
 _HOPPER_GRIDS = _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}

@@ -85,6 +85,16 @@ def test_a_copy_joins_a_tree_as_a_branch():
     ]
 
 
+def test_a_copy_that_disagrees_runs_in_the_same_window_as_the_drafters_rows():
+    clock, windows = Clock(), []
+    drafter, copier = FakeDrafter(clock, lambda stream: 1.0, ms=1.0, depth=6), FakeDrafter(clock, lambda stream: 0.9)
+    copier.propose = lambda depths, prices: {stream: chain([1001, 1002, 1003], 0.9) for stream in depths}
+    lanes = fake_lanes(clock, [copier, drafter], stepped)
+    lanes.observer = lambda stream, window, outcome: windows.append(window)
+    assert serve(lanes, 1, 1) == 7
+    assert (windows[-1].tokens[7:], windows[-1].draft_parents) == ([1001, 1002, 1003], [0, 1, 2, 3, 4, 5, 0, 7, 8])
+
+
 def test_calibration_predicts_every_admitted_round_and_keeps_drafting_apart():
     lanes, _, _ = drafting(0.5, ms=2.5)
     for streams in range(1, 9):
