@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
     cache = tempfile.TemporaryDirectory()  # keeps the costs of test models out of the user's cache
     config.add_cleanup(cache.cleanup)
     os.environ["LANEWISE_CACHE_DIR"] = cache.name

@@ -79,4 +79,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> Mapping[Stream, list[Node]]:
-        """For any of these streams, what may follow its pending token, to at most the given depth."""
+        """For any of these streams, what may follow its pending token, to at most the given depth.
+
+        Siblings come likeliest first.
+        """

@@ -2,7 +2,7 @@
 
 _MEMORY = 0.8  # of the profit so far, at each round that drafts
 _SHORTEST, _LONGEST = 8, 128  # rounds between probes
-_PROBE_SHARE = 0.02  # of the time, at most
+_PROBE_SHARE = 0.01  # of the time, at most
 
 
 class Duty:
@@ -32,7 +32,7 @@ class Duty:
             return
         if profit > 0:
             self._interval = 0
-        elif profit > self._profit + 0.05:
+        elif profit > 0.75 * self._profit:
             self._interval = shortest
         else:
             self._interval = min(2 * self._interval, max(_LONGEST, 2 * shortest))

@@ -13,6 +13,8 @@ from lanewise.core.state.limits import Limits
 
 Forests = Mapping[Stream, list[Node]]
 
+_NO_PRICES = Prices(0.0, 0.0)  # a drafter that takes no time has nothing to weigh
+
 
 class Planner:
     def __init__(
@@ -48,14 +50,15 @@ class Planner:
     def _draft(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         depths = {stream: min(self._limits.depth, stream.room - 1) for stream in streams if stream.drafting}
         depths = {stream: depth for stream, depth in depths.items() if depth > 0}  # a reply's last token needs no row
-        if not depths:
+        free = [drafter.propose(depths, _NO_PRICES) for drafter in self.drafters if not drafter.costly]
+        costly = [drafter for drafter in self.drafters if drafter.costly]
+        due = {stream: depth for stream, depth in depths.items() if stream.duty.due(self._round)} if costly else {}
+        if not due and not any(any(proposal.values()) for proposal in free):
             return {stream: window_of(stream, []) for stream in streams}
+
         ms = self.costs.round_ms(len(streams), len(streams) + np.arange(self._limits.drafts + 1))
         few = min(4 * len(streams), self._limits.drafts)
-        prices = Prices(ms[0], max(ms[few] - ms[0], 0) / few)
-
-        free = [drafter.propose(depths, prices) for drafter in self.drafters if not drafter.costly]
-        paid, due = self._propose_at_a_cost(depths, prices)
+        paid = self._timed(costly, due, Prices(ms[0], max(ms[few] - ms[0], 0) / few)) if due else []
         offered = {stream: None for proposal in (*free, *paid) for stream, forest in proposal.items() if forest}
         forests = {stream: merge(proposal.get(stream, []) for proposal in (*free, *paid)) for stream in offered}
         draft_ms = self.costs.draft_ms(len(due))
@@ -68,18 +71,13 @@ class Planner:
             stream.duty.learn(sum(chances) - spent_ms * len(streams) / ms[0], draft_ms / ms[0])
         return {stream: window_of(stream, forests.get(stream, []), chosen) for stream in streams}
 
-    def _propose_at_a_cost(self, depths: Mapping[Stream, int], prices: Prices) -> tuple[list[Forests], list[Stream]]:
-        """Run the drafters that take time, for the streams that are due. Returns their proposals, and those streams."""
-        drafters = [drafter for drafter in self.drafters if drafter.costly]
-        due = {stream: depth for stream, depth in depths.items() if drafters and stream.duty.due(self._round)}
-        if not due:
-            return [], []
+    def _timed(self, drafters: Sequence[Drafter], due: Mapping[Stream, int], prices: Prices) -> list[Forests]:
         start = self._clock()
         proposals = [drafter.propose(due, prices) for drafter in drafters]
         self._draft_ms = 1e3 * (self._clock() - start)
         if not any(stream.duty.resting for stream in due):  # a probe also pays for catching up
             self.costs.learn_draft(len(due), self._draft_ms)
-        return proposals, list(due)
+        return proposals
 
 
 def _choose(forests: Forests, streams: int, ms: np.ndarray) -> set[Node]:

@@ -28,7 +28,7 @@ class ScriptedDrafter(Drafter):
         return self._replies[stream.id][len(stream.tokens) - len(stream.request.prompt) :]
 
     def _grow(self, truth: Sequence[int], chance: float) -> list[Node]:
-        """The right token is seldom ranked first, so the accepted path runs down side branches."""
+        """The right token is often not ranked first, so the accepted path runs down side branches."""
         if not truth:
             return []
         rng, forest = self._rng, []
@@ -37,4 +37,4 @@ class ScriptedDrafter(Drafter):
         for index, token in enumerate(tokens):
             own = chance * rng.uniform(0.8, 1)
             forest.append(Node(token, own, self._grow(truth[1:] if index == 0 else truth[1 : rng.randint(1, 2)], own)))
-        return forest
+        return sorted(forest, key=lambda node: -node.chance)

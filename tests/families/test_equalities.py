@@ -8,6 +8,7 @@ import torch
 
 from lanewise.core.assembly import assemble
 from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.lanes.window import Window
 from lanewise.core.options import Options
 from lanewise.verify.scripted import ScriptedDrafter
 from lanewise.verify.tracing import difference, replanned, scoring, solo, trace
@@ -48,13 +49,16 @@ def random_requests(lanes, seed, count):
 
 @pytest.mark.parametrize("branches", [False, True], ids=["chains", "trees"])
 @pytest.mark.parametrize(("seed", "streams"), [(0, 1), (1, 1), (2, 2), (3, 8)])
-def test_drafted_equals_plain(lanes, seed, streams, branches):
+def test_drafted_equals_plain(lanes, seed, streams, branches, monkeypatch):
     requests = random_requests(lanes, seed, streams)
     plain = solo(lanes, requests)
     drafter = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, seed, branches)
+    paths, verify = [], Window.verify
+    monkeypatch.setattr(Window, "verify", lambda window, draws: paths.append(verify(window, draws)) or paths[-1])
     drafted = trace(replanned(lanes, [drafter]), requests)
     for got, expected in zip(drafted, plain, strict=True):
         assert difference(got, expected) is None
+    assert any(path[-1] - path[0] >= len(path) for path in paths) == branches  # one ran down a side branch
     assert 0 < sum(got.finish.accepted for got in drafted) < sum(got.finish.drafted for got in drafted)
 
 

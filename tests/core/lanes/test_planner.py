@@ -71,7 +71,7 @@ def test_a_resting_drafter_is_taken_up_again_once_it_pays():
 def test_one_stream_rests_while_another_drafts():
     lanes, drafter, _ = drafting(lambda stream: 0.9 * (stream.id == 0), ms=3.0)
     serve(lanes, 2, 40)
-    assert [sum(index in call for call in drafter.calls) for index in (0, 1)] == [40, 3]
+    assert [sum(index in call for call in drafter.calls) for index in (0, 1)] == [40, 2]
 
 
 def test_a_copy_joins_a_tree_as_a_branch():
