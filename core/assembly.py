@@ -43,9 +43,9 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     family, tokenizer = family_of(target), load_tokenizer(target)
     drafter = None if options.no_drafts else _open_drafter(options, ops)
 
-    with _loading(target, ops, report):
+    with _loading(target, family.name, ops, report):
         model = family.load(target, ops)
-    with _loading(drafter, ops, report) if drafter else nullcontext():
+    with _loading(drafter, "drafter", ops, report) if drafter else nullcontext():
         network = None if options.no_drafts else load_network(options, drafter, target, model, tokenizer)
 
     context = options.context or min(DEFAULT_CONTEXT, model.max_context)
@@ -90,7 +90,7 @@ def _open_drafter(options: Options, ops: Ops) -> Checkpoint | None:
 
 
 @contextmanager
-def _loading(checkpoint: Checkpoint, ops: Ops, report: Report) -> Iterator[None]:
+def _loading(checkpoint: Checkpoint, role: str, ops: Ops, report: Report) -> Iterator[None]:
     free = ops.free_bytes()
     refusal = SetupError(
         f"{checkpoint.name} has {gib(checkpoint.nbytes)} of weights, which do not fit in the {gib(free)} free on "
@@ -98,7 +98,7 @@ def _loading(checkpoint: Checkpoint, ops: Ops, report: Report) -> Iterator[None]
     )
     if ops.kind == "cpu" and checkpoint.nbytes > free:  # the system would kill the process, not refuse it
         raise refusal
-    report(f"Loading {checkpoint.name} ({gib(checkpoint.nbytes)}) on {ops.device}")
+    report(f"Loading {checkpoint.name} ({role}, {gib(checkpoint.nbytes)}) on {ops.device}")
     try:
         yield
     except torch.OutOfMemoryError:

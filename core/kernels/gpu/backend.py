@@ -1,8 +1,9 @@
 """The shared operations, on a GPU."""
 
+import gc
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 import triton
@@ -18,7 +19,7 @@ from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
 
 _RUNTIME_BYTES = 512 << 20  # compiled kernels, graphs, and what the allocator rounds up
-_CAPTURING = threading.Lock()  # a capture begins by waiting for the whole device, which would break another
+_CAPTURING = threading.Lock()
 
 
 class GpuOps(Ops):
@@ -82,7 +83,7 @@ class GpuOps(Ops):
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         work()  # kernels cannot be compiled during a capture
         graph = torch.cuda.CUDAGraph()
-        with _CAPTURING, torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
+        with _undisturbed(), torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
             result = work()
         return result, graph.replay
 
@@ -93,6 +94,19 @@ class GpuOps(Ops):
     def scratch_bytes(self, weights: Matrix, rows: int) -> int:
         copied = (part for part in weights.parts if tile_for(self.chip, part.format, rows).copy)
         return max((2 * part.rows * part.columns for part in copied), default=0)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A capture is broken by the start of another, and by the collection of an old engine's graphs."""
+    with _CAPTURING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def _chip_of(device: torch.device) -> Chip:
