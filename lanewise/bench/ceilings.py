@@ -1,4 +1,4 @@
-"""What the hardware can do at best, measured with torch's own kernels."""
+"""What the hardware can do at best, measured with the libraries' own kernels."""
 
 import time
 from collections.abc import Callable
@@ -20,9 +20,12 @@ def measure_ceilings(device: torch.device) -> Ceilings:
         target, square = torch.empty_like(source), torch.randn(8192, 8192, device=device, dtype=torch.float16)
         bytes_per_s = 2 * source.nbytes / _fastest(lambda: target.copy_(source), device)
     else:
-        source, square = torch.ones(1 << 27), torch.randn(1024, 1024)
+        source, square = torch.ones(1 << 27), torch.randn(1536, 1536)
         bytes_per_s = source.nbytes / _fastest(source.sum, device)
-    return Ceilings(bytes_per_s, 2 * len(square) ** 3 / _fastest(lambda: square @ square, device))
+    seconds = _fastest(lambda: square @ square, device)
+    if device.type == "cpu":  # torch's BLAS leaves half of an AMD processor unused
+        seconds = min(seconds, _fastest(lambda: square.numpy() @ square.numpy(), device))
+    return Ceilings(bytes_per_s, 2 * len(square) ** 3 / seconds)
 
 
 def _fastest(work: Callable[[], object], device: torch.device, calls: int = 4) -> float:
