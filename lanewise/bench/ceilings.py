@@ -23,7 +23,7 @@ def measure_ceilings(device: torch.device) -> Ceilings:
         source, square = torch.ones(1 << 27), torch.randn(1536, 1536)
         bytes_per_s = source.nbytes / _fastest(source.sum, device)
     seconds = _fastest(lambda: square @ square, device)
-    if device.type == "cpu":  # torch's BLAS leaves half of an AMD processor unused
+    if device.type == "cpu":  # which library is faster depends on the processor
         seconds = min(seconds, _fastest(lambda: square.numpy() @ square.numpy(), device))
     return Ceilings(bytes_per_s, 2 * len(square) ** 3 / seconds)
 
