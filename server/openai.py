@@ -45,6 +45,7 @@ class CommonFields(Fields):
     stop: str | list[str] | None = None
     ignore_eos: bool = False
     draft: bool = True
+    cache: bool = True
     seed: int | None = None
     temperature: float = 1.0
     top_k: int = 0

@@ -14,6 +14,7 @@ class Controls(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool
     draft: bool
+    cache: bool
     seed: int | None
     temperature: float
     top_k: int

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Self
 
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError
 from lanewise.core.lanes.controls import Controls, make_request
+from lanewise.core.lanes.pulse import Pulse
 from lanewise.core.lanes.request import Request, Update
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.options import Options
@@ -40,7 +41,7 @@ class Cancel:
 
 
 Order = Submit | Cancel | None  # to the loop; None ends it
-Notice = str | Summary | list[Update] | LanewiseError  # from the loop: progress, readiness, a round, or its death
+Notice = str | Summary | list[Update] | Pulse | LanewiseError  # progress, readiness, a round, how it goes, its death
 Report = Callable[[str], None]
 Assemble = Callable[[Options, Report], "Lanes"]
 
@@ -89,6 +90,7 @@ class Host(ABC):
 
     def __init__(self, report: Report) -> None:
         self.failure: str | None = None  # why the loop takes no more requests
+        self.pulse = Pulse()  # the latest
         self._report = report
         self._loaded: Future[Summary] = Future()
         self._stream_ids = itertools.count()
@@ -157,6 +159,8 @@ class Host(ABC):
                         self._deliver(update)
                 case str():
                     self._report(notice)
+                case Pulse():
+                    self.pulse = notice
                 case Summary():
                     self._loaded.set_result(notice)
                 case LanewiseError():

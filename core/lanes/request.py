@@ -43,15 +43,29 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Thinking:
+    """Where a reply's reasoning starts and ends, so that its tokens can be counted and held to a budget."""
+
+    opener: str  # that a reply starts with if it reasons; empty if the prompt ends inside the reasoning
+    closers: tuple[str, ...]  # any of which ends it
+    budget: int | None = None
+    closing: tuple[int, ...] = ()  # the tokens that are forced once the budget is spent
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
-    max_tokens: int | None = None  # clamped to the room that the prompt leaves
+    max_tokens: int | None = None  # clamped to the room that the prompt leaves; 0 only fills the cache
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     draft: bool = True
     top_logprobs: int = 0
     score: bool = False  # generate nothing, and report the logits of every prompt row
+    cache: bool = True  # resume from the prefix cache, and add to it
+    marks: tuple[int, ...] = ()  # lengths of the prompt at which later prompts are likely to part from it
+    grammar: str | None = None  # of the whole reply, as llguidance reads it
+    thinking: Thinking | None = None
 
     def check(self, vocab: int, context: int) -> None:
         """Raise a `RequestError` for the first field that a model of this size cannot honour."""
@@ -64,7 +78,7 @@ class Request:
             if type(token) is not int or not 0 <= token < vocab:
                 _require_integer("prompt", token, 0, vocab - 1, "a token id in prompt")
         if self.max_tokens is not None:
-            _require_integer("max_tokens", self.max_tokens, 1, math.inf)
+            _require_integer("max_tokens", self.max_tokens, 0, math.inf)
         _require_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         if len(self.stop) > MAX_STOPS or not all(isinstance(stop, str) and stop for stop in self.stop):
             raise RequestError("stop", f"stop must be at most {MAX_STOPS} strings, none of them empty")
@@ -78,6 +92,8 @@ class Finish:
     drafted: int
     accepted: int
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    stop: str | None = None  # the stop string that ended the reply, if one did
 
 
 @dataclass
@@ -89,6 +105,7 @@ class Update:
     logprobs: list[float] = field(default_factory=list)  # under the unfiltered model
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # for each token, if asked for
     text: str = ""  # without any part of a stop string, and never half a character
+    cached_tokens: int | None = None  # in a stream's first update, which comes from its first round, tokens or not
     logits: NDArray[np.float32] | None = None  # [rows, vocab], when scoring
     finish: Finish | None = None
     error: str | None = None

@@ -1,0 +1,46 @@
+"""How the round loop is doing, in a form that can cross to another process."""
+
+from dataclasses import dataclass, field
+
+from lanewise.core.lanes.costs import CostTable
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One stream. It holds sizes alone, never text."""
+
+    stream_id: int
+    prompt_tokens: int
+    cached_tokens: int
+    length: int  # tokens committed; the prompt is still being read while this is less than `prompt_tokens`
+    drafted: int
+    accepted: int
+
+
+@dataclass
+class Totals:
+    """Since the start."""
+
+    rounds: int = 0
+    rows: int = 0
+    prompt_tokens: int = 0  # of the streams that were admitted
+    cached_tokens: int = 0  # of those
+    reply_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(frozen=True)
+class CacheUse:
+    tokens: int = 0  # of `Summary.cache_tokens`, in streams and kept prefixes together
+    prefixes: int = 0
+    disk_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Pulse:
+    lanes: tuple[Lane, ...] = ()
+    waiting: int = 0  # requests that have no stream yet
+    totals: Totals = field(default_factory=Totals)
+    cache: CacheUse = CacheUse()
+    costs: CostTable | None = None  # as live rounds have corrected it
