@@ -8,17 +8,15 @@ from starlette.routing import Route
 
 from lanewise.core.lanes.host import Host
 from lanewise.server.bodies import json_response
-from lanewise.server.chat_completions import ChatCompletion
-from lanewise.server.completions import Completion
-from lanewise.server.endpoint import Endpoint
+from lanewise.server.endpoint import Endpoint, QueryEndpoint
 from lanewise.server.exchange import Fault
-from lanewise.server.openai import OpenAIExchange
+from lanewise.server.protocols.table import EXCHANGES, QUERIES, fault_body
 
 
 def create_app(host: Host) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.routes.append(Route("/v1/chat/completions", Endpoint(host, ChatCompletion), methods=["POST"]))
-    app.routes.append(Route("/v1/completions", Endpoint(host, Completion), methods=["POST"]))
+    app.routes.extend(Route(path, Endpoint(host, protocol), methods=["POST"]) for path, protocol in EXCHANGES.items())
+    app.routes.extend(Route(path, QueryEndpoint(host, query), methods=["POST"]) for path, query in QUERIES.items())
     name = host.summary.name
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "lanewise"}
 
@@ -41,6 +39,6 @@ def create_app(host: Host) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
         fault = Fault(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
-        return json_response(OpenAIExchange.fault_body(fault), fault.status, error.headers)
+        return json_response(fault_body(request.url.path, fault), fault.status, error.headers)
 
     return app

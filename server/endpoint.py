@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 
 from lanewise.core.errors import GenerationError, RequestError
 from lanewise.core.lanes.host import Host
-from lanewise.core.lanes.request import Request
 from lanewise.server.bodies import json_response, parse_json
-from lanewise.server.exchange import Done, Exchange, Fault
-from lanewise.server.generation import Generation
+from lanewise.server.exchange import Exchange, Fault
+from lanewise.server.generation import Generation, prepare
+from lanewise.server.protocols.table import Query, fault_body
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -35,28 +35,23 @@ class Endpoint:
                 answer.cancel()
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = None
         try:
-            exchange, request = await asyncio.to_thread(self._prepare, body)
+            exchange = await asyncio.to_thread(lambda: self._protocol(parse_json(body), self._host.summary.name))
+            request = await asyncio.to_thread(prepare, self._host, exchange)
             with Generation(self._host, exchange.job, request) as generation:
                 if exchange.job.stream:
                     frames = self._frames(exchange, generation)
                     stream = StreamingResponse(frames, media_type="text/event-stream", headers=_STREAM_HEADERS)
                     return await stream.stream_response(send)
-                response = await self._whole(exchange, generation)
+                response = json_response(exchange.whole([event async for event in generation.events()]))
         except (RequestError, GenerationError) as error:
             fault = self._fault(error)
-            response = json_response(self._protocol.fault_body(fault), fault.status)
+            if exchange and (refusal := exchange.refusal_stream(fault)):
+                response = Response(refusal, media_type="text/event-stream", headers=_STREAM_HEADERS)
+            else:
+                response = json_response(fault_body(scope["path"], fault), fault.status)
         return await response(scope, receive, send)
-
-    def _prepare(self, body: bytes) -> tuple[Exchange, Request]:
-        exchange = self._protocol(parse_json(body), self._host.summary.name)
-        job = exchange.job
-        return exchange, self._host.prepare(job.prompt, job.controls, top_logprobs=job.logprobs or 0)
-
-    async def _whole(self, exchange: Exchange, generation: Generation) -> Response:
-        *texts, done = [event async for event in generation.events()]
-        assert isinstance(done, Done)
-        return json_response(exchange.whole([text for text in texts if not isinstance(text, Done)], done))
 
     async def _frames(self, exchange: Exchange, generation: Generation) -> AsyncIterator[str]:
         yield "".join(exchange.opening())
@@ -70,3 +65,21 @@ class Endpoint:
         if isinstance(error, RequestError):
             return Fault(400, error.message, error.field, error.code)
         return Fault(503 if self._host.failure else 500, str(error))
+
+
+class QueryEndpoint:
+    """Answers at once, whatever the round loop is doing."""
+
+    def __init__(self, host: Host, query: Query) -> None:
+        self._host = host
+        self._query = query
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(ClientDisconnect):
+            body = await HttpRequest(scope, receive).body()
+            try:
+                response = json_response(await asyncio.to_thread(lambda: self._query(self._host, parse_json(body))))
+            except RequestError as error:
+                fault = Fault(400, error.message, error.field, error.code)
+                response = json_response(fault_body(scope["path"], fault), fault.status)
+            await response(scope, receive, send)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
 from lanewise.core.lanes.request import Finish
 from lanewise.core.text.prompt import Prompt
@@ -29,6 +30,14 @@ class Token:
 
 
 @dataclass(frozen=True)
+class Start:
+    """The stream has had its first round, which may be only the first chunk of its prompt."""
+
+    prompt_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
 class Text:
     """More of the reply. Its tokens run ahead of the text while that is held back."""
 
@@ -44,7 +53,7 @@ class Done:
     seed: int
 
 
-Event = Text | Done  # `Done` comes once, and last
+Event = Start | Text | Done  # `Start` comes once and first, `Done` once and last
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class Exchange(ABC):
         """Read the job from a request's body, or raise a `RequestError`."""
 
     @abstractmethod
-    def whole(self, texts: Sequence[Text], done: Done) -> Json:
+    def whole(self, events: Sequence[Event]) -> Json:
         """The answer, if it is not streamed."""
 
     def opening(self) -> Iterator[str]:
@@ -76,11 +85,18 @@ class Exchange(ABC):
     def frames(self, event: Event) -> Iterator[str]:
         """The server-sent events that an event becomes."""
 
+    def keep_alive(self) -> str:
+        """What to send when a stream has been silent, at any time between its opening and its last frame."""
+        return ": keep-alive\n\n"
+
     @abstractmethod
     def fault_frame(self, fault: Fault) -> str:
         """The server-sent event that ends a stream which has failed."""
 
-    @staticmethod
-    @abstractmethod
-    def fault_body(fault: Fault) -> Json:
-        """The body that goes with an error status."""
+    def refusal_stream(self, fault: Fault) -> str | None:
+        """A whole stream to send with a 200 in place of this fault's status, if clients act on it only there."""
+        return None
+
+    def reworded(self, error: RequestError) -> RequestError:
+        """The core names fields as Chat Completions does. This names them as the client did."""
+        return error

@@ -3,17 +3,27 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Self
 
-from lanewise.core.errors import GenerationError
+from lanewise.core.errors import GenerationError, RequestError
 from lanewise.core.lanes.host import Host
 from lanewise.core.lanes.request import Request, Update
-from lanewise.server.exchange import Done, Event, Job, Text, Token
+from lanewise.server.exchange import Done, Event, Exchange, Job, Start, Text, Token
 
 logger = logging.getLogger(__name__)
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
+
+
+def prepare(host: Host, exchange: Exchange) -> Request:
+    """Tokenise and check an exchange's job. This is slow, so it belongs on a thread."""
+    job = exchange.job
+    try:
+        return host.prepare(job.prompt, job.controls, top_logprobs=job.logprobs or 0)
+    except RequestError as error:
+        raise exchange.reworded(error) from None
 
 
 class Generation:
@@ -24,6 +34,8 @@ class Generation:
         self._request = request
         self._logprobs = job.logprobs is not None
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
+        self._ready: deque[Event] = deque()
+        self._started = self._finished = False
         self._reply_tokens = 0
         self._outcome = "cancelled"
 
@@ -39,20 +51,37 @@ class Generation:
         sizes = f"{len(self._request.prompt)} prompt and {self._reply_tokens} reply tokens"
         logger.info("Stream %d: %s in %.2f s, %s", self._stream_id, sizes, seconds, self._outcome)
 
-    async def events(self) -> AsyncIterator[Event]:
-        while not (update := await self._updates.get()).error:
-            self._reply_tokens += len(update.tokens)
-            tokens = self._tokens(update) if self._logprobs else []
-            if update.text or tokens:
-                yield Text(update.text, tokens)
-            if finish := update.finish:
-                self._outcome = (
-                    f"{finish.reason}, {finish.rounds} rounds, {finish.accepted} of {finish.drafted} drafts accepted"
-                )
-                yield Done(finish, len(self._request.prompt), self._reply_tokens, self._request.sampling.seed)
-                return
-        self._outcome = update.error
-        raise GenerationError(update.error)
+    def events(self) -> AsyncIterator[Event]:
+        """Ends after `Done`, or with a `GenerationError`. A wait for the next may time out, and nothing is lost."""
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while not self._ready:
+            if self._finished:
+                raise StopAsyncIteration
+            self._ready.extend(self._events_of(await self._updates.get()))
+        return self._ready.popleft()
+
+    def _events_of(self, update: Update) -> Iterator[Event]:
+        if update.error:
+            self._outcome = update.error
+            raise GenerationError(update.error)
+        if not self._started:
+            self._started = True
+            yield Start(len(self._request.prompt), update.cached_tokens or 0)
+        self._reply_tokens += len(update.tokens)
+        tokens = self._tokens(update) if self._logprobs else []
+        if update.text or tokens:
+            yield Text(update.text, tokens)
+        if finish := update.finish:
+            self._finished = True
+            self._outcome = (
+                f"{finish.reason}, {finish.rounds} rounds, {finish.accepted} of {finish.drafted} drafts accepted"
+            )
+            yield Done(finish, len(self._request.prompt), self._reply_tokens, self._request.sampling.seed)
 
     def _tokens(self, update: Update) -> list[Token]:
         tops = update.top_logprobs or [[] for _ in update.tokens]

@@ -9,7 +9,7 @@ from lanewise.core.errors import RequestError
 from lanewise.core.lanes.request import MAX_TOP_LOGPROBS
 from lanewise.core.text.prompt import Prompt
 from lanewise.server.exchange import Job, Json, Text, Token
-from lanewise.server.openai import CommonFields, OpenAIExchange
+from lanewise.server.protocols.openai import CommonFields, OpenAIExchange
 
 
 class CompletionFields(CommonFields):

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from lanewise.core.errors import RequestError
 from lanewise.core.text.prompt import Chat
-from lanewise.server.bodies import refuse_unsupported
 from lanewise.server.exchange import Job, Json, Text, Token
-from lanewise.server.openai import CommonFields, OpenAIExchange
+from lanewise.server.protocols.fields import refuse_unsupported
+from lanewise.server.protocols.openai import CommonFields, OpenAIExchange
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),

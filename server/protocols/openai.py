@@ -10,8 +10,10 @@ from pydantic import Field
 
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
-from lanewise.server.bodies import Fields, refuse_unsupported, to_json
-from lanewise.server.exchange import Done, Event, Exchange, Fault, Json, Text
+from lanewise.server.bodies import to_json
+from lanewise.server.exchange import Done, Event, Exchange, Fault, Json, Start, Text
+from lanewise.server.protocols.errors import openai_error
+from lanewise.server.protocols.fields import Fields, refuse_unsupported
 
 # OpenAI's controls, and those that other servers have added, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -84,7 +86,9 @@ class OpenAIExchange(Exchange):
     @abstractmethod
     def _chunk_choice(self, text: Text) -> Json: ...
 
-    def whole(self, texts: Sequence[Text], done: Done) -> Json:
+    def whole(self, events: Sequence[Event]) -> Json:
+        texts, done = [event for event in events if isinstance(event, Text)], events[-1]
+        assert isinstance(done, Done)
         text = Text("".join(part.text for part in texts), [token for part in texts for token in part.tokens])
         return {
             **self._identity,
@@ -95,6 +99,8 @@ class OpenAIExchange(Exchange):
         }
 
     def frames(self, event: Event) -> Iterator[str]:
+        if isinstance(event, Start):
+            return
         if isinstance(event, Text):
             yield self._choice_chunk(self._chunk_choice(event))
             return
@@ -104,12 +110,7 @@ class OpenAIExchange(Exchange):
         yield "data: [DONE]\n\n"
 
     def fault_frame(self, fault: Fault) -> str:
-        return f"data: {to_json(self.fault_body(fault))}\n\n"
-
-    @staticmethod
-    def fault_body(fault: Fault) -> Json:
-        kind = "invalid_request_error" if fault.status < 500 else "server_error"
-        return {"error": {"message": fault.message, "type": kind, "param": fault.field, "code": fault.code}}
+        return f"data: {to_json(openai_error(fault))}\n\n"
 
     def _choice_chunk(self, choice: Json, finish_reason: str | None = None, **fields: Any) -> str:
         return self._chunk(choices=[{"index": 0, **choice, "finish_reason": finish_reason}], **fields)

@@ -1,0 +1,22 @@
+"""Which protocol answers at which path. All of them take a POST with a JSON object."""
+
+from collections.abc import Callable
+
+from lanewise.core.lanes.host import Host
+from lanewise.server.exchange import Exchange, Fault, Json
+from lanewise.server.protocols.chat_completions import ChatCompletion
+from lanewise.server.protocols.completions import Completion
+from lanewise.server.protocols.errors import anthropic_error, openai_error
+
+Query = Callable[[Host, Json], Json]  # needs no model work, but may tokenise; raises a `RequestError`
+
+EXCHANGES: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+}
+QUERIES: dict[str, Query] = {}
+
+
+def fault_body(path: str, fault: Fault) -> Json:
+    """The body that goes with an error status, whether or not anything answers at this path."""
+    return anthropic_error(fault) if f"{path}/".startswith("/v1/messages/") else openai_error(fault)
