@@ -11,8 +11,11 @@ from importlib.metadata import entry_points
 import torch
 
 from lanewise.core.drafters.models import DrafterSettings, DraftNetwork
+from lanewise.core.errors import ModelError
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.model import Model
+from lanewise.core.text.markup import ChooseMarkup, no_markup
+from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.settings import refusal
 from lanewise.core.weights.synthetic import Blueprint, synthesize
@@ -31,6 +34,7 @@ class Family:
     model_types: tuple[str, ...]  # values of a config.json's model_type
     load: Callable[[Checkpoint, Ops], Model]
     synthetic: Mapping[str, Callable[[], Blueprint]] = field(default_factory=dict)
+    markup: ChooseMarkup = no_markup  # how its replies hold reasoning and tool calls
     # Given a drafter's checkpoint and the target. None if it holds no drafter, and so may be a small model.
     load_drafter: Callable[[Checkpoint, Model, DrafterSettings], DraftNetwork | None] | None = None
     # Given the target's own checkpoint. None if there is no drafter inside it.
@@ -61,6 +65,15 @@ def family_of(checkpoint: Checkpoint) -> Family:
         names = ", ".join(sorted(supported))
         raise checkpoint.error(f"the architecture {checkpoint.architecture} is not supported (supported: {names})")
     return supported[checkpoint.architecture]
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
+    """A model's tokenizer, knowing its family's markup. A model of no family is left for its loader to refuse."""
+    try:
+        markup = family_of(checkpoint).markup
+    except ModelError:
+        markup = no_markup
+    return load_tokenizer(checkpoint, markup)
 
 
 def open_synthetic(name: str, device: torch.device) -> Checkpoint:

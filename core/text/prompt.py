@@ -1,27 +1,16 @@
 """From what a caller wrote, be it text, token ids or a chat, to the ids that the model reads."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import takewhile
 from typing import Any
 
 from lanewise.core.errors import RequestError
+from lanewise.core.text.chat import Chat, Prompt
 from lanewise.core.text.template import render
 from lanewise.core.text.tokenizer import Quoter, Tokenizer
 
-Message = Mapping[str, Any]
-
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Message]  # in OpenAI's form
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
-
-
-Prompt = str | Sequence[int] | Chat
 
 
 def encode_prompt(tokenizer: Tokenizer | None, prompt: Prompt) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ class ReplyText:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = [_StopMatcher(stop) for stop in stops]
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # by which stop string
 
     def push(self, token: int) -> str:
         """The text that this token makes safe to send."""
@@ -35,9 +35,9 @@ class ReplyText:
             return new
         text = self._held + new
         for end, character in enumerate(new, start=len(self._held) + 1):
-            if complete := [stop.matched for stop in self._stops if stop.feed(character)]:
-                self.stopped, self._held = True, ""
-                return text[: end - max(complete)]
+            if complete := [stop.text for stop in self._stops if stop.feed(character)]:
+                self.stopped, self._held = max(complete, key=len), ""
+                return text[: end - len(self.stopped)]
         safe = len(text) - max(stop.matched for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
@@ -47,7 +47,7 @@ class _StopMatcher:
     """Knuth-Morris-Pratt. The table grows only as far as the text has matched, so a long stop costs nothing."""
 
     def __init__(self, stop: str) -> None:
-        self._stop = stop
+        self.text = stop
         self._borders = [0, 0]  # for each prefix of the stop, the longest shorter prefix that ends it
         self.matched = 0
 
@@ -56,9 +56,9 @@ class _StopMatcher:
         self.matched = self._extend(self.matched, character)
         if self.matched == len(self._borders):
             self._borders.append(self._extend(self._borders[-1], character))
-        return self.matched == len(self._stop)
+        return self.matched == len(self.text)
 
     def _extend(self, length: int, character: str) -> int:
-        while length and self._stop[length] != character:
+        while length and self.text[length] != character:
             length = self._borders[length]
-        return length + (self._stop[length] == character)
+        return length + (self.text[length] == character)

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from llguidance import LLTokenizer
 from tokenizers import AddedToken, normalizers
 
+from lanewise.core.text.markup import ChooseMarkup, no_markup
+from lanewise.core.text.matcher import build_trie
+from lanewise.core.text.segments import Segments
 from lanewise.core.text.vocabulary import Vocabulary, read_vocabulary
 
 if TYPE_CHECKING:
@@ -39,17 +44,32 @@ _ENDS = frozenset(
 class Tokenizer:
     """Safe to share between threads; encoding releases the interpreter's lock."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, markup: ChooseMarkup = no_markup) -> None:
         self._backend = vocabulary.backend
         self._bos = vocabulary.bos
         added = self._backend.get_added_tokens_decoder()
-        self.pieces: Sequence[bytes] = vocabulary.pieces
         self.chat_template = vocabulary.chat_template
+        self.markup = markup(self.chat_template or "")
+        self.sampling_defaults = vocabulary.sampling_defaults
         self.named_tokens = vocabulary.named_tokens
         self.added_tokens = frozenset(token.content for token in added.values())
         self.control_tokens = frozenset(token.content for token in added.values() if token.special)
-        self.stop_ids = vocabulary.stop_ids | {index for index, token in added.items() if token.content in _ENDS}
+        ends = _ENDS.union(self.markup.ends)
+        self.stop_ids = vocabulary.stop_ids | {index for index, token in added.items() if token.content in ends}
+        self._controls = {index: token.content.encode() for index, token in added.items() if token.special}
+        shown = {index: name for index, name in self._controls.items() if self.markup.holds(name.decode())}
+        self.pieces: Sequence[bytes] = [shown.get(index, piece) for index, piece in enumerate(vocabulary.pieces)]
         self._obey_breaks(added.values())
+        self._segments = Segments(self._backend, self.chat_template or "")
+
+    @cached_property
+    def trie(self) -> LLTokenizer:
+        """What grammars are matched against."""
+        return build_trie(self.pieces, self.encode_fragment)
+
+    def warm_up(self) -> None:
+        """Build the trie now, so that no round waits for it."""
+        _ = self.trie
 
     def encode(self, text: str) -> list[int]:
         """The ids of a raw prompt: control tokens are parsed, and a model that wants a BOS gets just one."""
@@ -58,15 +78,30 @@ class Tokenizer:
 
     def encode_quoted(self, text: str) -> list[int]:
         """The ids of markup whose untrusted parts went through a `Quoter`. Nothing is added."""
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return self._segments.encode(text)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Ids whose pieces spell exactly this text, for the middle of a reply."""
+        ids = list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        if b"".join(map(self.piece, ids)) == text.encode():
+            return ids
+        return [self._byte_ids[byte] for byte in text.encode() if byte in self._byte_ids]  # it was normalised
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of any ids, with control tokens spelt out."""
+        return b"".join(self._controls.get(token) or self.piece(token) for token in ids).decode(errors="replace")
 
     def piece(self, token: int) -> bytes:
-        """What a token adds to a reply: nothing for control tokens, padding and ids past the vocabulary."""
+        """What a token adds to a reply: nothing for control tokens outside the markup, padding and unknown ids."""
         return self.pieces[token] if 0 <= token < len(self.pieces) else b""
 
     def spelling(self, token: int) -> str:
         """How to show a token on its own: control tokens by name, and parts of characters as escapes."""
         return self.piece(token).decode(errors="backslashreplace") or self._backend.id_to_token(token) or ""
+
+    @cached_property
+    def _byte_ids(self) -> dict[int, int]:
+        return {piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1}
 
     def _obey_breaks(self, added: Iterable[AddedToken]) -> None:
         early = [
@@ -92,6 +127,6 @@ class Quoter:
         return self._starts.sub(rf"\g<0>{_BREAK}", text.replace(_ESCAPE, _ESCAPED_ESCAPE))
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+def load_tokenizer(checkpoint: Checkpoint, markup: ChooseMarkup = no_markup) -> Tokenizer | None:
     vocabulary = read_vocabulary(checkpoint)
-    return None if vocabulary is None else Tokenizer(vocabulary)
+    return None if vocabulary is None else Tokenizer(vocabulary, markup)

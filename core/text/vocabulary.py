@@ -1,4 +1,4 @@
-"""Reads a tokenizer out of a GGUF's metadata or a folder's JSON files."""
+"""Reads a tokenizer, and the advice on sampling that comes with it, out of a GGUF's metadata or a folder's JSON files."""
 
 from __future__ import annotations
 
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6  # GGUF's token types
 _MAX_TOKENS = 1 << 22
 _GGUF_NAMES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
+_SAMPLING = {  # the name in generation_config.json, which is the control's, and after a GGUF's general.sampling
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Vocabulary:
     stop_ids: frozenset[int]
     named_tokens: Mapping[str, str]  # bos_token, eos_token and so on, as templates know them
     chat_template: str | None
+    sampling_defaults: Mapping[str, Any]  # by the names of the controls, and not yet checked
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
@@ -84,6 +92,11 @@ def _from_gguf(name: str, metadata: Mapping[str, Any]) -> Vocabulary | None:
         stop_ids=frozenset(ids[role] for role in ("eos", "eot", "eom") if role in ids),
         named_tokens={known_as: tokens[ids[role]] for known_as, role in _GGUF_NAMES.items() if role in ids},
         chat_template=metadata.get("tokenizer.chat_template"),
+        sampling_defaults={
+            control: metadata[key]
+            for control, own in _SAMPLING.items()
+            if (key := f"general.sampling.{own}") in metadata
+        },
     )
 
 
@@ -105,21 +118,28 @@ def _from_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary:
         if key.endswith("_token") and isinstance(value, str | dict)
     }
     stop_ids = [backend.token_to_id(named.get("eos_token", ""))]
-    for source in (config, config.get("text_config") or {}, _read_json(folder / "generation_config.json")):
+    generation = _read_json(folder / "generation_config.json")
+    for source in (config, config.get("text_config") or {}, generation):
         eos = source.get("eos_token_id")
         stop_ids += eos if isinstance(eos, list) else [eos]
     probe = backend.encode("a")
     return Vocabulary(
         backend,
-        pieces=_pieces(backend),
+        pieces=pieces_of(backend),
         bos=probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None,
         stop_ids=frozenset(index for index in stop_ids if index is not None),
         named_tokens=named,
         chat_template=_folder_template(folder, settings.get("chat_template")),
+        sampling_defaults=_folder_sampling(generation),
     )
 
 
-def _pieces(backend: tokenizers.Tokenizer) -> list[bytes]:
+def _folder_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+    given = {control: generation[control] for control in _SAMPLING if generation.get(control) is not None}
+    return given | {"temperature": 0.0} if generation.get("do_sample") is False else given
+
+
+def pieces_of(backend: tokenizers.Tokenizer) -> list[bytes]:
     is_byte_level = backend.decoder is not None and backend.decoder.decode(["aĠb"]) == "a b"
     to_bytes = byte_level.to_bytes if is_byte_level else sentencepiece.to_bytes
     known = {index: to_bytes(token) for token, index in backend.get_vocab(with_added_tokens=False).items()}

@@ -1,0 +1,79 @@
+"""How a model writes reasoning and tool calls. A family declares it; the parser and the grammars follow from it.
+
+Everything is spelt as the chat template writes it, whitespace included.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+_PLACEHOLDER = re.compile(r"\{(?:calls|name|arguments|key|value)\}")
+
+
+@dataclass(frozen=True)
+class Marker:
+    """A tag and the whitespace around it, which belongs to the tag and not to the text on either side."""
+
+    before: str
+    tag: str
+    after: str
+
+    @classmethod
+    def of(cls, text: str) -> "Marker":
+        return cls(*text.partition(text.strip())) if text.strip() else cls(text, "", "")
+
+    def __str__(self) -> str:
+        return self.before + self.tag + self.after
+
+
+@dataclass(frozen=True)
+class Thought:
+    opener: str  # such as "<think>\n"
+    closer: str  # such as "\n</think>\n\n"
+
+
+@dataclass(frozen=True)
+class Calls:
+    call: str  # around {name} and {arguments}
+    argument: str | None = None  # around {key} and {value}, where a string is raw; None if {arguments} is a JSON object
+    json_argument: str | None = None  # the same for values that are not strings, if it differs
+    block: str = "{calls}"  # around all the calls of a reply
+    before: str = ""  # parts them from content
+    between: str = ""
+    alone: bool = False  # a call is the whole reply, and the same text further on is content
+
+    @cached_property
+    def opener(self) -> str:
+        """From the start of the first call to its name."""
+        return between_placeholders(self.block)[0] + between_placeholders(self.call)[0]
+
+
+@dataclass(frozen=True)
+class Markup:
+    thought: Thought | None = None
+    calls: Calls | None = None
+    ends: tuple[str, ...] = ()  # texts that end a turn, be they one token or spelt out
+
+    def holds(self, token: str) -> bool:
+        """Whether a token is part of the markup, so that replies must show it."""
+        forms = [form for part in (self.thought, self.calls) if part for form in vars(part).values()]
+        return any(token in form for form in forms if isinstance(form, str))
+
+
+ChooseMarkup = Callable[[str], Markup]  # given the source of the model's chat template
+
+
+def no_markup(template: str) -> Markup:
+    return Markup()
+
+
+def between_placeholders(form: str) -> list[str]:
+    return _PLACEHOLDER.split(form)
+
+
+# Forms that many families share.
+THINK = Thought("<think>\n", "\n</think>\n\n")
+JSON_IN_TAGS = Calls(
+    '<tool_call>\n{"name": "{name}", "arguments": {arguments}}\n</tool_call>', before="\n", between="\n"
+)

@@ -1,0 +1,112 @@
+"""Follows a reply through its grammar, token by token."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from lanewise.core.errors import GenerationError
+
+if TYPE_CHECKING:
+    from lanewise.core.text.tokenizer import Tokenizer
+
+_LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
+_SPECIAL = b"\xff"  # starts the name of a token that has no text; no UTF-8 holds it
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
+
+class Matcher:
+    """What it allows depends on the tokens pushed and on nothing else. The grammar is in llguidance's Lark.
+
+    Looking ahead for forced text moves llguidance's parser, and narrows its masks to one way of spelling that text. So
+    the parser that judges never looks ahead, and a second one, whose answers are only drafts, does.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, grammar: str) -> None:
+        self._tokenizer, self._grammar = tokenizer, grammar
+        self._judge = self._start(_NO_FORCING + grammar)
+        self._scout: LLMatcher | None = None
+        self._unscouted: list[int] = []
+        self._check()
+
+    def allows(self, token: int) -> bool:
+        if token in self._tokenizer.stop_ids:
+            return self._judge.is_accepting()
+        allowed = _is_text(self._tokenizer.piece(token)) and self._judge.validate_tokens([token]) == 1
+        self._check()
+        return allowed
+
+    def allowed(self, vocab: int) -> NDArray[np.bool_]:
+        """`allows` for each of a model's ids, which may run past the tokenizer's."""
+        bits = np.frombuffer(self._judge.compute_bitmask(), np.uint8)
+        self._check()
+        mask = np.zeros(vocab, np.bool_)
+        known = min(vocab, len(self._tokenizer.pieces))
+        mask[:known] = np.unpackbits(bits, count=known, bitorder="little")
+        mask[[token for token in self._tokenizer.stop_ids if 0 <= token < vocab]] = self._judge.is_accepting()
+        if not mask.any():
+            raise GenerationError("the reply cannot go on within its grammar: no token of the model fits")
+        return mask
+
+    def push(self, token: int) -> None:
+        """Go on by a token that is allowed."""
+        if token not in self._tokenizer.stop_ids:
+            self._judge.consume_token(token)
+            self._check()
+            self._unscouted.append(token)
+
+    def forced(self) -> list[int]:
+        """The text that must come next, in the tokens that a model is likely to spell it with."""
+        if self._scout is None:
+            self._scout = self._start(self._grammar)
+        self._scout.consume_tokens(self._unscouted)
+        self._unscouted.clear()
+        return self._scout.compute_ff_tokens()
+
+    def _start(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer.trie, grammar, log_level=0, limits=_LIMITS)
+
+    def _check(self) -> None:
+        if self._judge.is_error():
+            raise GenerationError(f"the reply's grammar failed: {_cause(self._judge.get_error())}")
+
+
+def build_trie(pieces: Sequence[bytes], encode: Callable[[str], list[int]]) -> LLTokenizer:
+    """The vocabulary as llguidance walks it. Its end token is one past the last, as `Matcher` judges stops itself."""
+    tokens = [piece if _is_text(piece) else b"%b[%d]" % (_SPECIAL, token) for token, piece in enumerate([*pieces, b""])]
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, encode)))
+
+
+class _Vocabulary(SimpleNamespace):
+    def __init__(self, tokens: list[bytes], encode: Callable[[str], list[int]]) -> None:
+        super().__init__(tokens=tokens, eos_token_id=len(tokens) - 1, bos_token_id=None, encode=encode)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(self.encode(text.decode()))
+
+
+@lru_cache(maxsize=64)
+def grammar_fault(grammar: str) -> str | None:
+    """Why llguidance cannot follow a grammar, if it cannot. Agents send the same one with every turn."""
+    matcher = LLMatcher(_bytes_trie(), grammar, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()
+    return _cause(matcher.get_error()) if matcher.is_error() else None
+
+
+@cache
+def _bytes_trie() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+def _is_text(piece: bytes) -> bool:
+    return bool(piece) and _SPECIAL not in piece
+
+
+def _cause(error: str) -> str:
+    return error.strip().partition("\n")[0][:300]

@@ -1,0 +1,82 @@
+"""Small chat templates in the forms of the families' own, and the real ones where the fixtures are at hand."""
+
+import pytest
+
+from tests.support.models import FIXTURES
+
+# Qwen3.5's form: the prompt opens the reasoning, old reasoning is dropped, and each argument of a call has a tag.
+TAGGED = r"""
+{%- set system = messages[0].content | trim if messages[0].role == 'system' else '' %}
+{%- if tools or system %}
+    {{- '<|im_start|>system\n' }}
+    {%- for tool in tools or [] %}{{ 'Tool: ' ~ tool | tojson ~ '\n' }}{% endfor %}
+    {{- system ~ '<|im_end|>\n' }}
+{%- endif %}
+{%- set asked = namespace(at=none) %}
+{%- for turn in messages %}{% if turn.role == 'user' %}{% set asked.at = loop.index %}{% endif %}{% endfor %}
+{%- if asked.at is none %}{{ raise_exception('Nobody asked anything.') }}{% endif %}
+{%- for turn in messages %}
+    {%- set text = turn.content | trim %}
+    {%- if turn.role == 'user' %}
+        {{- '<|im_start|>user\n' ~ text ~ '<|im_end|>\n' }}
+    {%- elif turn.role == 'tool' %}
+        {%- if loop.first or loop.previtem.role != 'tool' %}{{ '<|im_start|>user' }}{% endif %}
+        {{- '\n<tool_response>\n' ~ text ~ '\n</tool_response>' }}
+        {%- if loop.last or loop.nextitem.role != 'tool' %}{{ '<|im_end|>\n' }}{% endif %}
+    {%- elif turn.role == 'assistant' %}
+        {{- '<|im_start|>assistant\n' }}
+        {%- if loop.index > asked.at %}{{ '<think>\n' ~ turn.reasoning_content | trim ~ '\n</think>\n\n' }}{% endif %}
+        {{- text }}
+        {%- for call in turn.tool_calls %}
+            {{- '\n' if not loop.first else '\n\n' if text else '' }}
+            {{- '<tool_call>\n<function=' ~ call.function.name ~ '>\n' }}
+            {%- for key, value in call.function.arguments.items() %}
+                {%- set nested = value is iterable and value is not string %}
+                {{- '<parameter=' ~ key ~ '>\n' ~ (value | tojson if nested else value) ~ '\n</parameter>\n' }}
+            {%- endfor %}
+            {{- '</function>\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\n' }}
+    {%- elif not loop.first %}
+        {{- raise_exception('Only the first message may be a system message.') }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n<think>\n' ~ ('\n</think>\n\n' if enable_thinking is false else '') }}
+{%- endif %}"""
+
+# Qwen3's form: the model opens the reasoning, and a call is JSON in tags.
+JSON = r"""
+{%- if tools %}{{ '<|im_start|>system\nTools: ' ~ tools | tojson ~ '<|im_end|>\n' }}{% endif %}
+{%- for turn in messages %}
+    {%- if turn.role == 'tool' %}
+        {{- '<|im_start|>user\n<tool_response>\n' ~ turn.content ~ '\n</tool_response>' }}
+    {%- else %}
+        {{- '<|im_start|>' ~ turn.role ~ '\n' }}
+        {%- if turn.reasoning_content %}{{ '<think>\n' ~ turn.reasoning_content ~ '\n</think>\n\n' }}{% endif %}
+        {{- turn.content }}
+        {%- for call in turn.tool_calls %}
+            {{- '\n' if turn.content or not loop.first else '' }}
+            {{- '<tool_call>\n{"name": "' ~ call.function.name ~ '", "arguments": ' }}
+            {{- call.function.arguments | tojson ~ '}\n</tool_call>' }}
+        {%- endfor %}
+    {%- endif %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n' ~ ('<think>\n\n</think>\n\n' if enable_thinking is false else '') }}
+{%- endif %}"""
+
+# Neither reasoning nor tools.
+PLAIN = r"""
+{%- for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+
+REAL_QWEN35 = "qwen35/Qwen3.5-4B.jinja"
+
+
+def real_template(name: str = REAL_QWEN35) -> str:
+    """A published template, by its path among the fixtures. Skips the test without them."""
+    if not (path := FIXTURES / name).exists():
+        pytest.skip(f"needs the fixture {name}")
+    return path.read_text("utf-8")
