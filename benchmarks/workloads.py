@@ -13,10 +13,11 @@ from lanewise.core.lanes.batch import Batch
 from lanewise.core.lanes.request import Sampling
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
+from lanewise.core.state.extents import reach_of
 from lanewise.core.state.kinds import Kind, Pages, Pools, Slot, Trail
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.plan import DEPTH
-from lanewise.core.state.store import Seat, Store, reach_of
+from lanewise.core.state.store import Seat, Store
 from lanewise.core.weights.formats import Format
 from lanewise.core.weights.synthetic import random_matrix
 from lanewise.families.qwen35.kernels import kernels_for
@@ -83,6 +84,7 @@ def _round(ops: Ops, kinds: Sequence[Kind], depth: int, rows: int) -> tuple[Pool
     limits = _limits(depth, rows)
     store = Store(kinds, limits, ops)
     seat = store.open(limits.context)
+    store.grow(seat, depth)
     seat.length, generator = depth, torch.Generator(ops.device).manual_seed(0)
     for pool in store.pools.values():
         pool.data.normal_(generator=generator)

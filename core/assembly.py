@@ -1,18 +1,20 @@
 """From options to a round loop that is ready to serve."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from lanewise.core.build import build_name, hardware_name
 from lanewise.core.drafters.copies import CopyDrafter
 from lanewise.core.drafters.dflash import is_dflash
+from lanewise.core.drafters.forced import ForcedDrafter
 from lanewise.core.drafters.loading import drafter_type, load_network
 from lanewise.core.drafters.models import DraftNetwork
 from lanewise.core.errors import SetupError
-from lanewise.core.family import family_of, open_synthetic
+from lanewise.core.family import family_of, open_synthetic, tokenizer_of
 from lanewise.core.kernels.devices import ops_for
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.lanes.calibration import SHORTEST_CONTEXT, calibrate
@@ -25,9 +27,13 @@ from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.model import Model, matrices_of, weight_bytes
 from lanewise.core.options import DEFAULT_CONTEXT, Options
+from lanewise.core.state.archive import Archive
+from lanewise.core.state.cache import Cache
+from lanewise.core.state.identity import identity_of
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.plan import DEPTH, Memory, gib, plan_memory, target_memory
-from lanewise.core.text.tokenizer import load_tokenizer
+from lanewise.core.state.shelf import Shelf
+from lanewise.core.state.store import Store
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.source import open_checkpoint
 
@@ -37,10 +43,13 @@ Report = Callable[[str], None]
 def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     """Load, plan memory, warm up and calibrate. `report` hears of each step that may take long."""
     ops = ops_for(options.device)
+    shelf = (
+        Shelf(Path(options.kv_cache_dir).expanduser(), options.kv_cache_budget << 20) if options.kv_cache_dir else None
+    )
     target = open_checkpoint(options.target) if options.target else open_synthetic(options.synthetic or "", ops.device)
     if is_dflash(target):
         raise target.error("it is a DFlash drafter; give it as --drafter, beside the model that it drafts for")
-    family, tokenizer = family_of(target), load_tokenizer(target)
+    family, tokenizer = family_of(target), tokenizer_of(target)
     drafter = None if options.no_drafts else _open_drafter(options, ops)
 
     with _loading(target, family.name, ops, report):
@@ -52,12 +61,12 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     if context > model.max_context:
         raise SetupError(f"--context {context} is more than the {model.max_context} that {target.name} supports")
     stream_drafts = 0 if options.no_drafts else DEPTH + (options.budget if network else 0)  # a copy, and a tree
-    limits, memory = _plan(model, network, options.parallel, context, stream_drafts)
+    limits, memory = _plan(model, network, options, context, stream_drafts)
 
     report("Preparing kernels; the first start compiles them")
     runner = Runner(model, limits, network.taps if network else ())
     runner.recorder.warm_up()
-    drafters: list[Drafter] = [] if options.no_drafts else [CopyDrafter()]
+    drafters: list[Drafter] = [] if options.no_drafts else [CopyDrafter(), ForcedDrafter()]
     if network:
         drafters.append(follower := drafter_type(network)(network, limits, options.budget))
         follower.warm_up()
@@ -76,7 +85,10 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
         workspace_bytes=memory.workspace_bytes,
         cache_tokens=limits.cache_tokens,
     )
-    lanes = Lanes(runner, Planner(limits, drafters, Costs(FREE_ROWS)), tokenizer, summary)
+    stores = [runner.store, *(drafter.store for drafter in drafters if drafter.store)]
+    archive = _archive(shelf, stores, (target, drafter), options, ops, report) if shelf else None
+    cache = None if options.no_prefix_cache else Cache(stores, options.snapshot_memory, ops.kind == "gpu", archive)
+    lanes = Lanes(runner, Planner(limits, drafters, Costs(FREE_ROWS)), tokenizer, summary, cache)
     if drafters and min(context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
         table = _costs(lanes, network, stream_drafts, report)
         lanes.planner.costs, lanes.summary = Costs(table), replace(summary, costs=table)
@@ -106,19 +118,37 @@ def _loading(checkpoint: Checkpoint, role: str, ops: Ops, report: Report) -> Ite
 
 
 def _plan(
-    model: Model, network: DraftNetwork | None, streams: int, context: int, stream_drafts: int
+    model: Model, network: DraftNetwork | None, options: Options, context: int, stream_drafts: int
 ) -> tuple[Limits, Memory]:
     def demand(limits: Limits) -> Memory:
         own = target_memory(model, limits)
         return own + drafter_type(network).memory(network, model, limits) if network else own
 
     try:
-        limits = plan_memory(model.ops, demand, streams, context, stream_drafts, model.ops.free_bytes())
+        free, keeps = model.ops.free_bytes(), not options.no_prefix_cache
+        limits = plan_memory(model.ops, demand, options.parallel, context, stream_drafts, free, keeps)
     except SetupError as error:
         if network is None:
             raise
         raise SetupError(f"with the drafter {network.name}, {error}") from None
     return limits, demand(limits)
+
+
+def _archive(
+    shelf: Shelf,
+    stores: Sequence[Store],
+    checkpoints: tuple[Checkpoint, Checkpoint | None],
+    options: Options,
+    ops: Ops,
+    report: Report,
+) -> Archive:
+    """The target's files serve with any drafter, or none."""
+    report(f"Hashing the weights, which name the prefixes in {shelf.folder}")
+    target, drafter = checkpoints
+    own = identity_of(target, family_of(target).load, ops.device)
+    settings = options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
+    drafters = f"{own}\n{drafter.fingerprint() if drafter else 'built in'} {settings}"
+    return Archive(shelf, dict(zip(stores, (own, drafters), strict=False)))
 
 
 def _costs(lanes: Lanes, network: DraftNetwork | None, stream_drafts: int, report: Report) -> CostTable:

@@ -16,7 +16,7 @@ def build_name(device: torch.device) -> str:
     libraries = ", ".join(
         f"{name} {_version(name)}" for name in ("torch", "triton" if device.type == "cuda" else "numba")
     )
-    return f"Lanewise {_version('lanewise')} (source {_source_hash()}), {libraries}"
+    return f"Lanewise {_version('lanewise')} (source {source_hash(_own_sources())}), {libraries}"
 
 
 def hardware_name(device: torch.device) -> str:
@@ -40,7 +40,11 @@ def _version(package: str) -> str:
 
 
 @cache
-def _source_hash() -> str:
+def _own_sources() -> tuple[Path, ...]:
+    return tuple(file for package in ("core", "families") for file in sorted((_ROOT / package).rglob("*.py")))
+
+
+@cache
+def source_hash(files: tuple[Path, ...]) -> str:
     """Tells builds apart that have the same version. Line endings do not count."""
-    files = [file for package in ("core", "families") for file in sorted((_ROOT / package).rglob("*.py"))]
     return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:12]

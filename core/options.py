@@ -7,6 +7,7 @@ from lanewise.core.errors import SetupError
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_BUDGET = 31  # with its root, a tree fills a round of 32 rows
+DEFAULT_DISK_MIB = 16384
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Options:
     drafter_window: int | None = None
     drafter_rope_base: float | None = None
     drafter_mask_token: int | None = None
+    no_prefix_cache: bool = False
+    snapshot_memory: float | None = None  # GiB on the host; by default up to 4
+    kv_cache_dir: str | None = None
+    kv_cache_budget: int = DEFAULT_DISK_MIB
 
     def __post_init__(self) -> None:
         if (self.target is None) == (self.synthetic is None):
@@ -36,9 +41,14 @@ class Options:
             "budget": 1,
             "drafter_window": 0,
             "drafter_mask_token": 0,
+            "kv_cache_budget": 1,
         }.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise SetupError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
+        if self.snapshot_memory is not None and not 0 < self.snapshot_memory < math.inf:
+            raise SetupError(f"--snapshot-memory must be above 0, not {self.snapshot_memory}")
+        if self.no_prefix_cache and self.kv_cache_dir:
+            raise SetupError("--kv-cache-dir keeps the prefix cache on disk, and --no-prefix-cache turns that off")
         if self.drafter_bits not in (None, 4, 8):
             raise SetupError(f"--drafter-bits must be 4 or 8, not {self.drafter_bits}")
         if self.drafter_rope_base is not None and not 1 < self.drafter_rope_base < math.inf:

@@ -14,8 +14,8 @@ from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
 from lanewise.core.lanes.request import Request, Update
 from lanewise.core.lanes.thread_host import ThreadHost
-from lanewise.core.options import DEFAULT_BUDGET, Options
-from lanewise.core.text.prompt import Chat, Message, Prompt
+from lanewise.core.options import DEFAULT_BUDGET, DEFAULT_DISK_MIB, Options
+from lanewise.core.text.chat import Chat, Message, Prompt
 from lanewise.reply import Reply
 
 _DEFAULTS = Controls(max_tokens=64, temperature=0.0)
@@ -42,6 +42,10 @@ class Engine:
         drafter_window: int | None = None,
         drafter_rope_base: float | None = None,
         drafter_mask_token: int | None = None,
+        no_prefix_cache: bool = False,
+        snapshot_memory: float | None = None,
+        kv_cache_dir: str | os.PathLike[str] | None = None,
+        kv_cache_budget: int = DEFAULT_DISK_MIB,
         synthetic: str | None = None,
         synthetic_drafter: str | None = None,
     ) -> None:
@@ -59,6 +63,10 @@ class Engine:
             drafter_window=drafter_window,
             drafter_rope_base=drafter_rope_base,
             drafter_mask_token=drafter_mask_token,
+            no_prefix_cache=no_prefix_cache,
+            snapshot_memory=snapshot_memory,
+            kv_cache_dir=None if kv_cache_dir is None else os.fspath(kv_cache_dir),
+            kv_cache_budget=kv_cache_budget,
         )
         self._host = ThreadHost(assemble, options)
         self._close = weakref.finalize(self, self._host.close)

@@ -19,9 +19,10 @@ from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.lanes.batch import Batch
 from lanewise.core.lanes.window import Window
+from lanewise.core.state.extents import reach_of
 from lanewise.core.state.kinds import Kind, Pools, Ring, Slot
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Seat, Store, reach_of
+from lanewise.core.state.store import Seat, Store
 
 Paths = dict[Window, list[int]]  # which rows of each window are its stream's own
 

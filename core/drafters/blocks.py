@@ -17,7 +17,7 @@ class BlockDrafter(Follower[BlockNetwork]):
 
     def __init__(self, network: BlockNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
-        pools, blocks = self._store.pools, replace(self._limits, rows=self._limits.outputs)
+        pools, blocks = self.store.pools, replace(self._limits, rows=self._limits.outputs)
         self._remember = self._recorder(
             lambda layout: network.remember(self._features[: len(layout.tokens)], layout, pools)
         )
@@ -36,7 +36,7 @@ class BlockDrafter(Follower[BlockNetwork]):
         self._guess.warm_up()
 
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
-        self._catch_up({stream: stream.seat.length for stream in depths})
+        self.catch_up({stream: stream.seat.length for stream in depths})
         guesses = self.network.block_size - 1
         masks, parents = [self.network.mask_token] * guesses, range(guesses)
         windows = [
@@ -50,6 +50,6 @@ class BlockDrafter(Follower[BlockNetwork]):
             for index, (stream, depth) in enumerate(depths.items())
         }
 
-    def _catch_up(self, lengths: Mapping[Stream, int]) -> None:
+    def catch_up(self, lengths: Mapping[Stream, int]) -> None:
         for _ in self._feed(self._remember, lengths):
             pass

@@ -17,9 +17,10 @@ from lanewise.core.lanes.recorder import Recorder
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
 from lanewise.core.model import Model, matrices_of
+from lanewise.core.state.extents import reach_of
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.plan import Memory, network_memory
-from lanewise.core.state.store import Kept, Seat, Store, reach_of
+from lanewise.core.state.store import Kept, Seat, Store
 
 N = TypeVar("N", bound=DraftNetwork)
 
@@ -37,12 +38,13 @@ class Follower(Drafter, Generic[N]):
     """Commits only what the target has. It catches up when asked for drafts, so resting costs next to nothing."""
 
     costly = True
+    store: Store
     chained: bool  # each guess builds on the best one before it
 
     def __init__(self, network: N, limits: Limits, budget: int) -> None:
         self.name, self.taps, self.network, self.budget = network.name, network.taps, network, budget
         self._limits = self.own_limits(network, limits)
-        self._store = Store(network.state, self._limits, network.ops)
+        self.store = Store(network.state, self._limits, network.ops)
         self._features = torch.zeros(self._limits.rows, network.feature_width, device=network.ops.device)
         self._backlog_rows = _backlog_rows(limits)
         self._log = self._features.new_empty(self._backlog_rows + limits.rows, network.feature_width)
@@ -67,10 +69,10 @@ class Follower(Drafter, Generic[N]):
     def warm_up(self) -> None: ...
 
     def open(self, stream: Stream) -> None:
-        self._shadows[stream] = Shadow(self._store.open(stream.seat.room))
+        self._shadows[stream] = Shadow(stream.seats[self.store])
 
     def close(self, stream: Stream) -> None:
-        self._store.close(self._shadows.pop(stream).seat)
+        del self._shadows[stream]
 
     def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
         rows: list[int] = []
@@ -90,15 +92,12 @@ class Follower(Drafter, Generic[N]):
 
     def _empty_log(self) -> None:
         """A stream's last row stays, since the next proposal may need its output."""
-        self._catch_up({stream: stream.seat.length - 1 for stream in self._shadows})
+        self.catch_up({stream: stream.seat.length - 1 for stream in self._shadows})
         waiting = [shadow for shadow in self._shadows.values() if shadow.backlog]
         self._log[: len(waiting)] = _rows_of(self._log, [shadow.backlog[0] for shadow in waiting]).clone()
         for row, shadow in enumerate(waiting):
             shadow.backlog = [row]
         self._logged = len(waiting)
-
-    @abstractmethod
-    def _catch_up(self, lengths: Mapping[Stream, int]) -> None: ...
 
     def _recorder(self, work: Callable[[Layout], T], limits: Limits | None = None) -> Recorder[T]:
         return Recorder(self.network.ops, limits or self._limits, reach_of(self.network.state), work)
@@ -123,7 +122,7 @@ class Follower(Drafter, Generic[N]):
                 return
             self._stage([_rows_of(self._log, logged)] if self.taps else [])
             batch, result = recorder.run(list(windows.values()))
-            self._store.commit([batch.kept(window, window.certain - 1) for window in windows.values()])
+            self.store.commit([batch.kept(window, window.certain - 1) for window in windows.values()])
             yield [stream for stream, window in windows.items() if window.outputs], result
 
     def _stage(self, features: Sequence[Tensor]) -> None:

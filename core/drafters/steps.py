@@ -53,7 +53,7 @@ class StepDrafter(Follower[StepNetwork]):
 
     def __init__(self, network: StepNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
-        pools = self._store.pools
+        pools = self.store.pools
         self._step = self._recorder(lambda layout: network.step(self._features[: len(layout.tokens)], layout, pools))
         self._step_ms = 0.0
 
@@ -109,7 +109,7 @@ class StepDrafter(Follower[StepNetwork]):
             chain.chance *= self._confidence(stream).chances(chain.steps[-1])[0, 0]
             chain.expected += chain.chance
 
-    def _catch_up(self, lengths: Mapping[Stream, int]) -> None:
+    def catch_up(self, lengths: Mapping[Stream, int]) -> None:
         for _ in self._feed(self._step, lengths):
             pass
 

@@ -1,5 +1,6 @@
 """What a caller can set about one reply, under the names that Python, the commands and HTTP share."""
 
+import contextlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -26,11 +27,11 @@ class Controls(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
 
 
-def make_request(prompt: tuple[int, ...], controls: Controls) -> Request:
-    """A control that is absent or None has its neutral value, and the seed a random one."""
+def make_request(prompt: tuple[int, ...], controls: Controls, defaults: Mapping[str, Any] = {}) -> Request:
+    """A control that is absent or None has the model's default, or else its neutral value; the seed a random one."""
     if unknown := controls.keys() - Controls.__annotations__.keys():
         raise TypeError(f"unknown control {min(unknown)!r}; the controls are {', '.join(Controls.__annotations__)}")
-    given: dict[str, Any] = {name: value for name, value in controls.items() if value is not None}
+    given = sound_defaults(defaults) | {name: value for name, value in controls.items() if value is not None}
     given.setdefault("seed", secrets.randbits(32))  # small enough to survive any JSON library
     if not isinstance(bias := given.get("logit_bias", {}), Mapping):
         raise RequestError("logit_bias", "logit_bias must map token ids to numbers")
@@ -39,3 +40,13 @@ def make_request(prompt: tuple[int, ...], controls: Controls) -> Request:
     given["stop"] = tuple(stop) if isinstance(stop, Sequence) and not isinstance(stop, str) else (stop,)
     sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
     return Request(prompt, Sampling(**sampling), **given)
+
+
+def sound_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Of what a model's files advise, that which a request could ask for. Other engines write -1 for "off"."""
+    sound = {}
+    for name, value in defaults.items():
+        with contextlib.suppress(RequestError):
+            Sampling(0, **{name: value}).check(vocab=0)
+            sound[name] = value
+    return sound

@@ -53,6 +53,14 @@ class Costs:
     def draft_ms(self, streams: int) -> float:
         return float(np.interp(streams, self._streams, self._draft_ms)) if streams else 0.0
 
+    def table(self) -> CostTable:
+        """As corrected so far."""
+        rounds = {
+            int(streams): dict(zip(rows.tolist(), (self._drift * ms).tolist(), strict=True))
+            for streams, rows, ms in zip(self._streams, self._rows, self._ms, strict=True)
+        }
+        return CostTable(rounds, dict(zip(rounds, self._draft_ms.tolist(), strict=True)))
+
     def learn_round(self, streams: int, rows: int, ms: float) -> None:
         surprise = _surprise(ms, float(self.round_ms(streams, rows)))
         self._drift *= surprise**_SHARED

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from lanewise.core.lanes.stream import Stream
-from lanewise.core.state.store import Kept
+from lanewise.core.state.store import Kept, Store
 
 
 @dataclass(eq=False)
@@ -66,6 +66,7 @@ class Drafter(ABC):
     name: str
     costly = False  # takes enough time that it should rest while it does not pay
     taps: tuple[int, ...] = ()  # the target's layers whose residuals it reads
+    store: Store | None = None  # of its own state, in which each drafting stream has a seat
 
     def open(self, stream: Stream) -> None:
         return
@@ -75,6 +76,10 @@ class Drafter(ABC):
 
     def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
         """Learn what the last round kept. The rows of each path index the taps."""
+        return
+
+    def catch_up(self, lengths: Mapping[Stream, int]) -> None:
+        """Commit at least so many of each stream's tokens to its seat."""
         return
 
     @abstractmethod

@@ -7,6 +7,7 @@ import gc
 import itertools
 import logging
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,18 +16,23 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self
 
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError
+from lanewise.core.lanes.chats import chat_request, reply_parser
 from lanewise.core.lanes.controls import Controls, make_request
 from lanewise.core.lanes.pulse import Pulse
 from lanewise.core.lanes.request import Request, Update
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.options import Options
-from lanewise.core.text.prompt import Chat, Prompt, encode_prompt, whole_characters
+from lanewise.core.text.chat import Chat, Prompt
+from lanewise.core.text.parser import ReplyParser
+from lanewise.core.text.prompt import encode_prompt, required, whole_characters
 from lanewise.core.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from lanewise.core.lanes.loop import Lanes
 
 logger = logging.getLogger(__name__)
+
+_PULSE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -63,17 +69,23 @@ def _serve(
     try:
         lanes = assemble(options, notify)
         notify(lanes.summary)
+        next_pulse = 0.0
         while True:
-            while not (lanes.busy and orders.empty()):
-                match orders.get():
-                    case Submit(stream_id, request):
-                        lanes.submit(stream_id, request)
-                    case Cancel(stream_id):
-                        lanes.cancel(stream_id)
-                    case None:
-                        return None
-            if updates := lanes.advance():
-                notify(updates)
+            if time.monotonic() >= next_pulse or not lanes.busy:
+                notify(lanes.pulse())
+                next_pulse = time.monotonic() + _PULSE_SECONDS
+            if lanes.busy and orders.empty():
+                if updates := lanes.advance():
+                    notify(updates)
+                continue
+            match orders.get():
+                case Submit(stream_id, request):
+                    lanes.submit(stream_id, request)
+                case Cancel(stream_id):
+                    lanes.cancel(stream_id)
+                case None:
+                    lanes.close()
+                    return None
     except LanewiseError as error:
         return copy.copy(error)  # without its traceback, whose frames hold the weights
     except Exception as error:
@@ -99,7 +111,11 @@ class Host(ABC):
 
     def prepare(self, prompt: Prompt, controls: Controls, *, top_logprobs: int = 0, score: bool = False) -> Request:
         """Tokenise and check a request. This is the slow part, and runs on the caller's thread."""
-        request = make_request(encode_prompt(self.tokenizer, prompt), controls)
+        if isinstance(prompt, Chat):
+            request = chat_request(required(self.tokenizer, "messages"), prompt, controls)
+        else:
+            defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
+            request = make_request(self.encode(prompt), controls, defaults)
         request = replace(request, top_logprobs=top_logprobs, score=score)
         try:
             request.check(self.summary.vocab, self.summary.context)
@@ -111,6 +127,16 @@ class Host(ABC):
             raise RequestError("stop", "stop needs text, and this model has no tokenizer")
         whole_characters("stop", "".join(request.stop))
         return request
+
+    def encode(self, prompt: Prompt) -> tuple[int, ...]:
+        """A prompt's tokens, however many they are."""
+        return encode_prompt(self.tokenizer, prompt)
+
+    def parser(self, prompt: Prompt, request: Request) -> ReplyParser:
+        """For the reply to a request that `prepare` made of this prompt."""
+        if isinstance(prompt, Chat) and self.tokenizer:
+            return reply_parser(self.tokenizer, prompt, request)
+        return ReplyParser()
 
     def submit(self, request: Request, listener: Callable[[Update], object]) -> int:
         """Start a stream. The listener is called on another thread, and must not block."""

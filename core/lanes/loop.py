@@ -1,14 +1,21 @@
 """The round loop. Every token of every request comes from `Lanes.advance`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from lanewise.core.lanes.admission import Admission, Ticket
+from lanewise.core.lanes.drafts import Drafter
 from lanewise.core.lanes.planner import Planner
+from lanewise.core.lanes.pulse import CacheUse, Pulse, Totals
 from lanewise.core.lanes.request import Request, Update
 from lanewise.core.lanes.runner import Outcome, Runner
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.lanes.window import Window
-from lanewise.core.text.reply import ReplyText
+from lanewise.core.state.cache import Cache
+from lanewise.core.state.store import Kept
 from lanewise.core.text.tokenizer import Tokenizer
 
 Observer = Callable[[Stream, Window, Outcome], None]
@@ -17,67 +24,128 @@ Observer = Callable[[Stream, Window, Outcome], None]
 class Lanes:
     """For one thread. Requests join and leave between rounds."""
 
-    def __init__(self, runner: Runner, planner: Planner, tokenizer: Tokenizer | None, summary: Summary) -> None:
-        self.runner, self.planner, self.tokenizer, self.summary = runner, planner, tokenizer, summary
+    def __init__(
+        self,
+        runner: Runner,
+        planner: Planner,
+        tokenizer: Tokenizer | None,
+        summary: Summary,
+        cache: Cache | None = None,
+    ) -> None:
+        self.runner, self.planner, self.tokenizer, self.summary, self.cache = runner, planner, tokenizer, summary, cache
         self.observer: Observer | None = None  # sees every window's logits, before its stream moves on
-        self._waiting: dict[int, Request] = {}
+        self._archive = cache.archive if cache else None
+        self._admission = Admission()
         self._streams: dict[int, Stream] = {}
+        self._totals = Totals()
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._streams)
+        return bool(self._admission or self._streams or (self._archive and self._archive.busy))
 
     def submit(self, stream_id: int, request: Request) -> None:
         """Queue a request that has passed its `check`."""
-        self._waiting[stream_id] = request
+        stores = [self.runner.store, *(drafter.store for drafter in self._drafters_of(request) if drafter.store)]
+        cache = self.cache if request.cache and not request.score else None
+        self._admission.add(Ticket(stream_id, request, stores, request.room(self.summary.context), cache))
 
     def cancel(self, stream_id: int) -> None:
-        self._waiting.pop(stream_id, None)
-        if stream_id in self._streams:
-            self._close(self._streams[stream_id])
+        """What the stream has computed stays in the cache."""
+        self._admission.drop(stream_id)
+        if stream := self._streams.get(stream_id):
+            self._keep(stream, stream.seat.length)
+            self._close(stream)
 
     def advance(self) -> list[Update]:
         """Run one round: a token or more for every decoding stream, for one pass over the weights."""
         self._admit()
         windows = self.planner.plan(list(self._streams.values()))
-        if not windows:
-            return []
-        outcomes = self.runner.run(list(windows.values()))
+        updates = self._run(windows) if windows else []
+        if self._archive:
+            self._archive.step()
+            if not windows:
+                self._archive.pause()
+        return updates
 
-        updates, last_rows = [], {}
+    def close(self) -> None:
+        for stream_id in list(self._streams):
+            self.cancel(stream_id)
+        if self._archive:
+            self._archive.close()
+
+    def pulse(self) -> Pulse:
+        held = max((book.held_tokens for book in self.runner.store.books.values()), default=0)
+        prefixes = len(self.cache.prefixes) if self.cache else 0
+        use = CacheUse(
+            min(held, self.summary.cache_tokens), prefixes, self._archive.shelf.nbytes if self._archive else 0
+        )
+        lanes = tuple(stream.lane for stream in self._streams.values())
+        costs = self.planner.costs.table() if self.summary.costs else None
+        return Pulse(lanes, len(self._admission), replace(self._totals), use, costs)
+
+    def _admit(self) -> None:
+        for ticket, seats in self._admission.admit(self._streams.values()):
+            request = ticket.request
+            stream = Stream(ticket.stream_id, request, seats, ticket.marks, self.tokenizer)
+            self._streams[stream.id] = stream
+            self.runner.sampler.open(stream.seat.slot, request.sampling, request.prompt)
+            for drafter in self._drafters_of(request):
+                drafter.open(stream)
+            self._totals.prompt_tokens += len(request.prompt)
+            self._totals.cached_tokens += stream.cached_tokens
+
+    def _run(self, windows: Mapping[Stream, Window]) -> list[Update]:
+        outcomes = self.runner.run(list(windows.values()))
+        updates, last_rows = {}, {}
         for (stream, window), outcome in zip(windows.items(), outcomes, strict=True):
             if self.observer:
                 self.observer(stream, window, outcome)
-            update, last_rows[window] = stream.take(window, outcome)
-            self.runner.sampler.count(stream.seat.slot, update.tokens)
-            updates.append(update)
+            updates[stream], last_rows[window] = stream.take(window, outcome)
+            self.runner.sampler.count(stream.seat.slot, updates[stream].tokens)
         paths = dict(zip(windows, self.runner.commit(last_rows), strict=True))
 
-        for update in updates:
-            if update.finish or update.error:
-                self.cancel(update.stream_id)
-        going_on = {stream: kept for stream, kept in paths.items() if stream.id in self._streams and stream.drafting}
+        drafting = {stream: kept for stream, kept in paths.items() if stream.drafting}
         for drafter in self.planner.drafters:
-            drafter.absorb(going_on, outcomes[0].forward.taps)
+            drafter.absorb(drafting, outcomes[0].forward.taps)
         self.planner.finish(windows)
-        return [update for update in updates if update.tokens or update.error or update.logits is not None]
+        self._count(windows.values(), paths.values(), updates.values())
 
-    def _admit(self) -> None:
-        """First come, first served: a long request is not starved by short ones that would fit sooner."""
-        for stream_id, request in list(self._waiting.items()):
-            reply = 0 if request.score else request.max_tokens or self.summary.context
-            tokens = min(len(request.prompt) + reply, self.summary.context)
-            if not self.runner.store.has_room(tokens):
-                return
-            del self._waiting[stream_id]
-            seat = self.runner.open(tokens, request.sampling, request.prompt)
-            text, stop_ids = ReplyText(self.tokenizer, request.stop), self.tokenizer.stop_ids if self.tokenizer else ()
-            stream = self._streams[stream_id] = Stream(stream_id, request, seat, text, stop_ids)
-            for drafter in self.planner.drafters if stream.drafting else ():
-                drafter.open(stream)
+        for stream, update in updates.items():
+            self._settle(stream, update, windows[stream])
+        return [update for update in updates.values() if update.has_news]
+
+    def _count(self, windows: Collection[Window], paths: Collection[Kept], updates: Collection[Update]) -> None:
+        totals = self._totals
+        totals.rounds += 1
+        totals.rows += sum(len(window.tokens) for window in windows)
+        totals.drafted += sum(len(window.draft_parents) for window in windows)
+        totals.accepted += sum(kept.drafts for kept in paths)
+        totals.reply_tokens += sum(len(update.tokens) for update in updates)
+
+    def _settle(self, stream: Stream, update: Update, window: Window) -> None:
+        """Keep a prefix at each mark that the round has reached, and close a stream that has ended."""
+        if update.error:
+            self._close(stream)
+            return
+        for mark in sorted(stream.marks):
+            if stream.seat.length - window.certain < mark <= stream.seat.length:
+                self._keep(stream, mark)
+        if update.finish:
+            self.cancel(stream.id)
+
+    def _keep(self, stream: Stream, length: int) -> None:
+        """A drafter may need the token after the last that it commits, so one must be pending."""
+        if self.cache and stream.marks and stream.cached_tokens < length < len(stream.tokens):
+            for drafter in self._drafters_of(stream.request):
+                drafter.catch_up({stream: length})
+            self.cache.prefixes.keep(np.array(stream.tokens[:length], np.int32), stream.seats, stream.marks)
 
     def _close(self, stream: Stream) -> None:
         del self._streams[stream.id]
-        self.runner.store.close(stream.seat)
-        for drafter in self.planner.drafters if stream.drafting else ():
+        for drafter in self._drafters_of(stream.request):
             drafter.close(stream)
+        for store, seat in stream.seats.items():
+            store.close(seat)
+
+    def _drafters_of(self, request: Request) -> Sequence[Drafter]:
+        return self.planner.drafters if request.drafting else ()

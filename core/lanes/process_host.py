@@ -1,5 +1,6 @@
 """The round loop in a process of its own, where no busy Python thread can stretch a round."""
 
+import atexit
 import contextlib
 import logging
 import multiprocessing
@@ -14,7 +15,6 @@ from queue import SimpleQueue
 from lanewise.core.errors import GenerationError
 from lanewise.core.lanes.host import Host, Notice, Order, Report, run_loop
 from lanewise.core.options import Options
-from lanewise.core.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class ProcessHost(Host):
             self._child.start()
         finally:
             signal.signal(signal.SIGINT, handler)
+        atexit.register(self._child.kill)  # multiprocessing would send it a SIGTERM, and wait for ever
         child_orders.close()  # each side now learns of the other's death as the end of a pipe
         child_notices.close()
 
@@ -50,12 +51,13 @@ class ProcessHost(Host):
             raise
 
     def _load(self, options: Options) -> None:
-        from lanewise.core.weights.source import open_checkpoint  # imports torch, while the child does too
+        from lanewise.core.family import tokenizer_of  # imports torch, while the child does too
+        from lanewise.core.weights.source import open_checkpoint
 
         # The child gets its options only now, so it finds a hub model in the cache.
         checkpoint = None if options.target is None else open_checkpoint(options.target)
         self._outbox.put(options)
-        self.tokenizer = None if checkpoint is None else load_tokenizer(checkpoint)
+        self.tokenizer = None if checkpoint is None else tokenizer_of(checkpoint)
         self.summary = self._loaded.result()
 
     def _send(self, order: Order) -> None:
@@ -87,6 +89,7 @@ class ProcessHost(Host):
 
 
 def _child_main(assemble: str, orders: Connection, notices: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # service managers send it to both processes, and the parent drains
     first: SimpleQueue[Options | None] = SimpleQueue()
     later: SimpleQueue[Order] = SimpleQueue()
 

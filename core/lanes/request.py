@@ -67,6 +67,15 @@ class Request:
     grammar: str | None = None  # of the whole reply, as llguidance reads it
     thinking: Thinking | None = None
 
+    @property
+    def drafting(self) -> bool:
+        return self.draft and not self.score
+
+    def room(self, context: int) -> int:
+        """The most tokens that its stream can come to hold."""
+        reply = 0 if self.score else context if self.max_tokens is None else self.max_tokens
+        return min(len(self.prompt) + reply, context)
+
     def check(self, vocab: int, context: int) -> None:
         """Raise a `RequestError` for the first field that a model of this size cannot honour."""
         if not self.prompt:
@@ -109,6 +118,12 @@ class Update:
     logits: NDArray[np.float32] | None = None  # [rows, vocab], when scoring
     finish: Finish | None = None
     error: str | None = None
+
+    @property
+    def has_news(self) -> bool:
+        return (
+            bool(self.tokens or self.finish or self.error) or self.cached_tokens is not None or self.logits is not None
+        )
 
 
 def _require_integer(name: str, value: object, low: int, high: float, subject: str | None = None) -> None:

@@ -1,19 +1,24 @@
 """Runs one model over a round's windows: the mechanism, with no say in which rows run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Draws
 from lanewise.core.lanes.recorder import Recorder
-from lanewise.core.lanes.request import Sampling
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
 from lanewise.core.model import Model
+from lanewise.core.state.extents import reach_of
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Kept, Seat, Store, reach_of
+from lanewise.core.state.store import Kept, Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +28,7 @@ class Forward:
     taps: dict[int, Tensor]  # the residual [rows, width] after each tapped layer
     logits: Tensor
     draws: Draws
+    draw: Callable[[Tensor, int], Draws]  # again at one output, from other logits [1, vocab]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,13 @@ class Outcome:
     @property
     def logits(self) -> Tensor:
         return self.forward.logits[self.outputs]
+
+    def draw_again(self, output: int, allowed: NDArray[np.bool_]) -> None:
+        """The same draw among these tokens alone. Its logprob is still that of the unfiltered model."""
+        logits, index = self.logits[output], self.outputs.start + output
+        masked = torch.where(torch.from_numpy(allowed).to(logits.device), logits, -math.inf)
+        token = self.tokens[output] = int(self.forward.draw(masked[None], index).tokens)
+        self.logprobs[output] = float(logits[token] - self.forward.draws.normalisers[index])
 
     def top_logprobs(self, output: int, count: int) -> list[tuple[int, float]]:
         """The likeliest tokens at one output, with ties in the order of their ids."""
@@ -54,11 +67,6 @@ class Runner:
         self.sampler = Sampler(limits.streams, model.vocab, model.ops.device)
         self.recorder = Recorder(model.ops, limits, reach_of(model.state), self._forward)
         self._taps = taps
-
-    def open(self, tokens: int, sampling: Sampling, prompt: Sequence[int]) -> Seat:
-        seat = self.store.open(tokens)
-        self.sampler.open(seat.slot, sampling, prompt)
-        return seat
 
     def run(self, windows: Sequence[Window]) -> list[Outcome]:
         """One forward over all windows, with a draw at each output."""
@@ -84,4 +92,9 @@ class Runner:
             if index in self._taps:
                 taps[index] = x
         logits = model.head(model.ops.take(x, layout.outputs))
-        return Forward(taps, logits, model.ops.draw(logits, self.sampler.tables, layout))
+        draws = model.ops.draw(logits, self.sampler.tables, layout)
+        return Forward(taps, logits, draws, partial(self._draw_at, layout))
+
+    def _draw_at(self, layout: Layout, logits: Tensor, output: int) -> Draws:
+        outputs = layout.outputs[output : output + 1].clone()  # aligned, as the kernels were compiled for
+        return self.model.ops.draw(logits, self.sampler.tables, replace(layout, outputs=outputs))

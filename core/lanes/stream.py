@@ -1,23 +1,35 @@
 """A request in flight."""
 
-from collections.abc import Container
+import numpy as np
 
+from lanewise.core.errors import GenerationError
 from lanewise.core.lanes.duty import Duty
+from lanewise.core.lanes.guide import Guide
+from lanewise.core.lanes.pulse import Lane
 from lanewise.core.lanes.request import Finish, FinishReason, Request, Update
 from lanewise.core.lanes.runner import Outcome
 from lanewise.core.lanes.window import Window
-from lanewise.core.state.store import Seat
+from lanewise.core.state.prefixes import Seats, needs_snapshot
 from lanewise.core.text.reply import ReplyText
+from lanewise.core.text.tokenizer import Tokenizer
 
 
 class Stream:
-    def __init__(self, stream_id: int, request: Request, seat: Seat, text: ReplyText, stop_ids: Container[int]) -> None:
-        self.id, self.request, self.seat = stream_id, request, seat
+    def __init__(
+        self, stream_id: int, request: Request, seats: Seats, marks: set[int], tokenizer: Tokenizer | None
+    ) -> None:
+        self.id, self.request, self.seats = stream_id, request, seats
+        self.seat = next(iter(seats.values()))  # the target's
+        self.prompt = np.array(request.prompt, np.int32)
         self.tokens = list(request.prompt)  # then the reply; those past the seat's length are pending
-        self.drafting = request.draft and not request.score
+        self.marks = marks  # lengths of the prompt at which the cache keeps its state; none if it is not cached
+        self.halts = needs_snapshot(seats)  # at each mark
+        self.drafting = request.drafting
         self.duty = Duty()
-        self._text = text
-        self._stop_ids = () if request.ignore_eos else stop_ids
+        self.guide = Guide(request, tokenizer)
+        self.cached_tokens = self.seat.length
+        self._text = ReplyText(tokenizer, request.stop)
+        self._stop_ids = tokenizer.stop_ids if tokenizer and not request.ignore_eos else frozenset()
         self._rounds = self._drafted = self._accepted = 0
 
     @property
@@ -33,18 +45,26 @@ class Stream:
         """Tokens that the reply may still take."""
         return self.seat.room - len(self.tokens)
 
+    @property
+    def lane(self) -> Lane:
+        return Lane(self.id, len(self.prompt), self.cached_tokens, self.seat.length, self._drafted, self._accepted)
+
     def chunk(self, rows: int) -> Window:
         """The next rows of the prompt."""
-        tokens = self.tokens[self.seat.length : self.seat.length + rows]
-        return Window(self.seat, tokens, outputs=len(tokens) if self.request.score else int(rows >= self.pending))
+        start = self.seat.length
+        tokens = self.tokens[start : min([start + rows, *(mark for mark in self.marks if self.halts and mark > start)])]
+        draws = len(tokens) == self.pending and self.room > 0
+        return Window(self.seat, tokens, outputs=len(tokens) if self.request.score else int(draws))
 
     def take(self, window: Window, outcome: Outcome) -> tuple[Update, int]:
         """Extend the reply by what the round verified, up to its end. Also returns the last row to commit."""
         update, root = Update(self.id), window.certain - 1
+        if self.seat.length == self.cached_tokens:
+            update.cached_tokens = self.cached_tokens
         if self.request.score:
             update.logits = outcome.logits.to("cpu", copy=True).numpy()
-            if window.certain == self.pending:
-                update.finish = self._finish("length")
+        if not self.room and window.certain == self.pending:
+            update.finish = self._finish("length")
         if self.request.score or not window.outputs:
             return update, root
 
@@ -52,16 +72,17 @@ class Stream:
         self._drafted += len(window.draft_parents)
         for row in window.verify(outcome.tokens):
             self._accepted += row != root
-            self._emit(outcome, row - root, update)
+            try:
+                self._emit(outcome, row - root, update)
+            except GenerationError as error:
+                update.error = str(error)
             if update.finish or update.error:
                 break
         return update, row
 
     def _emit(self, outcome: Outcome, output: int, update: Update) -> None:
-        token = outcome.tokens[output]
-        if token < 0:
-            update.error = f"the model's logits are not finite after token {len(self.tokens)}"
-            return
+        token = self._draw(outcome, output)
+        self.guide.push(token)
         self.tokens.append(token)
         update.tokens.append(token)
         update.logprobs.append(outcome.logprobs[output])
@@ -74,5 +95,14 @@ class Stream:
             update.text += self._text.flush()
             update.finish = self._finish("stop" if ends_turn or self._text.stopped else "length")
 
+    def _draw(self, outcome: Outcome, output: int) -> int:
+        """The free draw stands if it is allowed. So masks are made only for the accepted path, and seldom there."""
+        if outcome.tokens[output] >= 0 and not self.guide.allows(outcome.tokens[output]):
+            outcome.draw_again(output, self.guide.allowed(outcome.logits.shape[1]))
+        if outcome.tokens[output] < 0:
+            raise GenerationError(f"the model's logits are not finite after token {len(self.tokens)}")
+        return outcome.tokens[output]
+
     def _finish(self, reason: FinishReason) -> Finish:
-        return Finish(reason, self._rounds, self._drafted, self._accepted)
+        counts = self._rounds, self._drafted, self._accepted, self.cached_tokens, self.guide.reasoning_tokens
+        return Finish(reason, *counts, self._text.stopped)

@@ -1,6 +1,6 @@
 """One stream's rows in a round."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lanewise.core.state.store import Seat
@@ -33,11 +33,13 @@ class Window:
             row = self.parent(row)
         return [*range(row + 1), *reversed(drafts)]
 
-    def verify(self, draws: Sequence[int]) -> list[int]:
-        """The last certain row, then each draft that equals its parent's draw. `draws` covers just these outputs."""
-        root = self.certain - 1
-        rows = [root]
+    def verify(self, draws: Sequence[int]) -> Iterator[int]:
+        """The last certain row, then each draft that equals its parent's draw. `draws` covers just these outputs.
+
+        A row's draw is read only after the row has been yielded, so the caller may still change it.
+        """
+        root = last = self.certain - 1
+        yield root
         for row, parent in enumerate(self.draft_parents, self.certain):
-            if parent == rows[-1] and self.tokens[row] == draws[parent - root]:
-                rows.append(row)
-        return rows
+            if parent == last and self.tokens[row] == draws[parent - root]:
+                yield (last := row)

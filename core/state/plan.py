@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from lanewise.core.errors import SetupError
 from lanewise.core.kernels.ops import Matrix, Ops
 from lanewise.core.model import Model, matrices_of
+from lanewise.core.state.extents import extents
 from lanewise.core.state.kinds import Kind
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import extents
 
 DEPTH = 31
 _SCORED_ROWS = 64
+_KEPT_CONTEXTS = 4
 _CONTEXT_STEP = 256  # a suggested context is a multiple of this
 
 
@@ -34,9 +35,18 @@ def limits_for(ops: Ops, streams: int, context: int, stream_drafts: int) -> Limi
 
 
 def plan_memory(
-    ops: Ops, demand: Callable[[Limits], Memory], streams: int, context: int, stream_drafts: int, free_bytes: int
+    ops: Ops,
+    demand: Callable[[Limits], Memory],
+    streams: int,
+    context: int,
+    stream_drafts: int,
+    free_bytes: int,
+    keeps_prefixes: bool = False,
 ) -> Limits:
-    """Streams share as many cache tokens as fit. Less than one full context is refused."""
+    """Streams share as many cache tokens as fit. Less than one full context is refused.
+
+    Kept prefixes want room beside even a lone stream, and in time fill all that there is: a CPU spares half for others.
+    """
 
     def limits(streams: int, context: int, cache_tokens: int) -> Limits:
         return replace(limits_for(ops, streams, context, stream_drafts), cache_tokens=cache_tokens)
@@ -45,12 +55,14 @@ def plan_memory(
         memory = demand(limits(streams, context, cache_tokens))
         return memory.state_bytes + memory.workspace_bytes
 
-    def largest(values: range, cost: Callable[[int], int]) -> int | None:
-        fitting = bisect_left(values, True, key=lambda value: cost(value) > free_bytes)
+    def largest(values: range, cost: Callable[[int], int], budget: int = free_bytes) -> int | None:
+        fitting = bisect_left(values, True, key=lambda value: cost(value) > budget)
         return values[fitting - 1] if fitting else None
 
-    if tokens := largest(range(context, streams * context + 1), lambda tokens: needs(streams, context, tokens)):
-        return limits(streams, context, tokens)
+    if needs(streams, context, context) <= free_bytes:
+        sizes = range(context, max(streams, _KEPT_CONTEXTS * keeps_prefixes) * context + 1)
+        budget = free_bytes // 2 if keeps_prefixes and ops.kind == "cpu" else free_bytes
+        return limits(streams, context, largest(sizes, lambda size: needs(streams, context, size), budget) or context)
 
     shorter = range(_CONTEXT_STEP, context, _CONTEXT_STEP)
     advice = []

@@ -1,14 +1,19 @@
-"""Holds a model's state for all streams, and commits the rows that a round kept."""
+"""Holds a model's state for all streams, commits the rows that a round kept, and saves and restores a stream's."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.kernels.staging import Staging
+from lanewise.core.state.extents import extents
 from lanewise.core.state.kinds import PAGE, Kind, Pages, Pool, Ring, Slot, Trail
 from lanewise.core.state.limits import Limits
+from lanewise.core.state.pages import PageBook, pages_for
+
+_ALIGNMENT = 16  # bytes, of each kind's part of a snapshot
 
 
 @dataclass(eq=False)
@@ -32,84 +37,103 @@ class Kept:
     drafts: int  # how many of them, at the end, were drafts
 
 
-@dataclass(frozen=True)
-class Extent:
-    """How a kind's entries divide between the round's scratch and the streams."""
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """A seat's state after so many tokens. Its pages stay where they are; all else is in a snapshot on the host."""
 
-    base: int
-    span: int
-    entries: int
-    dtype: torch.dtype
+    length: int
+    pages: Mapping[Pages, Sequence[int]]
+    snapshot: Tensor  # uint8
+    behind: int
 
+    def cut(self, length: int) -> "Saved":
+        """The same for fewer tokens, which is right only where the snapshot is empty."""
+        return replace(self, length=length, pages={k: p[: pages_for(k, length)] for k, p in self.pages.items()})
 
-def reach_of(kinds: Sequence[Kind]) -> int:
-    """How many of a window's last certain rows need a note."""
-    return max((kind.reach or 0 for kind in kinds if isinstance(kind, Trail)), default=0)
-
-
-def extents(kinds: Sequence[Kind], limits: Limits, cache_type: torch.dtype) -> Iterator[tuple[Kind, Extent]]:
-    notes = limits.drafts + limits.streams * reach_of(kinds)
-    for kind in kinds:
-        match kind:
-            case Pages():
-                pages = _pages(kind, limits.cache_tokens) + limits.streams  # each stream's last page may be part full
-                yield kind, Extent(limits.rows, 0, limits.rows + pages * PAGE, cache_type)
-            case Ring():
-                span = min(kind.window, limits.context)
-                yield kind, Extent(limits.rows, span, limits.rows + limits.streams * span, cache_type)
-            case Trail():
-                span = kind.reach or max(limits.depth, 1)
-                yield kind, Extent(notes, span, notes + limits.streams * span, torch.float32)
-            case Slot():
-                yield kind, Extent(0, 0, limits.streams, torch.float32)
+    def full_pages(self, kind: Pages) -> Sequence[int]:
+        """These are never written again, so seats can share them."""
+        return self.pages[kind][: self.length // (kind.stride * PAGE)]
 
 
 class Store:
     def __init__(self, kinds: Sequence[Kind], limits: Limits, ops: Ops) -> None:
         self._ops = ops
-        self._extents = {kind: extent for kind, extent in extents(kinds, limits, ops.cache_type) if kind.layers}
-        self._data, self._tables, self._free_pages = {}, {}, {}
+        self.extents = {kind: extent for kind, extent in extents(kinds, limits, ops.cache_type) if kind.layers}
+        self.books: dict[Pages, PageBook] = {}
         self.pools: dict[tuple[Kind, int], Pool] = {}
-        for kind, extent in self._extents.items():
+        self.snapshot_bytes = 0  # without any, a saved seat can be resumed at any length
+        self.reclaim: Callable[[Store, Pages, int], None] | None = None  # set by whoever holds pages beside the seats
+        self._data, self._tables, self._snapshot_parts = {}, {}, {}
+        for kind, extent in self.extents.items():
             data = torch.empty(len(kind.layers), extent.entries, kind.width, dtype=extent.dtype, device=ops.device)
-            pages = _pages(kind, limits.context) if isinstance(kind, Pages) else 1
+            pages = max(pages_for(kind, limits.context), 1) if isinstance(kind, Pages) else 1
             table = torch.zeros(limits.streams, pages, dtype=torch.int32, device=ops.device)
             self._data[kind], self._tables[kind] = data, table
-            if isinstance(kind, Pages):
-                self._free_pages[kind] = list(range(extent.base, extent.entries, PAGE))[::-1]
             for layer, entries in zip(kind.layers, data, strict=True):
                 self.pools[kind, layer] = Pool(entries, extent.base, extent.span, table)
+            if isinstance(kind, Pages):
+                self.books[kind] = PageBook(kind, range(extent.base, extent.entries, PAGE))
+            else:
+                size = data[:, extent.of_slot(0)].nbytes
+                self._snapshot_parts[kind] = slice(self.snapshot_bytes, self.snapshot_bytes + size)
+                self.snapshot_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
         self._free_slots = list(range(limits.streams))[::-1]
-        self._free_tokens = limits.cache_tokens
+        self._free_tokens = limits.cache_tokens  # before counting what seats share
 
-        self._moved = {str(index): kind for index, kind in enumerate(self._extents) if not isinstance(kind, Slot)}
-        sizes = {name: 1 + 2 * self._extents[kind].base for name, kind in self._moved.items()}
+        self._moved = {str(index): kind for index, kind in enumerate(self.extents) if not isinstance(kind, Slot)}
+        sizes = {name: 1 + 2 * self.extents[kind].base for name, kind in self._moved.items()}
         self._moves = Staging(sizes, ops.device)
         _, self._replay_moves = ops.record(self._move)
 
-    def has_room(self, tokens: int) -> bool:
-        return bool(self._free_slots) and tokens <= self._free_tokens
+    def has_room(self, tokens: int, start: Saved | None = None) -> bool:
+        """Pages that only saved seats hold count as free."""
+        return bool(self._free_slots) and all(
+            tokens <= self._free_tokens + book.shared_tokens(start.full_pages(kind) if start else ())
+            for kind, book in self.books.items()
+        )
 
-    def open(self, tokens: int) -> Seat:
-        """Reserve all that a stream can come to need, so that it never runs out on the way."""
-        seat = Seat(self._free_slots.pop(), tokens)
+    def open(self, tokens: int, start: Saved | None = None) -> Seat:
+        """Reserve all that a stream can come to need, so that it never runs out. It takes the pages as it grows.
+
+        A seat that starts from a saved one is not whole until `copy_tail`.
+        """
+        seat = Seat(self._free_slots.pop(), tokens, {kind: [] for kind in self.books})
         self._free_tokens -= tokens
-        for kind, data in self._data.items():
-            if isinstance(kind, Slot):
-                data[:, seat.slot] = 0
-            elif isinstance(kind, Pages):
-                pages = seat.pages[kind] = [self._free_pages[kind].pop() for _ in range(_pages(kind, tokens))]
-                self._tables[kind][seat.slot, : len(pages)] = torch.tensor(pages, dtype=torch.int32)
+        if start is None:
+            for kind, data in self._data.items():
+                if isinstance(kind, Slot):
+                    data[:, seat.slot] = 0
+            return seat
+
+        self.restore(seat, start.length, start.snapshot, start.behind)
+        for kind, book in self.books.items():
+            book.hold(start.full_pages(kind), seated=True)
+            self._append(seat, kind, start.full_pages(kind))
         return seat
+
+    def copy_tail(self, seat: Seat, start: Saved) -> None:
+        """A page that is part full cannot be shared. Finding room may free that very page, but writes to none."""
+        self.grow(seat, start.length)
+        for kind, pages in seat.pages.items():
+            if pages and pages[-1] != (last := start.pages[kind][-1]):
+                self._data[kind][:, pages[-1] : pages[-1] + PAGE] = self._data[kind][:, last : last + PAGE]
 
     def close(self, seat: Seat) -> None:
         self._free_slots.append(seat.slot)
         self._free_tokens += seat.room
         for kind, pages in seat.pages.items():
-            self._free_pages[kind] += reversed(pages)
+            self.books[kind].release(pages, seated=True)
+
+    def grow(self, seat: Seat, length: int) -> None:
+        """Give a seat the pages for so many tokens."""
+        for kind, pages in seat.pages.items():
+            if (count := pages_for(kind, length) - len(pages)) > 0:
+                self._append(seat, kind, self._take(kind, count))
 
     def commit(self, paths: Sequence[Kept]) -> None:
         """Copy each path out of the round's scratch entries. Whatever was not kept is simply left behind."""
+        for kept in paths:
+            self.grow(kept.seat, kept.seat.length + len(kept.rows))
         for name, kind in self._moved.items():
             pairs = [entry for kept in paths for pair in self._pairs(kind, kept) for entry in pair]
             self._moves.host[name][: 1 + len(pairs)] = [len(pairs) // 2, *pairs]
@@ -118,6 +142,56 @@ class Store:
         for kept in paths:
             kept.seat.length += len(kept.rows)
             kept.seat.behind = kept.drafts
+
+    def save(self, seat: Seat, snapshot: Tensor) -> Saved:
+        """Fill a snapshot. The pages outlive the seat only if they are held."""
+        for ours, theirs in self._snapshot_pairs(seat, snapshot):
+            theirs.copy_(ours)
+        return Saved(seat.length, {kind: tuple(pages) for kind, pages in seat.pages.items()}, snapshot, seat.behind)
+
+    def restore(self, seat: Seat, length: int, snapshot: Tensor, behind: int) -> None:
+        """All but the pages."""
+        for ours, theirs in self._snapshot_pairs(seat, snapshot):
+            ours.copy_(theirs)
+        seat.length, seat.behind = length, behind
+
+    def hold(self, saved: Saved) -> None:
+        for kind, pages in saved.pages.items():
+            self.books[kind].hold(pages)
+
+    def release(self, saved: Saved) -> None:
+        for kind, pages in saved.pages.items():
+            self.books[kind].release(pages)
+
+    def read(self, kind: Pages, pages: Sequence[int], tokens: range) -> Tensor:
+        """A copy on the host of the entries that these tokens wrote: [layers, entries, width]."""
+        return self._data[kind][:, self._entries(kind, pages, tokens)].cpu()
+
+    def write(self, kind: Pages, pages: Sequence[int], tokens: range, entries: Tensor) -> None:
+        self._data[kind][:, self._entries(kind, pages, tokens)] = entries.to(self._ops.device)
+
+    def _entries(self, kind: Pages, pages: Sequence[int], tokens: range) -> Tensor:
+        indices = range(tokens.start // kind.stride, tokens.stop // kind.stride)
+        entries = [pages[index // PAGE] + index % PAGE for index in indices]
+        return torch.tensor(entries, dtype=torch.int64, device=self._ops.device)
+
+    def _take(self, kind: Pages, count: int) -> list[int]:
+        def reclaim(tokens: int) -> None:
+            assert self.reclaim, "seats have outgrown their room"
+            self.reclaim(self, kind, tokens)
+
+        return self.books[kind].take(count, reclaim)
+
+    def _append(self, seat: Seat, kind: Pages, pages: Sequence[int]) -> None:
+        first = len(seat.pages[kind])
+        seat.pages[kind] += pages
+        row = self._tables[kind][seat.slot, first : first + len(pages)]
+        row.copy_(torch.tensor(pages, dtype=torch.int32), non_blocking=True)  # read by the time this returns
+
+    def _snapshot_pairs(self, seat: Seat, snapshot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for kind, part in self._snapshot_parts.items():
+            entries = self._data[kind][:, self.extents[kind].of_slot(seat.slot)]
+            yield entries, snapshot[part].view(entries.dtype).view(entries.shape)
 
     def _move(self) -> None:
         for name, kind in self._moved.items():
@@ -131,12 +205,8 @@ class Store:
                 page, offset = divmod((seat.length + index) // kind.stride, PAGE)
                 yield kept.rows[index], seat.pages[kind][page] + offset
             return
-        extent = self._extents[kind]
+        extent = self.extents[kind]
         sources = kept.rows if isinstance(kind, Ring) else kept.notes
         wanted = kept.drafts if isinstance(kind, Trail) and kind.reach is None else extent.span
         for index in range(max(count - wanted, 0), count):
             yield sources[index], extent.base + seat.slot * extent.span + (seat.length + index) % extent.span
-
-
-def _pages(kind: Pages, tokens: int) -> int:
-    return -(-tokens // (kind.stride * PAGE))

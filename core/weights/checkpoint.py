@@ -1,7 +1,9 @@
 """A model's settings and tensors, wherever they come from."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -79,6 +81,20 @@ class Checkpoint(ABC):
     def floats(self, name: str, *shape: int) -> Tensor:
         """A tensor's values, as float32 in memory of their own."""
         return decode(self.matrix(name, *shape)).view(shape).clone()
+
+    def fingerprint(self) -> str:
+        """A hash of all settings and of every byte of the weights."""
+
+        def digest(name: str) -> str:
+            return hashlib.sha256(self._read(name).cpu().flatten().numpy().data).hexdigest()
+
+        names = sorted(name for name, info in self.tensors.items() if info.format in FORMATS and info.nbytes)
+        with ThreadPoolExecutor(4) as threads:
+            tensors = [
+                (name, self.tensors[name].format.name, self.tensors[name].shape, found)
+                for name, found in zip(names, threads.map(digest, names), strict=True)
+            ]
+        return hashlib.sha256(ascii((self.dialect, self.metadata, tensors)).encode()).hexdigest()
 
     def error(self, cause: str) -> ModelError:
         return refusal(self.name, cause)

@@ -28,6 +28,8 @@ class Tally:
     replies: dict[int, list[int]] = field(default_factory=dict)  # whole, by stream id
 
     def run(self, lanes: Lanes, requests: Mapping[int, Request]) -> "Tally":
+        if lanes.cache:
+            lanes.cache.prefixes.clear()
         widths: list[int] = []
         lanes.observer = lambda stream, window, _: widths.extend([len(window.tokens)] * stream.decoding)
         for stream_id, request in requests.items():

@@ -18,7 +18,8 @@ from lanewise.core.lanes.costs import Costs, CostTable
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.request import Request, Sampling
 from lanewise.core.model import matrices_of
-from lanewise.core.text.prompt import Chat, encode_prompt
+from lanewise.core.text.chat import Chat
+from lanewise.core.text.prompt import encode_prompt
 
 Figures = dict[str, Any]
 

@@ -23,6 +23,7 @@ class SimulatedDrafter(Drafter):
 
     def __init__(self, real: BlockDrafter, replies: Sequence[Sequence[int]], survival: float, vocab: int) -> None:
         self._real, self._replies, self._survival, self._vocab = real, replies, survival, vocab
+        self.store = real.store
         self._rng, self._acceptance = random.Random(0), Acceptance(0.7, memory=0.98)
         self._guessed: dict[Stream, tuple[int, list[int]]] = {}
 

@@ -65,8 +65,9 @@ class Workloads:
         widths = [len(range(index, rows, streams)) for index in range(streams)]
 
         def seconds() -> list[float]:
-            seats = [runner.open(DEPTH + 3 * width, Sampling(0), ()) for width in widths]
+            seats = [runner.store.open(DEPTH + 3 * width) for width in widths]
             for seat in seats:
+                runner.sampler.open(seat.slot, Sampling(0), ())
                 runner.run([prompt := Window(seat, self._tokens(DEPTH))])
                 runner.commit({prompt: DEPTH - 1})
             times = []

@@ -21,7 +21,7 @@ def _option(description: str, metavar: str, **settings: Any) -> Any:
     return typer.Option(help=description, metavar=metavar, **settings)
 
 
-@flags.takes_model(parallel=8, no_drafts=False, budget=DEFAULT_BUDGET)
+@flags.takes_model(parallel=8, no_drafts=False, budget=DEFAULT_BUDGET, **flags.NO_DISK)
 def bench(
     options: Options,
     streams: Annotated[str, _option("Stream counts to decode with.", "N,...")] = "1,8",

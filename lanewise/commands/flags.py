@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lanewise.core.options import Options
+from lanewise.core.options import DEFAULT_DISK_MIB, Options
 
 
 def _model(description: str, metavar: str | None = None) -> Any:
@@ -16,6 +16,10 @@ def _model(description: str, metavar: str | None = None) -> Any:
 
 def _drafts(description: str, metavar: str) -> Any:
     return typer.Option(help=description, metavar=metavar, rich_help_panel="Drafts")
+
+
+def _cache(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel="Prefix cache")
 
 
 def _reply(description: str, metavar: str) -> Any:
@@ -40,7 +44,14 @@ _MODEL_FLAGS = {
     "drafter_window": _drafts("The window of the drafter's sliding layers; 0 for none.", "N"),
     "drafter_rope_base": _drafts("The drafter's rotary base, over its file's.", "X"),
     "drafter_mask_token": _drafts("The drafter's mask token, over its file's.", "ID"),
+    "no_prefix_cache": _switch(
+        "--no-prefix-cache", "Compute every prompt whole. Replies do not change.", "Prefix cache"
+    ),
+    "snapshot_memory": _cache("Host memory for snapshots of recurrent and sliding layers. By default up to 4.", "GIB"),
+    "kv_cache_dir": _cache("Keep prefixes in this folder too, across restarts.", "DIR"),
+    "kv_cache_budget": _cache("The most that the folder may hold.", "MIB"),
 }
+NO_DISK = {"kv_cache_dir": None, "kv_cache_budget": DEFAULT_DISK_MIB}  # for commands whose prompts nobody wants kept
 
 
 def takes_model(**fixed: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lanewise.core.weights.checkpoint import Checkpoint
 
 
-@flags.takes_model()
+@flags.takes_model(**flags.NO_DISK)
 def info(options: Options) -> None:
     """Describe a model, then load it and show its memory plan and what its rounds cost."""
     if options.target is not None:

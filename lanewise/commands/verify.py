@@ -9,7 +9,7 @@ from lanewise.commands.terminal import note
 from lanewise.core.options import Options
 
 
-@flags.takes_model()
+@flags.takes_model(**flags.NO_DISK)
 def verify(
     options: Options,
     tokens: Annotated[int, typer.Option(help="Tokens in each reply.", metavar="N", min=8)] = 20,

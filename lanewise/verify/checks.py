@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lanewise.core.lanes.loop import Lanes
+from lanewise.core.lanes.request import Request
 from lanewise.verify.scripted import ScriptedDrafter
 from lanewise.verify.tracing import Trace, difference, replanned, scoring, shared_rows
 from lanewise.verify.trial import SAMPLINGS, Trial
@@ -24,6 +25,7 @@ class Result:
     rows: int  # of logits compared
     drafted: int  # draft rows that ran
     accepted: int
+    cached: int  # prompt tokens that were resumed
     token_hash: str  # of every stream's prompt and reply
     fault: str | None
 
@@ -32,6 +34,10 @@ def verify(lanes: Lanes, tokens: int) -> Iterator[Result]:
     """Each check, greedy and seeded, at each number of streams that the lanes have room for."""
     counts = sorted({min(count, lanes.summary.parallel) for count in STREAMS})
     checks = _CHECKS | (_DRAFTED_CHECKS if lanes.summary.drafters else {})
+    if lanes.cache:
+        checks["resumed = fresh"] = partial(_resumed, drafted=False)
+    if lanes.cache and lanes.summary.drafters:
+        checks["resumed = fresh, drafted"] = partial(_resumed, drafted=True)
     for sampling in SAMPLINGS:
         whole = Trial.decode(lanes, sampling, counts[-1], tokens)
         for trial in map(whole.first, counts):
@@ -51,6 +57,7 @@ def _result(check: str, sampling: str, trial: Trial, traces: list[Trace]) -> Res
         rows=sum(len(shared_rows(*pair)) for pair in pairs),
         drafted=sum(finish.drafted for finish in finishes),
         accepted=sum(finish.accepted for finish in finishes),
+        cached=sum(finish.cached_tokens for finish in finishes),
         token_hash=hashlib.sha256(sequences.encode()).hexdigest()[:12],
         fault=next(faults, None),
     )
@@ -67,11 +74,15 @@ def _scored(trial: Trial) -> list[Trace]:
 
 def _continued(trial: Trial) -> list[Trace]:
     """Half of each reply becomes prompt, and all are read in rounds as wide as there are."""
+    return trial.run(replanned(trial.lanes), _second_halves(trial))
+
+
+def _second_halves(trial: Trial) -> list[Request]:
     requests = []
     for found in trial.plain:
         rest = (len(found.tokens) + 1) // 2
         requests.append(replace(found.request, prompt=found.sequence[:-rest], max_tokens=rest))
-    return trial.run(replanned(trial.lanes), requests)
+    return requests
 
 
 def _scripted(trial: Trial, branches: bool) -> list[Trace]:
@@ -81,7 +92,22 @@ def _scripted(trial: Trial, branches: bool) -> list[Trace]:
 
 
 def _as_served(trial: Trial) -> list[Trace]:
-    return trial.run(trial.lanes, trial.requests)
+    return trial.run(trial.lanes, [replace(request, cache=False) for request in trial.requests])
+
+
+def _resumed(trial: Trial, drafted: bool) -> list[Trace]:
+    """A first turn gives half of each reply, and a second takes up its state from the cache."""
+    assert trial.lanes.cache
+    trial.lanes.cache.prefixes.clear()
+    drafters = trial.lanes.planner.drafters if drafted else ()
+    seconds = _second_halves(trial)
+    firsts = [
+        replace(request, max_tokens=len(second.prompt) - len(request.prompt))
+        for request, second in zip(trial.requests, seconds, strict=True)
+    ]
+    scripted = [ScriptedDrafter([found.tokens for found in trial.plain], trial.lanes.summary.vocab, 0)] * drafted
+    trial.run(replanned(trial.lanes, [*scripted, *drafters], cached=True), firsts)
+    return trial.run(replanned(trial.lanes, drafters, cached=True), seconds)
 
 
 _CHECKS: dict[str, Check] = {

@@ -8,7 +8,7 @@ from lanewise.core.build import build_name, hardware_name
 from lanewise.core.lanes.summary import Summary
 from lanewise.verify.checks import Result
 
-_COLUMNS = "{:<27}  {:<8}  {:>7}  {:>5}  {:>8}  {:<12}  {}"
+_COLUMNS = "{:<27}  {:<8}  {:>7}  {:>5}  {:>8}  {:>7}  {:<12}  {}"
 
 
 def heading(summary: Summary, random_weights: bool) -> list[str]:
@@ -19,14 +19,14 @@ def heading(summary: Summary, random_weights: bool) -> list[str]:
         f"Device    {summary.device} ({hardware_name(device)})",
         f"Build     {build_name(device)}",
         "",
-        _COLUMNS.format("check", "sampling", "streams", "rows", "accepted", "token hash", "result"),
+        _COLUMNS.format("check", "sampling", "streams", "rows", "accepted", "resumed", "token hash", "result"),
     ]
 
 
 def line(result: Result) -> str:
     accepted = f"{result.accepted}/{result.drafted}" if result.drafted else "-"
     verdict = f"FAIL, {result.fault}" if result.fault else "pass"
-    figures = result.streams, result.rows, accepted, result.token_hash
+    figures = result.streams, result.rows, accepted, result.cached or "-", result.token_hash
     return _COLUMNS.format(result.check, result.sampling, *figures, verdict)
 
 

@@ -34,12 +34,13 @@ class Trace:
         return (*self.request.prompt, *self.tokens)
 
 
-def replanned(lanes: Lanes, drafters: Sequence[Drafter] = (), rows: int | None = None) -> Lanes:
+def replanned(lanes: Lanes, drafters: Sequence[Drafter] = (), rows: int | None = None, cached: bool = False) -> Lanes:
     """The same model and state under another policy: every draft that fits, and prompt chunks of so many rows."""
     limits = lanes.runner.limits
     rows = min(rows or limits.rows, limits.rows)
     limits = replace(limits, rows=rows, mixed_rows=min(rows, limits.mixed_rows))
-    return Lanes(lanes.runner, Planner(limits, drafters, Costs(FREE_ROWS)), lanes.tokenizer, lanes.summary)
+    planner = Planner(limits, drafters, Costs(FREE_ROWS))
+    return Lanes(lanes.runner, planner, lanes.tokenizer, lanes.summary, lanes.cache if cached else None)
 
 
 def trace(

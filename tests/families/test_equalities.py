@@ -54,7 +54,7 @@ def test_drafted_equals_plain(lanes, seed, streams, branches, monkeypatch):
     plain = solo(lanes, requests)
     drafter = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, seed, branches)
     paths, verify = [], Window.verify
-    monkeypatch.setattr(Window, "verify", lambda window, draws: paths.append(verify(window, draws)) or paths[-1])
+    monkeypatch.setattr(Window, "verify", lambda window, draws: paths.append([*verify(window, draws)]) or paths[-1])
     drafted = trace(replanned(lanes, [drafter]), requests)
     for got, expected in zip(drafted, plain, strict=True):
         assert difference(got, expected) is None

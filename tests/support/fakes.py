@@ -12,6 +12,7 @@ from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.planner import Planner
 from lanewise.core.lanes.request import Request, Sampling
 from lanewise.core.lanes.summary import Summary
+from lanewise.core.state.kinds import Pages
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.store import Store
 
@@ -41,16 +42,11 @@ class Clock:
 class FakeRunner:
     def __init__(self, limits, clock, curve, buckets):
         ops = SimpleNamespace(
-            buckets=buckets, device=torch.device("cpu"), cache_type=torch.float32, record=lambda work: (None, work)
+            buckets=buckets, device=torch.device("cpu"), cache_type=torch.float32, record=lambda work: (None, None)
         )
-        self.limits, self.model, self.store = limits, SimpleNamespace(ops=ops), Store((), limits, ops)
-        self.sampler = SimpleNamespace(count=lambda slot, tokens: None)
+        self.limits, self.model, self.store = limits, SimpleNamespace(ops=ops), Store([Pages((0,), 1)], limits, ops)
+        self.sampler = SimpleNamespace(open=lambda *_: None, count=lambda *_: None)
         self.curve, self.rounds, self.histories, self._clock = curve, [], {}, clock
-
-    def open(self, tokens, sampling, prompt):
-        seat = self.store.open(tokens)
-        self.histories[seat] = []
-        return seat
 
     def run(self, windows):
         self.rounds.append([len(window.tokens) for window in windows])
@@ -64,10 +60,10 @@ class FakeRunner:
         for window, row in last_rows.items():
             self.histories[window.seat] = self._path(window, row)
             window.seat.length = len(self.histories[window.seat])
-        return [None] * len(last_rows)
+        return [SimpleNamespace(drafts=len(window.path(row)) - window.certain) for window, row in last_rows.items()]
 
     def _path(self, window, row):
-        return self.histories[window.seat] + [window.tokens[index] for index in window.path(row)]
+        return self.histories.get(window.seat, []) + [window.tokens[index] for index in window.path(row)]
 
 
 class FakeDrafter(Drafter):

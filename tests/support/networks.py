@@ -12,9 +12,10 @@ from lanewise.core.kernels.ops import Ops
 from lanewise.core.lanes.batch import Batch
 from lanewise.core.lanes.window import Window
 from lanewise.core.model import Model
+from lanewise.core.state.extents import reach_of
 from lanewise.core.state.kinds import Kind
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Seat, Store, reach_of
+from lanewise.core.state.store import Seat, Store
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.source import open_checkpoint
 

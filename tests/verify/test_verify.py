@@ -18,8 +18,8 @@ from lanewise.core.weights.loading import Weights
 from lanewise.verify.checks import verify
 from tests.families.llama.models import tiny_llama
 
-DRAFTED = {"drafted = plain, chains", "drafted = plain, trees", "drafted = plain, drafters"}
-UNDRAFTED = {"concurrent = solo", "prefill = decode, scored", "prefill = decode, continued"}
+DRAFTED = {"drafted = plain, chains", "drafted = plain, trees", "drafted = plain, drafters", "resumed = fresh, drafted"}
+UNDRAFTED = {"concurrent = solo", "prefill = decode, scored", "prefill = decode, continued", "resumed = fresh"}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,8 @@ def test_a_sound_engine_passes_every_check_greedy_and_seeded_at_1_2_and_8_stream
         for streams in (1, 2, 8)
     }
     for result in found:
-        assert result.rows == result.streams * (6 if result.check.endswith("continued") else 12)
+        assert result.rows == result.streams * (6 if re.search("continued|resumed", result.check) else 12)
+        assert bool(result.cached) == result.check.startswith("resumed")
         assert 0 < result.accepted < result.drafted or not result.check.endswith(("chains", "trees"))
     assert len({result.token_hash for result in found}) == 6
 
@@ -104,7 +105,17 @@ def test_a_commit_that_keeps_rows_in_window_order_is_caught_by_trees_alone(resul
         commit(self, [replace(kept, rows=range(kept.rows[0], kept.rows[0] + len(kept.rows))) for kept in paths])
 
     monkeypatch.setattr(Store, "commit", faulty)
-    assert failed(results(parallel=2)) == {"drafted = plain, trees"}
+    assert failed(results(parallel=2)) - {"resumed = fresh, drafted"} == {"drafted = plain, trees"}
+
+
+def test_a_resumed_stream_that_lacks_its_last_page_is_caught_by_the_cache_checks_alone(results, monkeypatch):
+    def faulty(self, seat, start):
+        self.grow(seat, start.length)
+        for (kind, _), pool in self.pools.items():
+            pool.data[seat.pages[kind][-1]] = 0
+
+    monkeypatch.setattr(Store, "copy_tail", faulty)
+    assert failed(results(parallel=2)) == {"resumed = fresh", "resumed = fresh, drafted"}
 
 
 def test_accepting_a_wrong_draft_is_caught(results, monkeypatch):
@@ -132,9 +143,11 @@ def test_a_model_whose_logits_are_not_finite_does_not_pass(results, monkeypatch)
 def test_the_receipt_names_what_was_checked_and_is_the_same_each_time(command, device):
     first, second = command(), command()
     assert (first.exit_code, first.stdout) == (0, second.stdout)
-    assert re.match(rf"Model +model\d* \(llama\)\nDrafters +copies\nDevice +{device}.*\nBuild +Lanewise", first.stdout)
-    assert len(re.findall(r" [0-9a-f]{12}  pass$", first.stdout, re.MULTILINE)) == 24
-    assert first.stdout.splitlines()[-1].startswith("PASS: 24 checks, 660 rows")
+    assert re.match(
+        rf"Model +model\d* \(llama\)\nDrafters +copies, grammars\nDevice +{device}.*\nBuild +Lanewise", first.stdout
+    )
+    assert len(re.findall(r" [0-9a-f]{12}  pass$", first.stdout, re.MULTILINE)) == 32
+    assert first.stdout.splitlines()[-1].startswith("PASS: 32 checks, 780 rows")
 
 
 @pytest.mark.usefixtures("matmul_that_follows_the_row_count")

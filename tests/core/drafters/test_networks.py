@@ -53,10 +53,10 @@ def guesses(monkeypatch):
     return noted
 
 
-def guesses_after(lanes, requests, rounds, guesses, drafters=()):
+def guesses_after(lanes, requests, rounds, guesses, drafters=(), cached=False):
     """Asks the real drafter once, after these rounds. Returns each stream's tokens and what was guessed then."""
     follower, streams = lanes.planner.drafters[-1], {}
-    served = replanned(lanes, [*drafters, follower])
+    served = replanned(lanes, [*drafters, follower], cached=cached)
     served.observer = lambda stream, *_: streams.setdefault(stream.id, stream)
     for index, request in enumerate(requests):
         served.submit(index, request)
@@ -172,3 +172,24 @@ def test_a_drafter_that_leaves_no_room_is_refused_by_name(tmp_path, monkeypatch)
     monkeypatch.setattr("lanewise.core.kernels.cpu.CpuOps.free_bytes", lambda self: free_bytes)
     with pytest.raises(SetupError, match=r"with the drafter small, .* would fit"):
         load("cpu", *pair, parallel=1)
+
+
+def test_a_resumed_drafter_guesses_what_a_fresh_one_does(lanes, guesses):
+    lanes.cache.prefixes.clear()
+    (first,) = trace(
+        replanned(lanes, lanes.planner.drafters, cached=True), [Request((*random_tokens(90),), Sampling(0), 9)]
+    )
+    second = Request((*first.sequence, *random_tokens(20, 1)), Sampling(1, 0), 30, marks=(1,))
+    assert lanes.cache.prefixes.find(np.array(second.prompt), [lanes.planner.drafters[-1].store]).length == 98
+    _, resumed = guesses_after(lanes, [second], 1, guesses, cached=True)
+    _, fresh = guesses_after(lanes, [second], 1, guesses)
+    assert len(fresh) >= 2
+    assert all(torch.equal(logits, resumed[key]) for key, logits in fresh.items())
+
+
+def test_a_prefix_without_the_drafters_state_serves_only_requests_without_drafts(lanes):
+    lanes.cache.prefixes.clear()
+    requests = [
+        Request((*random_tokens(90),), Sampling(0), 3, draft=draft) for draft in (False, False, True, True, False)
+    ]
+    assert [trace(lanes, [request])[0].finish.cached_tokens for request in requests] == [0, 89, 0, 89, 89]

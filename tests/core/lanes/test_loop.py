@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from lanewise.core.lanes.pulse import Lane, Pulse, Totals
 from tests.support.fakes import VOCAB, Clock, FakeDrafter, continuation, fake_lanes, request
 
 
@@ -43,7 +44,7 @@ def test_a_long_prompt_is_read_in_chunks_while_others_get_a_token_every_round():
     lanes.submit(0, request())
     lanes.advance()
     lanes.submit(1, request(range(100)))
-    assert [[update.stream_id for update in lanes.advance()] for _ in range(4)] == [[0], [0], [0], [0, 1]]
+    assert [[update.stream_id for update in lanes.advance() if update.tokens] for _ in range(4)] == [[0]] * 3 + [[0, 1]]
     assert lanes.runner.rounds[1:] == [[1, 32], [1, 32], [1, 32], [1, 4]]
 
 
@@ -92,6 +93,7 @@ def test_an_end_inside_an_accepted_run_cuts_text_usage_logprobs_and_state_there(
     assert [logprob for update in updates for logprob in update.logprobs] == [-token for token in reply]
     finish = updates[-1].finish
     assert (finish.reason, finish.rounds, finish.accepted) == ("length" if ending == "limit" else "stop", 2, 3)
+    assert finish.stop == (stop[0] if stop else None)
     assert list(lanes.runner.histories.values()) == [[1, 2, 3, *reply[:-1]]]
 
 
@@ -109,3 +111,14 @@ def test_logits_that_are_not_finite_fail_that_request_alone():
     broken, sound = run(lanes, [request(range(7), 5), request(range(20), 5)])
     assert broken[-1].error == "the model's logits are not finite after token 9"
     assert tokens_of(sound) == continuation(range(20), 5)
+
+
+def test_the_pulse_counts_what_rounds_did_and_shows_who_runs_and_waits():
+    lanes = always_right(streams=1)
+    lanes.submit(7, request())
+    lanes.submit(8, request(max_tokens=1))
+    lanes.advance()
+    assert (lanes.pulse().lanes, lanes.pulse().waiting) == ((Lane(7, 3, 0, 3, 0, 0),), 1)
+    while lanes.busy:
+        lanes.advance()
+    assert lanes.pulse() == Pulse(totals=Totals(5, 45, 6, 0, 41, 36, 36))

@@ -37,12 +37,13 @@ def test_committed_rows_land_at_their_positions(ops, kind):
         assert pool.data[entries, 15].tolist() == [position + 1000 * seat.slot for position in positions]
 
 
-def test_streams_never_share_a_page_and_give_all_back(ops):
+def test_fresh_streams_never_share_a_page_and_give_all_back(ops):
     kind, rng, seats = Pages((0,), 16), random.Random(1), []
     store = Store([kind], LIMITS, ops)
     for _ in range(300):
         if store.has_room(tokens := rng.randint(1, 1000)):
             seats.append(store.open(tokens))
+            store.grow(seats[-1], tokens)
         else:
             store.close(seats.pop(rng.randrange(len(seats))))
         pages = [page for seat in seats for page in seat.pages[kind]]
@@ -66,6 +67,13 @@ def demand(limits):
 def test_streams_share_as_much_cache_as_fits(ops):
     assert plan_memory(ops, demand, 4, 2048, 0, 100 * 2**30).cache_tokens == 4 * 2048
     assert plan_memory(ops, demand, 4, 2048, 0, 7 * 2**30).cache_tokens == 3072
+
+
+def test_kept_prefixes_get_room_beside_a_lone_stream_but_a_cpu_spares_half(ops):
+    def tokens(gib):
+        return plan_memory(ops, demand, 1, 2048, 0, gib * 2**30, keeps_prefixes=True).cache_tokens
+
+    assert (tokens(100), tokens(8), tokens(3)) == (4 * 2048, 3072 if ops.kind == "cpu" else 7168, 2048)
 
 
 @pytest.mark.parametrize(

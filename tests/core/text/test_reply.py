@@ -14,7 +14,7 @@ def sent(pieces, stops=()):
         texts.append(reply.push(token))
         if reply.stopped:
             break
-    return [*texts, reply.flush()], reply.stopped
+    return [*texts, reply.flush()], bool(reply.stopped)
 
 
 def test_a_character_over_three_tokens_goes_out_whole():

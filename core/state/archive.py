@@ -1,0 +1,172 @@
+"""Keeps prefixes on disk. Rounds do not wait for it: files are read and written by a thread of its own.
+
+A store's share of a prefix is a file for each whole block of its tokens, which longer prefixes have too, and an end
+file with the remaining entries and the snapshot. A file is named by a hash of the store's key and all tokens so far.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lanewise.core.state.prefixes import Prefix, Seats, Tokens
+from lanewise.core.state.shelf import FORMAT, HEADER_BYTES, Shelf
+from lanewise.core.state.store import Store
+
+BLOCK = 256  # tokens
+
+_SNAPSHOT_BYTES_A_TOKEN = 2**20  # a prefix that needs more is quicker to compute than to store
+_LEAST_GAIN = 0.25  # the share of what is read that memory must lack
+_PAUSE_S = 0.005
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    store: Store
+    tokens: range
+    is_end: bool
+
+
+@dataclass(frozen=True)
+class Fetched:
+    length: int
+    contents: Mapping[File, Mapping[str, Tensor]]
+
+    def fill(self, seats: Seats) -> None:
+        """Bring new seats to this length."""
+        for store, seat in seats.items():
+            store.grow(seat, self.length)
+            seat.length = self.length
+        for file, tensors in self.contents.items():
+            store, seat = file.store, seats[file.store]
+            for index, kind in enumerate(store.books):
+                store.write(kind, seat.pages[kind], file.tokens, tensors[f"pages.{index}"])
+            if file.is_end:
+                store.restore(seat, self.length, tensors["snapshot"], int(tensors["behind"]))
+
+
+class Archive:
+    def __init__(self, shelf: Shelf, identities: Mapping[Store, str]) -> None:
+        """Each store's identity tells of all that decides its bits."""
+        self.shelf = shelf
+        self._keys = {store: _key(store, identity) for store, identity in identities.items()}
+        self._thread = ThreadPoolExecutor(1, "lanewise archive")
+        self._unwritten: dict[Prefix, list[File]] = {}
+        self._writing: tuple[Prefix, Future[bool]] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unwritten or self._writing)
+
+    def add(self, prefix: Prefix) -> None:
+        """Write it when its turn comes, unless it has been dropped by then."""
+        length = len(prefix.tokens)
+        digests = _digests(prefix.tokens, {*range(BLOCK, length, BLOCK), length})
+        files = [file for store in prefix.saved for file in self._files(store, length, digests)]
+        cheap = sum(store.snapshot_bytes for store in prefix.saved) <= length * _SNAPSHOT_BYTES_A_TOKEN
+        if cheap and sum(map(_size, files)) <= self.shelf.budget_bytes:
+            self._unwritten[prefix] = files
+
+    def drop(self, prefix: Prefix) -> None:
+        self._unwritten.pop(prefix, None)
+        if self._writing and self._writing[0] is prefix:  # the thread may be reading its snapshot
+            wait([self._writing[1]])
+
+    def step(self) -> None:
+        """If the thread is free, hand it the next file of the latest prefix."""
+        if self._writing:
+            prefix, written = self._writing
+            if not written.done():
+                return
+            if not written.result():
+                self._unwritten.pop(prefix, None)
+            self._writing = None
+        if self._unwritten:
+            prefix, files = next(reversed(self._unwritten.items()))
+            names = [file.name for file in files]
+            if file := next((file for file in files if file.name not in self.shelf.sizes), None):
+                self._writing = prefix, self._thread.submit(self.shelf.put, file.name, _gather(prefix, file), {*names})
+            else:
+                self._thread.submit(self.shelf.touch, names)
+                del self._unwritten[prefix]
+
+    def pause(self) -> None:
+        """With no round to run, give the thread a moment to finish what it has."""
+        wait([self._thread.submit(lambda: None)], _PAUSE_S)
+
+    def close(self) -> None:
+        """Write what is left."""
+        while self.busy:
+            self.step()
+            self.pause()
+        self._thread.shutdown()
+
+    def fetch(self, prompt: Tokens, stores: Collection[Store], have: int) -> Future[Fetched | None] | None:
+        """Start to read the longest prefix on disk, if it adds enough to what memory has. None comes of damage."""
+        lengths = {int(name.split("-")[1]) for name in list(self.shelf.sizes)} | {*range(BLOCK, len(prompt), BLOCK)}
+        digests = _digests(prompt, {length for length in lengths if 0 < length < len(prompt)})
+        for length in reversed(digests):
+            if length - have < _LEAST_GAIN * length:
+                break
+            if all(self._has(store, length, digests) for store in stores):
+                files = [file for store in stores for file in self._files(store, length, digests)]
+                return self._thread.submit(self._read, length, files)
+        return None
+
+    def _read(self, length: int, files: Iterable[File]) -> Fetched | None:
+        contents = {}
+        for file in files:
+            if (tensors := self.shelf.get(file.name)) is None:
+                return None
+            contents[file] = tensors
+        return Fetched(length, contents)
+
+    def _has(self, store: Store, length: int, digests: Mapping[int, bytes]) -> bool:
+        return all(file.name in self.shelf.sizes for file in self._last_first(store, length, digests))
+
+    def _files(self, store: Store, length: int, digests: Mapping[int, bytes]) -> list[File]:
+        return list(self._last_first(store, length, digests))[::-1]
+
+    def _last_first(self, store: Store, length: int, digests: Mapping[int, bytes]) -> Iterable[File]:
+        def file(start: int, stop: int, is_end: bool) -> File:
+            digest = hashlib.sha256(self._keys[store] + digests[stop]).hexdigest()[:40]
+            return File(
+                f"{'end' if is_end else 'block'}-{stop}-{digest}.safetensors", store, range(start, stop), is_end
+            )
+
+        whole = length - length % BLOCK
+        if whole < length or store.snapshot_bytes:
+            yield file(whole, length, is_end=True)
+        for stop in range(whole, 0, -BLOCK) if store.books else ():
+            yield file(stop - BLOCK, stop, is_end=False)
+
+
+def _key(store: Store, identity: str) -> bytes:
+    layout = [(kind, extent.span, extent.dtype) for kind, extent in store.extents.items()]
+    return hashlib.sha256(repr((FORMAT, BLOCK, identity, layout)).encode()).digest()
+
+
+def _digests(tokens: Tokens, lengths: Iterable[int]) -> dict[int, bytes]:
+    """Of the tokens up to each length, shortest first."""
+    digests, running, done = {}, hashlib.sha256(), 0
+    for length in sorted(lengths):
+        running.update(tokens[done:length].tobytes())
+        digests[length], done = running.digest(), length
+    return digests
+
+
+def _size(file: File) -> int:
+    store = file.store
+    entry_bytes = {kind: len(kind.layers) * kind.width * store.extents[kind].dtype.itemsize for kind in store.books}
+    pages = sum(size * -(-len(file.tokens) // kind.stride) for kind, size in entry_bytes.items())
+    return HEADER_BYTES + pages + store.snapshot_bytes * file.is_end
+
+
+def _gather(prefix: Prefix, file: File) -> dict[str, Tensor]:
+    store, saved = file.store, prefix.saved[file.store]
+    tensors = {f"pages.{i}": store.read(kind, saved.pages[kind], file.tokens) for i, kind in enumerate(store.books)}
+    return tensors | ({"snapshot": saved.snapshot, "behind": torch.tensor([saved.behind])} if file.is_end else {})

@@ -1,0 +1,47 @@
+"""How many entries each kind of state needs under given limits."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lanewise.core.state.kinds import PAGE, Kind, Pages, Ring, Slot, Trail
+from lanewise.core.state.limits import Limits
+from lanewise.core.state.pages import pages_for
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How a kind's entries divide between the round's scratch and the streams."""
+
+    base: int
+    span: int
+    entries: int
+    dtype: torch.dtype
+
+    def of_slot(self, slot: int) -> slice:
+        """One stream's entries, in any kind but pages."""
+        size = self.span or 1
+        return slice(self.base + slot * size, self.base + (slot + 1) * size)
+
+
+def reach_of(kinds: Sequence[Kind]) -> int:
+    """How many of a window's last certain rows need a note."""
+    return max((kind.reach or 0 for kind in kinds if isinstance(kind, Trail)), default=0)
+
+
+def extents(kinds: Sequence[Kind], limits: Limits, cache_type: torch.dtype) -> Iterator[tuple[Kind, Extent]]:
+    notes = limits.drafts + limits.streams * reach_of(kinds)
+    for kind in kinds:
+        match kind:
+            case Pages():
+                pages = pages_for(kind, limits.cache_tokens) + limits.streams  # each one's last may be part full
+                yield kind, Extent(limits.rows, 0, limits.rows + pages * PAGE, cache_type)
+            case Ring():
+                span = min(kind.window, limits.context)
+                yield kind, Extent(limits.rows, span, limits.rows + limits.streams * span, cache_type)
+            case Trail():
+                span = kind.reach or max(limits.depth, 1)
+                yield kind, Extent(notes, span, notes + limits.streams * span, torch.float32)
+            case Slot():
+                yield kind, Extent(0, 0, limits.streams, torch.float32)
