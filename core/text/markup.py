@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 _PLACEHOLDER = re.compile(r"\{(?:calls|name|arguments|key|value)\}")
 
@@ -22,9 +23,6 @@ class Marker:
     @classmethod
     def of(cls, text: str) -> "Marker":
         return cls(*text.partition(text.strip())) if text.strip() else cls(text, "", "")
-
-    def __str__(self) -> str:
-        return self.before + self.tag + self.after
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,14 @@ class Calls:
         """From the start of the first call to its name."""
         return between_placeholders(self.block)[0] + between_placeholders(self.call)[0]
 
+    @cached_property
+    def first_tag(self) -> str:
+        return self.opener.split()[0]
+
+    @cached_property
+    def last_tag(self) -> str:
+        return (between_placeholders(self.call)[-1] + between_placeholders(self.block)[-1]).split()[-1]
+
 
 @dataclass(frozen=True)
 class Markup:
@@ -59,6 +65,14 @@ class Markup:
         """Whether a token is part of the markup, so that replies must show it."""
         forms = [form for part in (self.thought, self.calls) if part for form in vars(part).values()]
         return any(token in form for form in forms if isinstance(form, str))
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Where a prompt leaves the reply."""
+
+    part: Literal["reasoning", "content", "either"] = "content"  # in either, reasoning needs its opener
+    framing: str = ""  # whitespace that still belongs to the prompt's last tag
 
 
 ChooseMarkup = Callable[[str], Markup]  # given the source of the model's chat template

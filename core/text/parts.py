@@ -20,7 +20,7 @@ class CallStart:
 
 @dataclass(frozen=True)
 class CallArguments:
-    """Joined, these are the JSON object of the last call that started. It is left open if the reply ends in a value."""
+    """Joined, these are the JSON object of the last call that started. It is left open if the call breaks off."""
 
     text: str
 

@@ -1,98 +1,111 @@
 """From what a caller wrote, be it text, token ids or a chat, to the ids that the model reads."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
 from typing import Any
 
 from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Chat, Prompt
-from lanewise.core.text.template import render
+from lanewise.core.text.habits import habits_of
+from lanewise.core.text.marks import find_marks
+from lanewise.core.text.markup import Opening, Thought
+from lanewise.core.text.messages import Turn, plain_tools, plain_turns
+from lanewise.core.text.thinking import opening_after, steered, template_variables, wants_thinking
 from lanewise.core.text.tokenizer import Quoter, Tokenizer
+from lanewise.core.text.turns import fitted, with_asides_placed
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+@dataclass(frozen=True)
+class EncodedChat:
+    tokens: tuple[int, ...]
+    marks: tuple[int, ...]
+    opening: Opening  # of the reply
 
 
 def encode_prompt(tokenizer: Tokenizer | None, prompt: Prompt) -> tuple[int, ...]:
-    if not isinstance(prompt, str | Chat):
-        return tuple(prompt)
-    name = "prompt" if isinstance(prompt, str) else "messages"
+    if isinstance(prompt, Chat):
+        return encode_chat(required(tokenizer, "messages"), prompt).tokens
+    return tuple(required(tokenizer, "prompt").encode(_mended(prompt)) if isinstance(prompt, str) else prompt)
+
+
+def required(tokenizer: Tokenizer | None, name: str) -> Tokenizer:
     if tokenizer is None:
         raise RequestError(name, f"this model has no tokenizer, so it takes a prompt of token ids, not text in {name}")
-    if isinstance(prompt, str):
-        return tuple(tokenizer.encode(_mended(prompt)))
-    return tuple(tokenizer.encode_quoted(_mended(_render_chat(tokenizer, prompt))))
+    return tokenizer
 
 
-def _render_chat(tokenizer: Tokenizer, chat: Chat) -> str:
-    source = tokenizer.chat_template
-    if not source:
+def encode_chat(tokenizer: Tokenizer, chat: Chat) -> EncodedChat:
+    if not tokenizer.chat_template:
         raise RequestError("messages", "this model has no chat template for messages; give it a raw prompt")
-    if not chat.messages:
-        raise RequestError("messages", "messages must hold at least one message")
-    messages = _one_system_message([_plain(f"messages[{i}]", message) for i, message in enumerate(chat.messages)])
+    habits, thought = habits_of(tokenizer), tokenizer.markup.thought
+    turns = _quoted(tokenizer, plain_turns(chat.messages, thought))
+    thinking = wants_thinking(chat, thought)
+    if begun := _take_begun_reply(turns, thought) if chat.continued else None:
+        thinking = "reasoning_content" in begun  # what is written decides
+    variables = _quoted(tokenizer, template_variables(chat, thinking) | _tools(tokenizer, chat))
+    turns = fitted(turns, habits)
 
-    # A reply may carry the markup that the model itself writes, such as <think>. Other text carries none.
-    markup = tokenizer.control_tokens | {token for token in tokenizer.added_tokens if token in source}
-    in_replies, elsewhere = _quoter(tokenizer.control_tokens), _quoter(markup)
+    text = steered(with_asides_placed(habits.render(turns, variables)), thought, thinking)
+    opening = opening_after(text, thought)
+    if begun:
+        text += opening.framing + _written(begun, thought)
+        opening = Opening("content" if begun["content"] else "reasoning")
+    tokens = tokenizer.encode_quoted(text)
+    return EncodedChat(tuple(tokens), find_marks(tokenizer, habits, turns, variables, tokens), opening)
+
+
+def _tools(tokenizer: Tokenizer, chat: Chat) -> dict[str, Any]:
+    """Tools that may not be called stay in the prompt, which then has the same prefix as when they may."""
+    tools = plain_tools(chat)
+    if tools and tokenizer.markup.calls and habits_of(tokenizer).shows_tools:
+        return {"tools": tools}
+    if chat.callable_tools:
+        raise RequestError("tools", "this model cannot call tools: its chat template has no known form for them")
+    return {}
+
+
+def _take_begun_reply(turns: list[Turn], thought: Thought | None) -> Turn | None:
+    """Removes the final turn, which is written after the template's own start of a reply. None if it is empty."""
+    begun = turns.pop()
+    if begun["role"] != "assistant" or "tool_calls" in begun:
+        raise RequestError("messages", "only a final assistant message without tool calls can be continued")
+    if thought is None:
+        begun.pop("reasoning_content", None)
+    return begun if begun["content"] or "reasoning_content" in begun else None
+
+
+def _written(begun: Turn, thought: Thought | None) -> str:
+    if thought is None or "reasoning_content" not in begun:
+        return str(begun["content"])
+    return str(begun["reasoning_content"] + (begun["content"] and thought.closer + begun["content"]))
+
+
+def _quoted(tokenizer: Tokenizer, value: Any) -> Any:
+    """With all its text marked as text, so that no token of the template's or the markup's is found in it."""
+    quoter = _quoter(tokenizer.structural_tokens)
     try:
-        quoted = [_quote(message, in_replies if message["role"] == "assistant" else elsewhere) for message in messages]
-        variables = _quote(chat.variables, elsewhere)
+        return _map_text(value, lambda text: quoter(_mended(text)))
     except RecursionError:
         raise RequestError("messages", "messages or the template's variables are nested too deeply") from None
-    defaults = {**tokenizer.named_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
-    return render(source, {**defaults, **variables, "messages": quoted})
-
-
-def _plain(name: str, message: object) -> dict[str, Any]:
-    """A message as templates expect it: a role that they know, content as one string, and no nulls."""
-    if not isinstance(message, Mapping):
-        raise RequestError(name, f"{name} must be an object with a role and content")
-    if (role := message.get("role")) not in _ROLES:
-        raise RequestError(f"{name}.role", f"{name}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}")
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        content = "".join(_part_text(f"{name}.content[{i}]", part) for i, part in enumerate(content))
-    elif content is None and role == "assistant":
-        content = ""
-    elif not isinstance(content, str):
-        raise RequestError(f"{name}.content", f"{name}.content must be a string or a list of text parts")
-    given = {key: value for key, value in message.items() if value is not None}
-    return {**given, "role": "system" if role == "developer" else role, "content": content}
-
-
-def _part_text(name: str, part: object) -> str:
-    if isinstance(part, Mapping) and (kind := part.get("type")) != "text":
-        raise RequestError(name, f"{name} has the type {kind!r:.40}, but only text is supported")
-    if not isinstance(part, Mapping) or not isinstance(text := part.get("text"), str):
-        raise RequestError(name, f'{name} must have the form {{"type": "text", "text": "..."}}')
-    return text
-
-
-def _one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Clients open with system and developer messages alike, and many templates allow only one."""
-    leading = list(takewhile(lambda message: message["role"] == "system", messages))
-    if len(leading) < 2:
-        return messages
-    return [{"role": "system", "content": "\n\n".join(m["content"] for m in leading)}, *messages[len(leading) :]]
 
 
 _quoter = cache(Quoter)
 
 
-def _quote(value: Any, quote: Callable[[str], str]) -> Any:
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return quote(value)
-    if isinstance(value, Mapping):
-        return {_quote(key, quote): _quote(item, quote) for key, item in value.items()}
+        return change(value)
     if isinstance(value, list | tuple):
-        return [_quote(item, quote) for item in value]
+        return [_map_text(item, change) for item in value]
+    if isinstance(value, Mapping):
+        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
     return value
 
 
 def _mended(text: str) -> str:
     """Clients that cut text by UTF-16 units leave halves of surrogate pairs. Each lone one becomes U+FFFD."""
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def whole_characters(name: str, text: str) -> None:

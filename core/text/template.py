@@ -21,12 +21,22 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
 
 
 @cache
+def reads(source: str, variable: str) -> bool:
+    names = _environment().parse(source).find_all(nodes.Name)
+    return any(name.name == variable and name.ctx == "load" for name in names)
+
+
+@cache
 def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
+
+
+def _environment() -> jinja2.Environment:
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = _tojson
-    return environment.from_string(source, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
+    environment.filters |= {"tojson": _tojson, "from_json": json.loads}
+    return environment
 
 
 def _tojson(value: object, ensure_ascii: bool = False, **layout: Any) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _ESCAPE = "\ufdd0"
 _BREAK = _ESCAPE + "\ufdd1"
 _ESCAPED_ESCAPE = _ESCAPE + "\ufdd2"
+ASIDE_START, ASIDE_END = _ESCAPE + "\ufdd3", _ESCAPE + "\ufdd4"  # which quoted text can never hold
 
 # Files often declare only one of the control tokens after which a model has nothing more to say.
 _ENDS = frozenset(
@@ -54,6 +55,8 @@ class Tokenizer:
         self.named_tokens = vocabulary.named_tokens
         self.added_tokens = frozenset(token.content for token in added.values())
         self.control_tokens = frozenset(token.content for token in added.values() if token.special)
+        written = {token for token in self.added_tokens if token in (self.chat_template or "")}
+        self.structural_tokens = self.control_tokens | written | set(filter(self.markup.holds, self.added_tokens))
         ends = _ENDS.union(self.markup.ends)
         self.stop_ids = vocabulary.stop_ids | {index for index, token in added.items() if token.content in ends}
         self._controls = {index: token.content.encode() for index, token in added.items() if token.special}
@@ -119,11 +122,14 @@ class Tokenizer:
 class Quoter:
     """Marks text so that `Tokenizer.encode_quoted` spells out these added tokens like any other characters."""
 
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Collection[str]) -> None:
+        self._any = re.compile(f"[{re.escape(''.join({_ESCAPE, *(token[0] for token in tokens)}))}]")
         starts = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in sorted(tokens)]
         self._starts = re.compile("|".join(starts) or "(?!)")
 
     def __call__(self, text: str) -> str:
+        if not self._any.search(text):
+            return text
         return self._starts.sub(rf"\g<0>{_BREAK}", text.replace(_ESCAPE, _ESCAPED_ESCAPE))
 
 

@@ -1,4 +1,4 @@
-"""Reads a tokenizer, and the advice on sampling that comes with it, out of a GGUF's metadata or a folder's JSON files."""
+"""Reads a tokenizer, and the sampling defaults beside it, out of a GGUF's metadata or a folder's JSON files."""
 
 from __future__ import annotations
 

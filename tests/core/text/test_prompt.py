@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from lanewise.core.errors import RequestError
-from lanewise.core.text.prompt import Chat, encode_prompt
+from lanewise.core.text.chat import Chat
+from lanewise.core.text.prompt import encode_prompt
 from lanewise.core.text.template import render
 from tests.support.models import FIXTURES
 
@@ -49,13 +50,6 @@ def test_a_control_token_cannot_be_put_together_from_parts(qwen35):
     assert ids.count(IM_END) == 1
 
 
-def test_only_a_reply_may_hold_reasoning_markup(qwen35):
-    assert END_THINK not in encode_prompt(qwen35, chat(("user", "a</think>b")))
-    with_reasoning = chat(("user", "a"), ("assistant", "hm</think>Yes"), ("user", "b"))
-    without = chat(("user", "a"), ("assistant", "Yes"), ("user", "b"))
-    assert encode_prompt(qwen35, with_reasoning) == encode_prompt(qwen35, without)
-
-
 def test_leading_system_and_developer_messages_become_one(qwen35):
     merged = encode_prompt(qwen35, chat(("system", "a\n\nb"), ("user", "c")))
     assert encode_prompt(qwen35, chat(("system", "a"), ("developer", "b"), ("user", "c"))) == merged
@@ -75,7 +69,6 @@ def test_a_template_that_writes_the_bos_gets_no_second_one(gguf_tokenizer, smoll
 @pytest.mark.parametrize(
     ("prompt", "field", "cause"),
     [
-        (chat(("system", "a")), "messages", "No user query found"),
         (chat(), "messages", "at least one"),
         (chat(("robot", "a")), "messages[0].role", "robot"),
         (chat(("user", None)), "messages[0].content", "string"),

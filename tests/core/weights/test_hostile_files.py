@@ -15,7 +15,8 @@ from tokenizers import Tokenizer, models
 
 from lanewise import Engine
 from lanewise.core.errors import ModelError, RequestError
-from lanewise.core.text.prompt import Chat, encode_prompt
+from lanewise.core.text.chat import Chat
+from lanewise.core.text.prompt import encode_prompt
 from lanewise.core.text.tokenizer import load_tokenizer
 from tests.families.llama.models import tiny_llama
 from tests.support.convert import finish

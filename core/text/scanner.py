@@ -1,0 +1,111 @@
+"""Reads text that arrives in pieces as if it were all there. Its methods are generators that yield to wait for more."""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from functools import lru_cache
+from typing import TypeVar, cast
+
+from lanewise.core.text.markup import Marker
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+WHITESPACE = " \t\r\n"
+_LONGEST_GAP = 64  # of whitespace within markup; with it, nothing is ever looked at from far away
+
+
+class Scanner:
+    """No answer depends on where the text was cut: a method waits until more text could not change it."""
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self.ended = False
+
+    def add(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def take(self, count: int) -> str:
+        taken = self._text[self._at : self._at + count]
+        self._at += len(taken)
+        return taken
+
+    def put_back(self, taken: str) -> None:
+        """Undo the last take, before any wait."""
+        self._at -= len(taken)
+
+    def peek(self, offset: int = 0) -> Reading[str]:
+        """The character so far ahead; empty past the end."""
+        while self._at + offset >= len(self._text) and not self.ended:
+            yield
+        return self._text[self._at + offset : self._at + offset + 1]
+
+    def common(self, literal: str, offset: int = 0) -> Reading[int]:
+        """How many of the literal's characters come next."""
+        for count, expected in enumerate(literal):
+            if (yield from self.peek(offset + count)) != expected:
+                return count
+        return len(literal)
+
+    def gap(self, offset: int = 0) -> Reading[int]:
+        """The offset past any whitespace."""
+        end = offset
+        while end < offset + _LONGEST_GAP and (character := (yield from self.peek(end))) and character in WHITESPACE:
+            end += 1
+        return end
+
+    def match(self, literal: str, offset: int = 0, *, or_end: bool = False) -> Reading[int | None]:
+        """The offset past a literal, whatever whitespace stands between its characters. None if it is not there."""
+        for expected in "".join(literal.split()):
+            offset = yield from self.gap(offset)
+            if (character := (yield from self.peek(offset))) != expected:
+                return offset if or_end and not character else None
+            offset += 1
+        return offset
+
+    def skip(self, framing: str) -> Reading[None]:
+        """Drop as much of this whitespace as is there."""
+        self.take((yield from self.common(framing)))
+
+    def until(self, markers: Sequence[Marker], sink: Sink) -> Reading[tuple[Marker | None, str]]:
+        """Pass text on up to the next marker's tag, or the end. Returns the marker, and its framing that came first."""
+        whole, partial, reach = _patterns(tuple(markers))
+        while not (found := whole.search(self._text, self._at)):
+            held = None if self.ended else partial.search(self._text, max(self._at, len(self._text) - reach))
+            sink(self.take((held.start() if held else len(self._text)) - self._at))
+            if self.ended:
+                return None, ""
+            yield
+        marker = markers[(found.lastindex or 1) - 1]
+        sink(self.take(found.start() - self._at))
+        return marker, self.take(len(found[0]) - len(marker.tag))
+
+    def span(self, stops: re.Pattern[str], sink: Sink) -> Reading[str]:
+        """Pass text on up to one of a class of characters, which is returned and not taken."""
+        while not (found := stops.search(self._text, self._at)):
+            sink(self.take(len(self._text)))
+            if self.ended:
+                return ""
+            yield
+        sink(self.take(found.start() - self._at))
+        return found[0]
+
+
+def finished(reading: Reading[T]) -> T:
+    """The answer of a scanner whose text has ended, and which therefore never waits."""
+    try:
+        while True:
+            next(reading)
+    except StopIteration as end:
+        return cast(T, end.value)
+
+
+@lru_cache(maxsize=256)
+def _patterns(markers: tuple[Marker, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """For any of the markers; for an end of the text that may grow into one; and the most that they can take."""
+    forms = [[marker.before[cut:] + marker.tag for cut in range(len(marker.before) + 1)] for marker in markers]
+    whole = "|".join(f"({'|'.join(map(re.escape, texts))})" for texts in forms)
+    starts = {text[:length] for texts in forms for text in texts for length in range(1, len(text))}
+    partial = "|".join(map(re.escape, sorted(starts)))
+    return re.compile(whole or "(?!)"), re.compile(rf"(?:{partial or '(?!)'})\Z"), max(map(len, starts), default=0)
