@@ -8,7 +8,8 @@ from typing import Any
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
 from lanewise.core.lanes.request import Finish
-from lanewise.core.text.prompt import Prompt
+from lanewise.core.text.chat import Prompt
+from lanewise.core.text.parts import Part
 
 Json = dict[str, Any]
 
@@ -39,9 +40,9 @@ class Start:
 
 @dataclass(frozen=True)
 class Text:
-    """More of the reply. Its tokens run ahead of the text while that is held back."""
+    """More of the reply. Its tokens run ahead of its parts while text is held back."""
 
-    text: str
+    parts: Sequence[Part]  # only content, if the prompt was no chat
     tokens: Sequence[Token] = ()  # if the job asked for logprobs
 
 
@@ -51,6 +52,12 @@ class Done:
     prompt_tokens: int
     reply_tokens: int
     seed: int
+
+    @property
+    def report(self) -> Json:
+        """What every protocol adds to its answer, under the key `lanewise`."""
+        finish = self.finish
+        return {"seed": self.seed, "rounds": finish.rounds, "drafted": finish.drafted, "accepted": finish.accepted}
 
 
 Event = Start | Text | Done  # `Start` comes once and first, `Done` once and last

@@ -10,7 +10,9 @@ from typing import Self
 from lanewise.core.errors import GenerationError, RequestError
 from lanewise.core.lanes.host import Host
 from lanewise.core.lanes.request import Request, Update
+from lanewise.core.text.parts import CallArguments, Part
 from lanewise.server.exchange import Done, Event, Exchange, Job, Start, Text, Token
+from lanewise.server.relay import relayed
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Generation:
     def __init__(self, host: Host, job: Job, request: Request) -> None:
         self._host = host
         self._request = request
+        self._parser = host.parser(job.prompt, request)
         self._logprobs = job.logprobs is not None
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._ready: deque[Event] = deque()
@@ -41,8 +44,7 @@ class Generation:
 
     def __enter__(self) -> Self:
         self._start = time.perf_counter()
-        soon = asyncio.get_running_loop().call_soon_threadsafe
-        self._stream_id = self._host.submit(self._request, lambda update: soon(self._updates.put_nowait, update))
+        self._stream_id = self._host.submit(self._request, relayed(self._updates.put_nowait))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -73,15 +75,23 @@ class Generation:
             self._started = True
             yield Start(len(self._request.prompt), update.cached_tokens or 0)
         self._reply_tokens += len(update.tokens)
-        tokens = self._tokens(update) if self._logprobs else []
-        if update.text or tokens:
-            yield Text(update.text, tokens)
+        parts, tokens = self._parts(update), self._tokens(update) if self._logprobs else []
+        if parts or tokens:
+            yield Text(parts, tokens)
         if finish := update.finish:
             self._finished = True
             self._outcome = (
                 f"{finish.reason}, {finish.rounds} rounds, {finish.accepted} of {finish.drafted} drafts accepted"
             )
             yield Done(finish, len(self._request.prompt), self._reply_tokens, self._request.sampling.seed)
+
+    def _parts(self, update: Update) -> list[Part]:
+        """The parser closes a call that lacks only its last tags. One that was interrupted has to stay open."""
+        parts = self._parser.feed(update.text) if update.text else []
+        if finish := update.finish:
+            interrupted = finish.reason == "length" or finish.stop is not None
+            parts += [part for part in self._parser.finish() if not (interrupted and isinstance(part, CallArguments))]
+        return parts
 
     def _tokens(self, update: Update) -> list[Token]:
         tops = update.top_logprobs or [[] for _ in update.tokens]

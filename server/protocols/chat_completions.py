@@ -1,34 +1,14 @@
 """OpenAI's Chat Completions."""
 
-from collections.abc import Iterator
-from typing import Any
-
-from pydantic import Field
+from collections.abc import Iterator, Sequence
 
 from lanewise.core.errors import RequestError
-from lanewise.core.text.prompt import Chat
-from lanewise.server.exchange import Job, Json, Text, Token
-from lanewise.server.protocols.fields import refuse_unsupported
-from lanewise.server.protocols.openai import CommonFields, OpenAIExchange
+from lanewise.server.exchange import Done, Job, Json, Text, Token
+from lanewise.server.protocols.blocks import Block, Blocks, Step
+from lanewise.server.protocols.chat_request import ChatFields, read_chat
+from lanewise.server.protocols.openai import OpenAIExchange
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "reasoning_effort": (),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
-}
-
-
-class ChatFields(CommonFields):
-    messages: list[Any]
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    logprobs: bool = False
-    top_logprobs: int = 0
+_TEXT_FIELDS = {"reasoning": "reasoning_content", "content": "content"}
 
 
 class ChatCompletion(OpenAIExchange):
@@ -39,29 +19,62 @@ class ChatCompletion(OpenAIExchange):
     def __init__(self, body: Json, model: str) -> None:
         fields = ChatFields.read(body)
         self._begin(body, fields, model)
-        refuse_unsupported(body, _UNSUPPORTED)
-        for tools, choice in (("tools", "tool_choice"), ("functions", "function_call")):
-            if body.get(tools) and body.get(choice) != "none":
-                raise RequestError(
-                    tools, f'{tools} are not supported, unless {choice} is "none"', "unsupported_parameter"
-                )
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
-        chat = Chat(fields.messages, fields.chat_template_kwargs)
-        self.job = Job(chat, fields.controls(), fields.stream, fields.top_logprobs if fields.logprobs else None)
+        logprobs = fields.top_logprobs if fields.logprobs else None
+        self.job = Job(read_chat(body, fields), fields.controls(fields.limit), fields.stream, logprobs)
+        self._blocks = Blocks()
+        self._calls = 0
 
     def opening(self) -> Iterator[str]:
         yield self._choice_chunk({"delta": {"role": "assistant", "content": ""}, "logprobs": None})
 
-    def _whole_choice(self, text: Text) -> Json:
-        return {"message": {"role": "assistant", "content": text.text, "refusal": None}, "logprobs": _logprobs(text)}
+    def _whole_choice(self, text: Text, done: Done) -> Json:
+        self._blocks.take([text, done])
+        content, reasoning = ("".join(b.text for b in self._blocks.of(kind)) for kind in ("content", "reasoning"))
+        calls = [_call(block) for block in self._blocks.of("call")]
+        message: Json = {
+            "role": "assistant",
+            "content": content or (None if calls or reasoning else ""),
+            "refusal": None,
+        }
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        return {"message": message, "logprobs": _logprobs(text.tokens)}
 
-    def _chunk_choice(self, text: Text) -> Json:
-        return {"delta": {"content": text.text} if text.text else {}, "logprobs": _logprobs(text)}
+    def _chunk_choice(self, event: Text | Done) -> Json | None:
+        delta: Json = {}
+        for step, block in self._blocks.steps(event):
+            if block.kind == "call":
+                self._add_call_delta(delta, step, block)
+            elif step is Step.GROW:
+                field = _TEXT_FIELDS[block.kind]
+                delta[field] = delta.get(field, "") + block.pieces[-1]
+        if isinstance(event, Done):
+            return {"delta": delta, "logprobs": None}
+        return {"delta": delta, "logprobs": _logprobs(event.tokens)} if delta or event.tokens else None
+
+    def _add_call_delta(self, delta: Json, step: Step, block: Block) -> None:
+        """A chunk has at most one entry for a call."""
+        if step is Step.OPEN:
+            delta.setdefault("tool_calls", []).append({"index": self._calls, **_call(block)})
+            self._calls += 1
+        elif step is Step.GROW:
+            entries = delta.setdefault("tool_calls", [{"index": self._calls - 1, "function": {"arguments": ""}}])
+            entries[-1]["function"]["arguments"] += block.pieces[-1]
+
+    def _finish_reason(self, done: Done) -> str:
+        return "tool_calls" if done.finish.reason == "stop" and self._blocks.awaits_results else done.finish.reason
 
 
-def _logprobs(text: Text) -> Json | None:
-    content = [{**_token(t), "top_logprobs": [_token(other) for other in t.alternatives]} for t in text.tokens]
+def _call(block: Block) -> Json:
+    return {"id": f"call_{block.id}", "type": "function", "function": {"name": block.name, "arguments": block.text}}
+
+
+def _logprobs(tokens: Sequence[Token]) -> Json | None:
+    content = [{**_token(t), "top_logprobs": [_token(other) for other in t.alternatives]} for t in tokens]
     return {"content": content, "refusal": None} if content else None
 
 

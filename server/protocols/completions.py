@@ -7,9 +7,13 @@ from pydantic import Field
 
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.request import MAX_TOP_LOGPROBS
-from lanewise.core.text.prompt import Prompt
-from lanewise.server.exchange import Job, Json, Text, Token
+from lanewise.core.text.chat import Prompt
+from lanewise.core.text.parts import Content
+from lanewise.server.exchange import Done, Job, Json, Text, Token
+from lanewise.server.protocols.fields import Harmless, refuse_unsupported
 from lanewise.server.protocols.openai import CommonFields, OpenAIExchange
+
+_UNSUPPORTED: Harmless = {"response_format": ({"type": "text"},)}
 
 
 class CompletionFields(CommonFields):
@@ -24,21 +28,24 @@ class Completion(OpenAIExchange):
     def __init__(self, body: Json, model: str) -> None:
         fields = CompletionFields.read(body)
         self._begin(body, fields, model)
-        self.job = Job(_one_prompt(fields.prompt), fields.controls(), fields.stream, fields.logprobs)
+        refuse_unsupported(body, _UNSUPPORTED)
+        self.job = Job(_one_prompt(fields.prompt), fields.controls(fields.limit), fields.stream, fields.logprobs)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._characters = 0
 
-    def _whole_choice(self, text: Text) -> Json:
+    def _whole_choice(self, text: Text, done: Done) -> Json:
         return self._chunk_choice(text)
 
-    def _chunk_choice(self, text: Text) -> Json:
+    def _chunk_choice(self, event: Text | Done) -> Json:
+        text = event if isinstance(event, Text) else Text(())
         logprobs = {
             "tokens": [token.spelling for token in text.tokens],
             "token_logprobs": [token.logprob for token in text.tokens],
             "top_logprobs": [{t.spelling: t.logprob for t in (*token.alternatives, token)} for token in text.tokens],
             "text_offset": [self._next_offset(token) for token in text.tokens],
         }
-        return {"text": text.text, "logprobs": logprobs if text.tokens else None}
+        content = "".join(part.text for part in text.parts if isinstance(part, Content))
+        return {"text": content, "logprobs": logprobs if text.tokens else None}
 
     def _next_offset(self, token: Token) -> int:
         offset = self._characters

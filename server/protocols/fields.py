@@ -1,13 +1,17 @@
 """Reads a request's fields, and refuses them by name."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from lanewise.core.errors import RequestError
 from lanewise.server.exchange import Json
+
+Harmless = Mapping[str, tuple[Any, ...]]  # controls that cannot be obeyed, each with the values that ask for nothing
 
 
 class Fields(BaseModel):
@@ -21,20 +25,62 @@ class Fields(BaseModel):
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
     @classmethod
-    def read(cls, body: Json) -> Self:
+    def read(cls, value: object, name: str = "") -> Self:
+        """`name` is where the value lies in the body, unless it is the body."""
         try:
-            return cls.model_validate(body)
+            return cls.model_validate(value)
         except ValidationError as invalid:
             errors = invalid.errors(include_url=False, include_input=False)
-        field = errors[0]["loc"][0]
-        # A field that may have several types has an error for each.
-        reasons = dict.fromkeys(error["msg"].lower() for error in errors if error["loc"][0] == field)
-        raise RequestError(str(field), f"{field}: {', or '.join(reasons)}")
+        # A field that may have several types has an error for each. The type that got furthest was the one meant.
+        faults = [((name + _path(value, error)).removeprefix("."), _reason(error)) for error in errors]
+        field = max((field for field, _ in faults if field.startswith(faults[0][0])), key=len)
+        reasons = dict.fromkeys(reason for other, reason in faults if other == field)
+        raise RequestError(field, f"{field}: {', or '.join(reasons)}")
 
 
-def refuse_unsupported(body: Json, harmless: Mapping[str, tuple[Any, ...]]) -> None:
-    """Refuse each of these controls, unless it is null or has one of the values that ask for nothing."""
+class Typed(Fields):
+    """Read first, where an object's type says how to read the rest."""
+
+    type: str
+
+
+def _path(value: Any, error: ErrorDetails) -> str:
+    """An error's location, less the steps that name a union's member and are not in the body."""
+    path = ""
+    for step in error["loc"]:
+        if isinstance(value, list) and isinstance(step, int):
+            path, value = f"{path}[{step}]", value[step]
+        elif isinstance(value, dict) and step in value:
+            path, value = f"{path}.{step!s:.40}", value[step]
+    if error["type"] == "missing" and not path.endswith(absent := f".{error['loc'][-1]}"):
+        path += absent
+    return path
+
+
+def _reason(error: ErrorDetails) -> str:
+    return "input should be an object" if error["type"] in ("model_type", "dict_type") else error["msg"].lower()
+
+
+def unsupported(field: str, why: str = "") -> RequestError:
+    return RequestError(field, f"{field} is not supported{why}", "unsupported_parameter")
+
+
+def refuse_unsupported(body: Json, harmless: Harmless) -> None:
+    """Refuse each of these controls, unless it is null or asks for nothing. Dots lead into objects."""
     for field, values in harmless.items():
-        if body.get(field) not in (None, *values):
-            exception = f", except as {json.dumps(values[0])}" if values else ""
-            raise RequestError(field, f"{field} is not supported{exception}", "unsupported_parameter")
+        value: Any = body
+        for key in field.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value not in (None, *values):
+            raise unsupported(field, f", except as {json.dumps(values[0])}" if values else "")
+
+
+def renamed(error: RequestError, names: Mapping[str, str]) -> RequestError:
+    """An error about a translated request, with the field's own name. Positions in lists do not carry over."""
+    name = names.get(re.split(r"[.\[]", error.field)[0])
+    if name is None:
+        return error
+    message = error.message.replace(error.field, name, 1) if error.message.startswith(error.field) else error.message
+    if name not in message and error.code != "context_length_exceeded":  # whose wording clients match
+        message = f"{name}: {message}"
+    return RequestError(name, message, error.code)

@@ -7,14 +7,23 @@ from lanewise.server.exchange import Exchange, Fault, Json
 from lanewise.server.protocols.chat_completions import ChatCompletion
 from lanewise.server.protocols.completions import Completion
 from lanewise.server.protocols.errors import anthropic_error, openai_error
+from lanewise.server.protocols.messages import Messages, count_tokens
+from lanewise.server.protocols.responses import Responses
+from lanewise.server.protocols.tokens import detokenize, tokenize
 
 Query = Callable[[Host, Json], Json]  # needs no model work, but may tokenise; raises a `RequestError`
 
 EXCHANGES: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
 }
-QUERIES: dict[str, Query] = {}
+QUERIES: dict[str, Query] = {
+    "/v1/messages/count_tokens": count_tokens,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+}
 
 
 def fault_body(path: str, fault: Fault) -> Json:

@@ -4,16 +4,19 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from lanewise.families.qwen35.chat import markup
 from lanewise.server.listener import base_url, listen
 from lanewise.server.web import WebServer
+from tests.support.chat_models import chat_tokenizer
+from tests.support.chat_templates import TAGGED, real_template
 from tests.support.models import smollm2
-from tests.support.scripted_lanes import scripted_host
+from tests.support.scripted_lanes import CONTEXT, scripted_host
 
 
 @contextmanager
-def scripted_server(target):
+def scripted_server(target, context=CONTEXT):
     """A client of a real server on a free port, and the script behind it."""
-    host, lanes = scripted_host(target)
+    host, lanes = scripted_host(target, context)
     server = WebServer(host)
     with listen("127.0.0.1", 0) as listener:
         client = httpx.Client(base_url=base_url(listener).removesuffix("/v1"), timeout=30, trust_env=False)
@@ -48,3 +51,28 @@ def own_client():
     """For a test that may break its server. The model has no tokenizer."""
     with scripted_server(None) as (client, _):
         yield client
+
+
+@pytest.fixture(scope="session")
+def ours():
+    with scripted_server(chat_tokenizer(TAGGED, markup)) as pair:
+        yield pair
+
+
+@pytest.fixture(scope="session")
+def published():
+    with scripted_server(chat_tokenizer(real_template(), markup)) as pair:
+        yield pair
+
+
+@pytest.fixture(scope="module", params=["ours", "published"])
+def chatting(request):
+    """Like `served`, with reasoning and tools in Qwen3.5's markup: behind our own template, and behind its real one."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def model(chatting):
+    lanes = chatting[1]
+    lanes.replies.clear()
+    return lanes

@@ -1,17 +1,20 @@
-"""The official SDK against `lanewise serve` with real weights. LANEWISE_TEST_MODEL can name another SmolLM2."""
+"""The official SDKs against `lanewise serve` with real weights. LANEWISE_TEST_MODEL can name another SmolLM2."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import openai
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.models import smollm2
+from tests.support.wire import WIRES, MessagesWire
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's view of /v1/completions
 
@@ -67,8 +70,8 @@ def test_the_model_answers_and_its_tokens_are_counted_exactly(sdk):
 
 
 def test_a_stream_with_the_reported_seed_repeats_the_reply(sdk):
-    reply = ask(sdk, max_tokens=12, temperature=1.5)
-    controls = {"max_tokens": 12, "temperature": 1.5, "seed": reply.lanewise["seed"]}
+    reply = ask(sdk, max_tokens=12, temperature=1.5, extra_body={"cache": False})
+    controls = {"max_tokens": 12, "temperature": 1.5, "seed": reply.lanewise["seed"], "extra_body": {"cache": False}}
     stream = sdk.chat.completions.create(
         model="any", messages=QUESTION, stream=True, stream_options={"include_usage": True}, **controls
     )
@@ -106,6 +109,41 @@ def test_the_sdk_sees_an_overflow_as_a_bad_request(sdk):
     with pytest.raises(openai.BadRequestError) as refusal:
         complete(sdk, [5] * 5000)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "prompt")
+
+
+@pytest.mark.parametrize("kind", WIRES)
+def test_a_schema_gives_valid_json_and_drafts_do_not_change_it(server, kind):
+    properties = {"city": {"type": "string", "maxLength": 12}, "is_on_the_coast": {"type": "boolean"}}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    wire = kind(server[1].removesuffix("/v1"), stream=True)
+    body = wire.question(QUESTION[0]["content"]) | wire.schema(schema) | {"seed": 3, wire.limit: 64}
+    drafted, plain = wire.send(body), wire.send(body | {"draft": False})
+    jsonschema.validate(json.loads(drafted.content), schema)
+    assert (drafted.content, drafted.end) == (plain.content, wire.stopped)
+
+
+def test_a_second_turn_resumes_after_the_first_reply_and_equals_a_fresh_one(sdk):
+    controls = {"model": "any", "temperature": 0, "max_tokens": 16, "logprobs": True}
+    messages = [{"role": "user", "content": "What is the capital of Norway?"}]
+    first = sdk.chat.completions.create(messages=messages, **controls)
+    messages += [first.choices[0].message.to_dict(), {"role": "user", "content": "And of Spain?"}]
+    resumed = sdk.chat.completions.create(messages=messages, **controls)
+    fresh = sdk.chat.completions.create(messages=messages, extra_body={"cache": False}, **controls)
+    assert resumed.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+    assert fresh.usage.prompt_tokens_details.cached_tokens == 0
+    assert resumed.choices == fresh.choices
+
+
+def test_requests_that_differ_only_in_their_attribution_share_the_whole_prompt(server):
+    wire = MessagesWire(server[1].removesuffix("/v1"), stream=True)
+
+    def ask_as(code, max_tokens):
+        texts = (f"x-anthropic-billing-header: cc_version=2.1; cch={code};", "Answer in one word.")
+        return wire.ask(system=[{"type": "text", "text": text} for text in texts], max_tokens=max_tokens)
+
+    warming, second = ask_as("1a2b3", 0), ask_as("9f8e7", 2)
+    assert (warming.reply_tokens, warming.end) == (0, "max_tokens")
+    assert second.cached_tokens == second.prompt_tokens - 1 == warming.prompt_tokens - 1
 
 
 def test_ctrl_c_fails_open_streams_and_ends_every_process_quietly(server, sdk):

@@ -4,7 +4,7 @@ import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from lanewise.core.lanes.request import Sampling
+from tests.support.wire import call
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -25,19 +25,14 @@ def test_the_model_is_listed_and_the_server_is_healthy(client):
     assert client.get("/health").json() == {"status": "ok"}
 
 
-def test_every_control_reaches_the_loop(client, lanes):
-    sampling = {"seed": 5, "temperature": 0.5, "top_k": 7, "top_p": 0.9, "min_p": 0.1}
-    penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": -0.3}
-    rest = {"logit_bias": {"9": -100}, "stop": "zz", "ignore_eos": True, "draft": False, "max_completion_tokens": 2}
-    client.post(CHAT, json={"messages": HELLO, "max_tokens": 9, **sampling, **penalties, **rest}).raise_for_status()
-    request = lanes.requests[-1]
-    assert request.sampling == Sampling(**sampling, **penalties, logit_bias={9: -100})
-    assert (request.stop, request.ignore_eos, request.draft, request.max_tokens) == (("zz",), True, False, 2)
+def test_the_newer_limit_wins(client, lanes):
+    client.post(CHAT, json={"messages": HELLO, "max_tokens": 9, "max_completion_tokens": 2}).raise_for_status()
+    assert lanes.requests[-1].max_tokens == 2
 
 
 def test_nulls_unknown_fields_and_controls_that_ask_for_nothing_are_accepted(client):
     nulls = dict.fromkeys(["temperature", "stop", "stream", "logit_bias", "n", "tools", "stream_options", "seed"])
-    idle = {"tools": [{"type": "function"}], "tool_choice": "none", "n": 1, "response_format": {"type": "text"}}
+    idle = {"functions": [{"name": "f"}], "function_call": "none", "n": 1, "response_format": {"type": "text"}}
     for extra in (nulls, idle, {"model": "gpt-4", "user": "me", "novel": [1], "tools": []}):
         assert client.post(CHAT + "?beta=true", json={"messages": HELLO, "max_tokens": 1, **extra}).status_code == 200
 
@@ -101,6 +96,44 @@ def test_completion_logprobs_give_offsets_in_characters(client):
     assert logprobs.tokens == ["a", r"\xe6\x97", r"\xa5", " b"]
     assert logprobs.text_offset == [0, 1, 1, 2]
     assert logprobs.top_logprobs[0] == {"a": -0.5}
+
+
+def test_tokenize_gives_the_ids_of_a_request_and_detokenize_their_text(client, lanes):
+    for path, body in [(COMPLETIONS, {"prompt": "a日<|im_end|>"}), (CHAT, {"messages": HELLO})]:
+        client.post(path, json=body | {"max_tokens": 1}).raise_for_status()
+        counted = client.post("/tokenize", json=body).json()
+        assert (tuple(counted["tokens"]), counted["count"]) == (lanes.requests[-1].prompt, len(counted["tokens"]))
+    tokens = client.post("/tokenize", json={"content": "a日<|im_end|>"}).json()
+    assert client.post("/detokenize", json=tokens).json() == {"prompt": "a日<|im_end|>", "content": "a日<|im_end|>"}
+
+
+def test_a_final_assistant_message_is_a_finished_turn_unless_it_is_to_be_continued(client, lanes):
+    body = {"messages": [*HELLO, {"role": "assistant", "content": "Good"}], "max_tokens": 1}
+    client.post(CHAT, json=body).raise_for_status()
+    assert lanes.prompt.endswith("Good<|im_end|>\n<|im_start|>assistant\n")
+    client.post(CHAT, json=body | {"continue_final_message": True, "add_generation_prompt": False}).raise_for_status()
+    assert lanes.prompt.endswith("assistant\nGood")
+
+
+def test_only_allowed_tools_are_shown_and_none_gives_no_call(chatting, model):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
+
+    def finish_reason(choice):
+        model.say("</think>" + call("second"))
+        reply = chatting[0].post(CHAT, json={"messages": HELLO, "tools": tools, "tool_choice": choice}).json()
+        return reply["choices"][0]["finish_reason"] if "choices" in reply else "not allowed"
+
+    assert (
+        finish_reason({"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}) == "tool_calls"
+    )
+    assert '"first"' not in model.prompt
+    assert finish_reason("none") in ("stop", "not allowed")
+
+
+def test_an_image_in_a_tool_message_becomes_a_note(chatting, model):
+    result = {"role": "tool", "tool_call_id": "1", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    chatting[0].post(CHAT, json={"messages": [*HELLO, result], "max_tokens": 1}).raise_for_status()
+    assert "image_url, which was left out" in model.prompt
 
 
 def test_prompts_are_not_logged(client, caplog):

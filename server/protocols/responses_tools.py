@@ -1,0 +1,129 @@
+"""The Responses protocol's kinds of tool, as the plain functions that chat templates know."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from pydantic import Field
+
+from lanewise.core.text.chat import Tool
+from lanewise.server.exchange import Json
+from lanewise.server.protocols.fields import Fields, Typed, unsupported
+from lanewise.server.protocols.history import paragraphs
+from lanewise.server.protocols.toolset import Function, ToolChoice, chosen, log_left_out
+
+_TAKES_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class InputFormat(Fields):
+    type: Literal["text", "grammar"]
+    syntax: str = ""
+    definition: str = ""
+
+
+class Custom(Fields):
+    """A tool that takes free text. The model writes that as the one argument of a function."""
+
+    name: str
+    description: str = ""
+    format: InputFormat = InputFormat(type="text")
+
+    def tool(self) -> Tool:
+        syntax, definition = self.format.syntax, self.format.definition
+        grammar = definition and f"The text must follow this {syntax} grammar:\n{definition}"
+        description = paragraphs([self.description, "Give the text as the argument `input`.", grammar])
+        return Tool(self.name, description, _TAKES_TEXT, False)
+
+
+class Namespace(Fields):
+    name: str
+    description: str = ""
+    tools: list[Any] = Field(default_factory=list)
+
+
+class Reference(Fields):
+    name: str
+    namespace: str | None = None
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: list[Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How the client knows a tool."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class Toolset:
+    """A namespace's tool keeps its bare name, unless another tool has that name too."""
+
+    def __init__(self, declared: list[Any]) -> None:
+        self._left_out: list[str] = []
+        found = [entry for i, tool in enumerate(declared) for entry in self._read(f"tools[{i}]", tool)]
+        log_left_out(self._left_out)
+        uses = Counter(origin.name for origin, _ in found)
+        self._names = {(o.namespace, o.name): _qualified(o) if uses[o.name] > 1 else o.name for o, _ in found}
+        self._origins = {self.name_of(origin.name, origin.namespace): origin for origin, _ in found}
+        self.tools = [replace(tool, name=self.name_of(origin.name, origin.namespace)) for origin, tool in found]
+        self.declared = [tool for tool in declared if tool["type"] in ("function", "custom", "namespace")]
+
+    def name_of(self, name: str, namespace: str | None) -> str:
+        """How the model knows a tool."""
+        return self._names.get((namespace, name), name)
+
+    def origin(self, name: str) -> Origin:
+        return self._origins.get(name) or Origin(name)
+
+    def choose(self, choice: Literal["auto", "none", "required"] | Json) -> tuple[list[Tool], ToolChoice]:
+        if isinstance(choice, str):
+            return self.tools, choice
+        if choice.get("type") != "allowed_tools":
+            return self.tools, self._referred("tool_choice", choice)
+        allowed = AllowedTools.read(choice, "tool_choice")
+        return [self._referred(f"tool_choice.tools[{i}]", tool) for i, tool in enumerate(allowed.tools)], allowed.mode
+
+    def _referred(self, name: str, value: object) -> Tool:
+        if Typed.read(value, name).type not in ("function", "custom"):
+            raise unsupported(f"{name}.type", ', except as "function" or "custom"')
+        reference = Reference.read(value, name)
+        return chosen(self.tools, self.name_of(reference.name, reference.namespace))
+
+    def _read(self, name: str, value: object, namespace: str | None = None) -> Iterator[tuple[Origin, Tool]]:
+        kind = Typed.read(value, name).type
+        if kind in ("function", "custom"):
+            tool = (Custom if kind == "custom" else Function).read(value, name).tool()
+            yield Origin(tool.name, namespace, kind == "custom"), tool
+        elif kind == "namespace" and namespace is None:
+            yield from self._read_namespace(name, Namespace.read(value, name))
+        else:
+            self._left_out.append(kind)
+
+    def _read_namespace(self, name: str, space: Namespace) -> Iterator[tuple[Origin, Tool]]:
+        """Its description may be an MCP server's whole manual, so only its first tool has that."""
+        heading = f"({space.name}: {space.description})"
+        for i, value in enumerate(space.tools):
+            for origin, tool in self._read(f"{name}.tools[{i}]", value, space.name):
+                yield origin, replace(tool, description=f"{heading} {tool.description}")
+                heading = f"({space.name})"
+
+
+def _qualified(origin: Origin) -> str:
+    return f"{origin.namespace.rstrip('_')}__{origin.name}" if origin.namespace else origin.name
+
+
+def custom_arguments(text: str) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+def custom_input(arguments: str) -> str:
+    """Of a whole call. If the model misnamed the argument, the tool gets them all and can say what is wrong."""
+    text = json.loads(arguments).get("input")
+    return text if isinstance(text, str) else arguments

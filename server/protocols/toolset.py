@@ -1,0 +1,42 @@
+"""What the protocols share in reading a request's tools."""
+
+import logging
+from collections.abc import Sequence
+from typing import Literal
+
+from lanewise.core.errors import RequestError
+from lanewise.core.text.chat import Tool
+from lanewise.server.exchange import Json
+from lanewise.server.protocols.fields import Fields
+
+logger = logging.getLogger(__name__)
+
+ToolChoice = Literal["auto", "none", "required"] | Tool
+
+_LOGGED_KINDS = 8
+
+
+class Function(Fields):
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}}, self.strict)
+
+
+def chosen(tools: Sequence[Tool], name: str) -> Tool:
+    for tool in tools:
+        if tool.name == name:
+            return tool
+    raise RequestError(
+        "tool_choice", f"tool_choice names {name!r:.80}, which is not among the tools the model is given"
+    )
+
+
+def log_left_out(kinds: Sequence[str]) -> None:
+    """Agents offer their maker's hosted tools by default, and work without them."""
+    if kinds:
+        shown = ", ".join(f"{kind!a:.60}" for kind in kinds[:_LOGGED_KINDS])
+        logger.info("Left out %d hosted or built-in tools: %s", len(kinds), shown)
