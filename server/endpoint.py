@@ -1,85 +1,167 @@
-"""The life of a request for a reply, the same in every protocol."""
+"""The life of a request with a body, the same in every protocol."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lanewise.core.errors import GenerationError, RequestError
+from lanewise.core.errors import RequestError
 from lanewise.core.lanes.host import Host
+from lanewise.server import event_stream
+from lanewise.server.admission import Admission
 from lanewise.server.bodies import json_response, parse_json
-from lanewise.server.exchange import Exchange, Fault
+from lanewise.server.exchange import Event, Exchange, Start
+from lanewise.server.faults import fault_of, fault_response
 from lanewise.server.generation import Generation, prepare
-from lanewise.server.protocols.table import Query, fault_body
+from lanewise.server.limits import Limits
+from lanewise.server.metrics import Metrics
+from lanewise.server.protocols.table import Query
 
-_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+T = TypeVar("T")
 
 
-class Endpoint:
+class Workers(ThreadPoolExecutor):
+    """Threads for parsing and tokenising, which would hold up every stream if the event loop did them."""
+
+    def __init__(self) -> None:
+        super().__init__(4, "lanewise text")
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(work))
+
+
+@dataclass(frozen=True)
+class Service:
+    """What the endpoints share. Queries have threads of their own, so that they never wait behind prompts."""
+
+    host: Host
+    limits: Limits
+    admission: Admission
+    metrics: Metrics
+    prompt_workers: Workers = field(default_factory=Workers)
+    query_workers: Workers = field(default_factory=Workers)
+
+
+class Endpoint(ABC):
     """An ASGI app, since it has to watch for a disconnect also while it has nothing to send."""
 
-    def __init__(self, host: Host, protocol: type[Exchange]) -> None:
-        self._host = host
-        self._protocol = protocol
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with contextlib.suppress(ClientDisconnect):
-            body = await HttpRequest(scope, receive).body()
-            async with asyncio.TaskGroup() as tasks:
-                answer = tasks.create_task(self._answer(body, scope, receive, send))
-                await receive()  # the body has been read, so this is the end of the connection or of the answer
-                answer.cancel()
-
-    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = None
+        request = HttpRequest(scope, receive, send)
         try:
-            exchange = await asyncio.to_thread(lambda: self._protocol(parse_json(body), self._host.summary.name))
-            request = await asyncio.to_thread(prepare, self._host, exchange)
-            with Generation(self._host, exchange.job, request) as generation:
-                if exchange.job.stream:
-                    frames = self._frames(exchange, generation)
-                    stream = StreamingResponse(frames, media_type="text/event-stream", headers=_STREAM_HEADERS)
-                    return await stream.stream_response(send)
-                response = json_response(exchange.whole([event async for event in generation.events()]))
-        except (RequestError, GenerationError) as error:
-            fault = self._fault(error)
-            if exchange and (refusal := exchange.refusal_stream(fault)):
-                response = Response(refusal, media_type="text/event-stream", headers=_STREAM_HEADERS)
-            else:
-                response = json_response(fault_body(scope["path"], fault), fault.status)
-        return await response(scope, receive, send)
+            self._check_room()
+            async with self._service.admission.body(request) as body:
+                await _until_disconnect(asyncio.create_task(self._answer(body, request, send)), receive)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            await fault_response(scope["path"], fault_of(error, self._service.host))(scope, receive, send)
 
-    async def _frames(self, exchange: Exchange, generation: Generation) -> AsyncIterator[str]:
-        yield "".join(exchange.opening())
-        try:
-            async for event in generation.events():
-                yield "".join(exchange.frames(event))
-        except GenerationError as error:
-            yield exchange.fault_frame(self._fault(error))
+    @abstractmethod
+    def _check_room(self) -> None:
+        """Refuse a request that is not worth reading."""
 
-    def _fault(self, error: RequestError | GenerationError) -> Fault:
-        if isinstance(error, RequestError):
-            return Fault(400, error.message, error.field, error.code)
-        return Fault(503 if self._host.failure else 500, str(error))
+    @abstractmethod
+    async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
+        """Send the answer, or raise before any of it is sent."""
 
 
-class QueryEndpoint:
+async def _until_disconnect(answer: asyncio.Task[None], receive: Receive) -> None:
+    end = asyncio.ensure_future(receive())  # the body has been read, so this is the end of the connection or the answer
+    try:
+        await asyncio.wait([answer, end], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        end.cancel()
+        interrupted = answer.cancel()
+    if not interrupted:
+        answer.result()
+
+
+class QueryEndpoint(Endpoint):
     """Answers at once, whatever the round loop is doing."""
 
-    def __init__(self, host: Host, query: Query) -> None:
-        self._host = host
+    def __init__(self, service: Service, query: Query) -> None:
+        super().__init__(service)
         self._query = query
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with contextlib.suppress(ClientDisconnect):
-            body = await HttpRequest(scope, receive).body()
+    def _check_room(self) -> None:
+        """A query takes no place in the queue."""
+
+    async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
+        host, workers = self._service.host, self._service.query_workers
+        response = await workers.run(lambda: json_response(self._query(host, parse_json(body))))
+        await response(request.scope, request.receive, send)
+
+
+class ReplyEndpoint(Endpoint):
+    def __init__(self, service: Service, protocol: type[Exchange]) -> None:
+        super().__init__(service)
+        self._protocol = protocol
+
+    def _check_room(self) -> None:
+        self._service.admission.check_room()
+
+    async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
+        host, workers, arrival = self._service.host, self._service.prompt_workers, time.monotonic()
+        with self._service.admission.place():
+            exchange = await workers.run(lambda: self._protocol(parse_json(body), host.summary.name))
             try:
-                response = json_response(await asyncio.to_thread(lambda: self._query(self._host, parse_json(body))))
+                prepared = await workers.run(lambda: prepare(host, exchange))
             except RequestError as error:
-                fault = Fault(400, error.message, error.field, error.code)
-                response = json_response(fault_body(scope["path"], fault), fault.status)
-            await response(scope, receive, send)
+                if not (refusal := exchange.refusal_stream(fault_of(error, host))):
+                    raise
+                response = Response(refusal, media_type=event_stream.MEDIA_TYPE, headers=event_stream.HEADERS)
+            else:
+                with Generation(host, exchange.job, prepared) as generation:
+                    events = _Timed(generation.events(), arrival, self._service.metrics)
+                    if exchange.job.stream:
+                        return await event_stream.send_frames(self._frames(exchange, events), send)
+                    reply = [event async for event in events]
+                response = await workers.run(lambda: json_response(exchange.whole(reply)))
+            return await response(request.scope, request.receive, send)
+
+    async def _frames(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[str]:
+        """The silence that counts is the client's: events that make no frame do not put off a keep-alive."""
+        clock, interval = asyncio.get_running_loop().time, self._service.limits.keep_alive_s
+        try:
+            yield "".join(exchange.opening())
+            due = clock() + interval
+            while True:
+                try:
+                    async with asyncio.timeout_at(due):
+                        event = await anext(events)
+                    frames = "".join(exchange.frames(event))
+                except TimeoutError:
+                    frames = exchange.keep_alive()
+                except StopAsyncIteration:
+                    return
+                if frames:
+                    yield frames
+                    due = clock() + interval
+        except Exception as error:
+            yield exchange.fault_frame(fault_of(error, self._service.host))
+
+
+class _Timed(AsyncIterator[Event]):
+    """Passes events on, and records the time to the first part of the reply. A wait may time out and be repeated."""
+
+    def __init__(self, events: AsyncIterator[Event], arrival: float, metrics: Metrics) -> None:
+        self._events, self._metrics = events, metrics
+        self._arrival: float | None = arrival
+
+    async def __anext__(self) -> Event:
+        event = await anext(self._events)
+        if self._arrival is not None and not isinstance(event, Start):
+            self._metrics.first_token.observe(time.monotonic() - self._arrival)
+            self._arrival = None
+        return event

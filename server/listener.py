@@ -5,6 +5,8 @@ import socket
 
 from lanewise.core.errors import SetupError
 
+_SEND_BUFFER_BYTES = 2**17  # left alone it grows to megabytes, which hide whether a client is reading
+
 
 def listen(address: str, port: int) -> socket.socket:
     """Clients that connect before the model is ready wait for it."""
@@ -15,6 +17,7 @@ def listen(address: str, port: int) -> socket.socket:
             raise SetupError(f"port {port} on {address} is in use; choose another with --port") from error
         raise SetupError(f"cannot listen on {address} port {port}: {error.strerror}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets that it made
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     return listener
 
 

@@ -1,5 +1,6 @@
 """How the round loop is doing, in a form that can cross to another process."""
 
+import time
 from dataclasses import dataclass, field
 
 from lanewise.core.lanes.costs import CostTable
@@ -44,3 +45,4 @@ class Pulse:
     totals: Totals = field(default_factory=Totals)
     cache: CacheUse = CacheUse()
     costs: CostTable | None = None  # as live rounds have corrected it
+    at: float = field(default_factory=time.monotonic, compare=False)  # so that totals give rates

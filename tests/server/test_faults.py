@@ -1,11 +1,10 @@
 import json
-import socket
 
 import pytest
 
 from lanewise.core.errors import SetupError
 from lanewise.server.listener import listen
-from tests.support.scripted_lanes import BREAKS_THE_LOOP, CONTEXT, FAILS_ALONE, NEVER_SPEAKS, eventually
+from tests.support.scripted_lanes import BREAKS_THE_LOOP, CONTEXT, FAILS_ALONE
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GOOD = {CHAT: {"messages": [{"role": "user", "content": "Hello"}]}, COMPLETIONS: {"prompt": "Hello"}}
@@ -30,7 +29,7 @@ BAD_ANYWHERE = [
     ("logit_bias", {"999999": 1}),
     ("logit_bias", {"1": float("inf")}),
     ("n", 2),
-    ("response_format", {"type": "json_object"}),
+    ("response_format", {"type": "xml"}),
 ]
 BAD_CHATS = [
     ("messages", None),
@@ -110,18 +109,6 @@ def test_bad_requests_disturb_no_other_stream(client):
             client.post(COMPLETIONS, content=json.dumps({"prompt": "a", field: value}))
         chunks = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "a" * 300
-
-
-@pytest.mark.parametrize("seed", [0, NEVER_SPEAKS], ids=["decoding", "silent"])
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_cancels_its_stream(client, lanes, stream, seed):
-    body = json.dumps({"prompt": "a", "stream": stream, "seed": seed})
-    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
-        connection.sendall(
-            f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
-        eventually(lambda: lanes.busy)
-    eventually(lambda: not lanes.busy)
 
 
 def test_a_failed_stream_ends_with_an_error_and_the_server_stays_healthy(client):

@@ -1,0 +1,59 @@
+"""Figures for Prometheus. No label's value comes from a client, so the set of series is bounded."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.responses import Response
+
+from lanewise.core.lanes.host import Host
+from lanewise.server.admission import Admission
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
+_TOTALS = {
+    "rounds": "Passes over the weights",
+    "rows": "Rows in all rounds",
+    "prompt_tokens": "Prompt tokens of the streams that were admitted",
+    "cached_tokens": "Prompt tokens that came from the prefix cache",
+    "reply_tokens": "Tokens generated",
+    "drafted": "Drafts that ran",
+    "accepted": "Drafts that were right",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, host: Host, admission: Admission) -> None:
+        self._host, self._admission = host, admission
+        self._registry = registry = CollectorRegistry()
+        self.requests = Counter("lanewise_requests", "Requests that ended", ["route", "status"], registry=registry)
+        self.first_token = Histogram(
+            "lanewise_first_token_seconds",
+            "From a request's last byte to the first part of its reply",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        registry.register(self)
+
+    def response(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+    def collect(self) -> Iterator[Metric]:
+        pulse, summary = self._host.pulse, self._host.summary
+        totals = asdict(pulse.totals)
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"lanewise_{name}", meaning, totals[name])
+        for name, meaning, value in (
+            ("engine_up", "1 while the round loop runs", not self._host.failure),
+            ("streams", "Streams in flight", len(pulse.lanes)),
+            ("streams_limit", "The most streams in flight", summary.parallel),
+            ("waiting_requests", "Requests that wait for a stream", pulse.waiting),
+            ("open_requests", "Requests that hold a stream or a place in the queue", self._admission.taken),
+            ("open_requests_limit", "The most open requests", self._admission.places),
+            ("cache_tokens", "Tokens in streams and kept prefixes", pulse.cache.tokens),
+            ("cache_tokens_limit", "Tokens that the cache can hold", summary.cache_tokens),
+            ("cache_prefixes", "Prefixes kept", pulse.cache.prefixes),
+            ("cache_disk_bytes", "Size of the prefixes on disk", pulse.cache.disk_bytes),
+        ):
+            yield GaugeMetricFamily(f"lanewise_{name}", meaning, value)

@@ -1,0 +1,62 @@
+"""The page: its files, and the figures that it shows."""
+
+import time
+from dataclasses import asdict
+from importlib.resources import files
+from pathlib import PurePath
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from lanewise.core.lanes.costs import CostTable
+from lanewise.core.lanes.host import Host
+from lanewise.server.exchange import Json
+
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_FILES = {
+    file.name: (file.read_bytes(), media_type)
+    for file in (files("lanewise.server") / "static").iterdir()
+    if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
+}
+
+
+def page_file(name: str) -> Response:
+    if name not in _FILES:
+        raise HTTPException(404)
+    content, media_type = _FILES[name]
+    return Response(content, headers=_HEADERS, media_type=media_type)
+
+
+def lanes_report(host: Host) -> Json:
+    """Sizes and counts, never text. `at` is when the totals were true, in seconds: an idle loop's still are."""
+    summary, pulse = host.summary, host.pulse
+    return {
+        "name": summary.name,
+        "device": summary.device,
+        "context": summary.context,
+        "parallel": summary.parallel,
+        "drafters": summary.drafters,
+        "cache_tokens": summary.cache_tokens,
+        "failure": host.failure,
+        "at": pulse.at if pulse.lanes else time.monotonic(),
+        "lanes": [asdict(lane) for lane in pulse.lanes],
+        "waiting": pulse.waiting,
+        "totals": asdict(pulse.totals),
+        "cache": asdict(pulse.cache),
+        "costs": _curves(pulse.costs or summary.costs) if summary.costs else [],
+    }
+
+
+def _curves(costs: CostTable) -> list[Json]:
+    return [
+        {"streams": streams, "rows": sorted(timed), "ms": [timed[rows] for rows in sorted(timed)]}
+        for streams, timed in sorted(costs.rounds.items())
+    ]
