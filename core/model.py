@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import Matrix, Ops
+from lanewise.core.kernels.ops import Experts, Matrix, Ops
 from lanewise.core.state.kinds import Kind, Pools
 
 
@@ -28,8 +28,10 @@ class Model(ABC):
 
     @property
     def round_bytes(self) -> int:
-        """The weights that every round reads: of an embedding table that is not also the head, next to nothing."""
-        return weight_bytes(self) - (0 if self.embedding is self.output else weight_bytes(self.embedding))
+        """The weights that every round reads: a row's experts, and next to nothing of an untied embedding table."""
+        stacks = [matrix for matrix in matrices_of(self.blocks) if isinstance(matrix, Experts)]
+        idle = sum(weight_bytes(stack) * (stack.count - stack.used) // stack.count for stack in stacks)
+        return weight_bytes(self) - idle - (0 if self.embedding is self.output else weight_bytes(self.embedding))
 
     def embed(self, layout: Layout) -> Tensor:
         return self.ops.embed(self.embedding, layout.tokens)

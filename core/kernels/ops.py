@@ -8,7 +8,7 @@ that it can be recorded.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import ClassVar, Literal, TypeVar
 
@@ -21,6 +21,9 @@ from lanewise.core.weights.formats import Format, Stored
 from lanewise.core.weights.quantise import narrowed
 
 T = TypeVar("T")
+Score = Literal["softmax", "sigmoid"]
+
+EXPERT_ROWS = 64  # each expert's rows are padded to a multiple of this, so that no tile of weights holds two
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,45 @@ class Matrix:
     @property
     def columns(self) -> int:
         return self.parts[0].columns
+
+    @property
+    def products(self) -> int:
+        """How many of them each row of a round has with such a matrix."""
+        return 1
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Matrix):
+    """A matrix for each of `count` experts. Its sizes are one expert's, and its tensors hold them all in turn."""
+
+    count: int
+    used: int  # by each row
+
+    @property
+    def products(self) -> int:
+        return self.used
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """A row takes the experts whose scores plus bias are highest: NaN before all, and ties to the lower id.
+
+    Their weights are their scores, without the bias, brought to the sum `scale`.
+    """
+
+    used: int
+    score: Score = "softmax"  # of the logits
+    bias: Tensor | None = None  # float32 [experts]; not with softmax
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """Each row's experts, best first. Pair `row * used + rank` is one row with one of them."""
+
+    experts: Tensor  # int32 [rows, used]; -1 in a row that is padding
+    weights: Tensor  # float32 [rows, used]
+    groups: tuple[Tensor, ...] = ()  # the pairs by expert, in a form that only their back end knows
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +188,18 @@ class Ops(ABC):
             parts.append(self._pack(Stored(form, torch.cat(data) if len(data) > 1 else data[0])))
         return Matrix(tuple(parts), tuple(stored.rows for stored in projections))
 
+    def pack_experts(self, count: int, used: int, *projections: Stored) -> Experts:
+        """The same, for projections that each hold the rows of one expert after another."""
+        if self._bits:
+            projections = tuple(narrowed(stored, self._bits, self.device) for stored in projections)
+        parts = []
+        for form, group in groupby(projections, key=lambda stored: stored.format):
+            data = [torch.unflatten(stored.data.to(self.device), 0, (count, -1)) for stored in group]
+            rows = sum(stack.shape[1] for stack in data)
+            data.append(data[0].new_zeros(count, -rows % EXPERT_ROWS, data[0].shape[2]))
+            parts.append(replace(self._pack(Stored(form, torch.cat(data, 1).flatten(0, 1)), count), rows=rows))
+        return Experts(tuple(parts), tuple(stored.rows // count for stored in projections), count, used)
+
     def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
         """x @ weights.T, plus the residual: [rows, weights.rows]."""
         out = self.empty(len(x.values), weights.rows)
@@ -154,6 +208,16 @@ class Ops(ABC):
             columns = slice(first, first + part.rows)
             self._matmul(x, part, None if residual is None else residual[:, columns], out[:, columns])
             first += part.rows
+        return out
+
+    def expert_matmul(self, x: Operand, weights: Experts, routes: Routes) -> Tensor:
+        """Each pair's product with its expert: [pairs, weights.rows]. x has a row for each row, or for each pair.
+
+        A round reads each expert once for as many pairs as a tile holds. The pairs of padding are left unwritten.
+        """
+        out = self.empty(routes.experts.numel(), weights.rows)
+        for part, columns in zip(weights.parts, out.split([part.rows for part in weights.parts], 1), strict=True):
+            self._expert_matmul(x, part, routes, columns)
         return out
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -169,10 +233,26 @@ class Ops(ABC):
         return 0
 
     @abstractmethod
-    def _pack(self, stored: Stored) -> Packed: ...
+    def _pack(self, stored: Stored, experts: int = 1) -> Packed: ...
 
     @abstractmethod
     def _matmul(self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def route(self, logits: Tensor, router: Router, slots: Tensor) -> Routes:
+        """From logits [rows, experts]. A row whose slot is -1 is padding, and causes no expert to be read."""
+
+    @abstractmethod
+    def combine(
+        self, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """The residual plus the weighted sum, in order of rank, of each row's pairs in y [pairs, width].
+
+        `gated` adds a shared expert's output [rows, width] times the sigmoid of a logit [rows, 1].
+        """
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lanewise.core.kernels.ops import Attention, DrawTables
+from lanewise.core.kernels.ops import Attention, DrawTables, Router
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -18,6 +18,15 @@ def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return gate.double() * gate.double().sigmoid() * up.double()
+
+
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights, both [rows, used]."""
+    scores = logits.double().sigmoid() if router.score == "sigmoid" else logits.double()
+    keys = scores if router.bias is None else scores + router.bias
+    experts = keys.where(~keys.isnan(), math.inf).argsort(dim=1, descending=True, stable=True)[:, : router.used]
+    scores = scores.gather(1, experts)
+    return experts, router.scale * (scores.softmax(1) if router.score == "softmax" else scores / scores.sum(1, True))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, window: int = 0) -> Tensor:

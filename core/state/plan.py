@@ -92,7 +92,7 @@ def network_memory(ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], 
     """State, and the activations and logits of one wide round and of the recorded ones."""
     pools = extents(state, limits, ops.cache_type)
     entries = sum(len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools)
-    widths = [matrix.rows + matrix.columns for matrix in matrices]
+    widths = [matrix.products * (matrix.rows + matrix.columns) for matrix in matrices]
     buckets = [rows for rows in ops.buckets if rows <= limits.rows]
     # Graphs share and reuse their activations. A CPU recording holds on to those of every layer.
     recorded = 2 * max(widths) * max(buckets) if ops.kind == "gpu" else sum(widths) * sum(buckets)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor
 
-from lanewise.core.kernels.ops import Matrix, Ops
+from lanewise.core.kernels.ops import Experts, Matrix, Ops
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.formats import F32, Stored
@@ -73,6 +73,10 @@ class Weights:
     def matrix(self, *names: str) -> Matrix:
         """Projections of the same input, stacked."""
         return self.ops.pack(*map(self.stored, names))
+
+    def experts(self, used: int, *names: str) -> Experts:
+        """The same for tensors [experts, rows, columns], of which each row of a round uses so many."""
+        return self.ops.pack_experts(self.shapes[self.prefix + names[0]][0], used, *map(self.stored, names))
 
     def floats(self, name: str) -> Tensor:
         """A small tensor, as contiguous float32 on the device."""

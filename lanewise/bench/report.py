@@ -61,7 +61,7 @@ def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
 
     ceilings = measure_ceilings(device)
     read_s = model.round_bytes / ceilings.bytes_per_s
-    row_s = 2 * sum(matrix.rows * matrix.columns for matrix in matrices_of(model.blocks)) / ceilings.flops_per_s
+    row_s = 2 * sum(m.products * m.rows * m.columns for m in matrices_of(model.blocks)) / ceilings.flops_per_s
 
     def share(rows: int, seconds: float) -> Row:
         return {"share_of_limit": round(max(read_s, rows * row_s) / seconds, 3)}

@@ -7,15 +7,19 @@ from lanewise.core.contract.shared.attention import ATTEND, Attend
 from lanewise.core.contract.shared.blocks import ATTEND_BLOCK, REMEMBER, AttendBlock, Remember
 from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
 from lanewise.core.contract.shared.draws import DRAW, Draw
+from lanewise.core.contract.shared.experts import COMBINE, EXPERT_MATMUL, ROUTE, Combine, ExpertMatmul, Route
 from lanewise.core.contract.shared.matmul import MATMUL, Matmul
 from lanewise.core.contract.shared.rows import NORM, OPERAND, SWIGLU, Norm, Plain, Swiglu
 from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, Embed
 from lanewise.core.drafters.dflash.sizes import Sizes
-from lanewise.core.weights.formats import Format
+from lanewise.core.weights.formats import F32, Format
 
-__all__ = ["SHARED", "Attend", "Matmul", "decoder", "dflash"]
+__all__ = ["SHARED", "Attend", "Matmul", "Route", "decoder", "dflash", "mixture"]
 
-SHARED = (MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, ATTEND, ATTEND_BLOCK, REMEMBER, DRAW, TAKE, MOVE)
+SHARED = (
+    *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, ROUTE, EXPERT_MATMUL, COMBINE),
+    *(ATTEND, ATTEND_BLOCK, REMEMBER, DRAW, TAKE, MOVE),
+)
 
 
 def decoder(*, vocab: int, width: int, ffn_width: int, attention: Attend, formats: Sequence[Format]) -> list[Case]:
@@ -31,6 +35,19 @@ def decoder(*, vocab: int, width: int, ffn_width: int, attention: Attend, format
         attention,
         Take(width),
         Draw(vocab),
+    ]
+
+
+def mixture(route: Route, *, width: int, ffn_width: int, formats: Sequence[Format], gated: bool = False) -> list[Case]:
+    """What a block's router and routed experts launch."""
+    count, used = route.count, route.used
+    return [
+        Matmul(F32, count + gated, width),
+        route,
+        *(ExpertMatmul(form, count, used, 2 * ffn_width, width) for form in formats),
+        Swiglu(ffn_width),
+        *(ExpertMatmul(form, count, used, width, ffn_width, paired=True) for form in formats),
+        Combine(width, used, gated),
     ]
 
 

@@ -51,8 +51,8 @@ class Matmul(Rowwise):
     def make(self, values: Values) -> Inputs:
         if values.exact:
             x, residual = values.integers(0, 32, values.count, self.columns), torch.zeros(values.count, self.outputs)
-            weights = weights_of(values.rig, _stored(self.format, values.integers(0, 16, self.outputs, self.columns)))
-            return Inputs((x, residual.to(values.device)), weights, exact=True)
+            stored = integer_matrix(self.format, values.integers(0, 16, self.outputs, self.columns))
+            return Inputs((x, residual.to(values.device)), weights_of(values.rig, stored), exact=True)
         x, residual = values.outliers(self.columns), values.rows(self.outputs)
         if not values.spoilt:
             x[1::4] *= x[1::4] == x[1::4].amax(1, keepdim=True)  # one term alone, so that no sum hides a weight
@@ -67,17 +67,24 @@ class Matmul(Rowwise):
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
         weights: Weights = inputs.shared
         x, residual = inputs.rows[0].double(), inputs.rows[1][:, weights.picked].double()
-        product = x @ weights.values.T + residual
-        if inputs.exact:
-            return replace(bounds.exact(product), columns=weights.picked)
-        reach, sizes = x.abs() + bounds.operand(rig, x).errors, weights.values.abs()
-        largest = reach @ (sizes + weights.errors).T
-        terms = (x != 0).sum(1, keepdim=True).double()
-        errors = largest - x.abs() @ sizes.T + bounds.steps(terms + 3) * (largest + residual.abs())
-        return Expected(product, errors, loose=True, columns=weights.picked)
+        product, errors = expected_product(rig, x, weights.values, weights.errors, residual, inputs.exact)
+        return Expected(product, errors, loose=not inputs.exact, columns=weights.picked)
 
 
-def _stored(form: Format, integers: Tensor) -> Stored:
+def expected_product(
+    rig: Rig, x: Tensor, weights: Tensor, weight_errors: Tensor, residual: Tensor, exact: bool
+) -> tuple[Tensor, Tensor]:
+    """x @ weights.T + residual, and its bounds."""
+    product = x @ weights.T + residual
+    if exact:
+        return product, torch.zeros_like(product)
+    reach, sizes = x.abs() + bounds.operand(rig, x).errors, weights.abs()
+    largest = reach @ (sizes + weight_errors).T
+    terms = (x != 0).sum(1, keepdim=True).double()
+    return product, largest - x.abs() @ sizes.T + bounds.steps(terms + 3) * (largest + residual.abs())
+
+
+def integer_matrix(form: Format, integers: Tensor) -> Stored:
     if form in FLOAT_TYPES:
         return Stored(form, integers.to(FLOAT_TYPES[form]).view(torch.uint8))
     codes = integers.to(torch.uint8).view(len(integers), -1, form.block)
@@ -90,6 +97,7 @@ def _edge(form: Format) -> Matmul:
     return Matmul(form, 80, 1184 if form.block <= 32 else 1280)
 
 
+CPU_MATMUL = "lanewise.core.kernels.cpu.matmul"
 _RICHEST = _edge(Q8_0)
 _SUM = "load(sums[row], 0, lanes)"
 _EIGHT_BITS = f"{_SUM} * 65537.0 - ({_SUM} * 65537.0 - {_SUM})"  # Veltkamp's split
@@ -101,7 +109,7 @@ MATMUL = Operation(
     dots=True,
     cpu=[
         kernel(
-            "lanewise.core.kernels.cpu.matmul",
+            CPU_MATMUL,
             "_matmul",
             Control(Gate.SUMS, "keeps 8 bits of each sum", f"{_SUM}))", f"{_EIGHT_BITS}))"),
             Control(

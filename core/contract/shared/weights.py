@@ -15,14 +15,16 @@ from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, Format, Stored
 from lanewise.core.weights.synthetic import random_matrix
 
 HOST_ROWS = 208  # of a matrix on the CPU, where their count orders no sum
-_SAMPLE = 256  # rows of a matrix that the reference reads
+_SAMPLE, _EXPERT_SAMPLE = 256, 40  # rows of a matrix, and of each expert, that the reference reads
+
+Stack = tuple[int, int]  # how many experts there are, and how many a row uses
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
     packed: Matrix
     picked: Tensor  # the rows that the reference reads: the last, and others spread evenly
-    values: Tensor  # float64 [picked, columns]
+    values: Tensor  # float64 [picked, columns], of one expert after another
     errors: Tensor
 
 
@@ -31,20 +33,28 @@ def formats_on(rig: Rig) -> list[Format]:
     return [form for form in FORMATS if form in import_module(f"lanewise.core.kernels.{module}").DECODERS]
 
 
-def random_weights(values: Values, form: Format, rows: int, columns: int) -> Weights:
+def random_weights(values: Values, form: Format, rows: int, columns: int, experts: Stack | None = None) -> Weights:
+    count = experts[0] if experts else 1
     if values.rig.device is None:  # a compiler needs only the shape
-        some = weights_of(values.rig, random_matrix(form, 1, columns, values.generator))
-        return replace(some, packed=Matrix((replace(some.packed.parts[0], rows=rows),), (rows,)))
-    stored = random_matrix(form, rows, columns, values.generator)
+        some = weights_of(values.rig, random_matrix(form, count, columns, values.generator), experts)
+        return replace(
+            some, packed=replace(some.packed, parts=(replace(some.packed.parts[0], rows=rows),), sizes=(rows,))
+        )
+    stored = random_matrix(form, count * rows, columns, values.generator)
     if form in FLOAT_TYPES:
         values.plant(stored.data.view(FLOAT_TYPES[form]))
-    return weights_of(values.rig, stored)
+    return weights_of(values.rig, stored, experts)
 
 
-def weights_of(rig: Rig, stored: Stored) -> Weights:
-    picked = torch.linspace(0, stored.rows - 1, min(stored.rows, _SAMPLE), dtype=torch.float64).round().long()
-    sample = stored.take(picked := picked.to(stored.data.device))
-    values, packed = decode(sample).double(), rig.ops.pack(stored)
+def weights_of(rig: Rig, stored: Stored, experts: Stack | None = None) -> Weights:
+    rows, device = stored.rows // (experts[0] if experts else 1), stored.data.device
+    size = min(rows, _EXPERT_SAMPLE if experts else _SAMPLE)
+    picked = torch.linspace(0, rows - 1, size, dtype=torch.float64).round().long().to(device)
+    sample = stored.take((torch.arange(0, stored.rows, rows, device=device)[:, None] + picked).flatten())
+    values, packed = (
+        decode(sample).double(),
+        rig.ops.pack_experts(*experts, stored) if experts else rig.ops.pack(stored),
+    )
     floor = HALF_FLOOR * packed.parts[0].scale
     if stored.format in FLOAT_TYPES:
         errors = HALF * values.abs() + floor if rig.kind == "gpu" else 0 * values

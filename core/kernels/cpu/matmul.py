@@ -4,10 +4,12 @@ Each lane of a tile holds one output, and adds its products one at a time in col
 lanes, so neither the tile's shape nor the rows that share it can reach a row's bits.
 """
 
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lanewise.core.kernels.cpu.arrays import LINE_BYTES, Array, local, prefetch
@@ -44,11 +46,26 @@ def tile_for(rows: int) -> Tile:
     return min(tiles, key=lambda tile: -(-rows // tile.height) * (tile.height + 1))
 
 
-def matmul(x: Tensor, weights: Packed, residual: Tensor | None, out: Tensor, tile: Tile, threads: int) -> Launch:
-    (panels,) = weights.tensors
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Which rows of the result each expert has. A plain matrix is one expert that has them all."""
+
+    order: Tensor  # int32: the rows, group by group
+    table: Tensor  # int32 [1 + groups, 3]: first their count, then each one's expert, first place in the order and size
+
+
+@cache
+def _one_group(rows: int) -> Groups:
+    return Groups(torch.arange(rows, dtype=torch.int32), torch.tensor([[1, 0, 0], [0, 0, rows]], dtype=torch.int32))
+
+
+def matmul(
+    x: Tensor, weights: Packed, residual: Tensor | None, out: Tensor, tile: Tile, threads: int,
+    groups: Groups | None = None,
+) -> Launch:  # fmt: skip
+    (panels,), groups, adds = weights.tensors, groups or _one_group(len(out)), residual is not None
     tasks = min(len(panels), threads * _TASKS_PER_THREAD)
-    adds = residual is not None
-    call = _matmul(weights.format, tile)(tasks, x, panels, weights.scale, adds, residual if adds else out, out)
+    call = _matmul(weights.format, tile)(tasks, x, panels, weights.scale, adds, residual if adds else out, groups, out)
     return Launch(call, tasks)
 
 
@@ -66,13 +83,19 @@ def _matmul(form: Format, tile: Tile) -> Kernel:
 
     @Kernel
     def matmul(
-        task: int, tasks: int, x: Array, panels: Array, factor: float, adds: bool, residual: Array, out: Array
-    ) -> None:
-        rows, columns = x.shape
+        task: int, tasks: int, x: Array, panels: Array, factor: float, adds: bool, residual: Array,
+        by: Groups, out: Array,
+    ) -> None:  # fmt: skip
+        columns, fan, each = x.shape[1], len(out) // len(x), (out.shape[1] + PANEL - 1) // PANEL
         sums, done = local(np.float32, height, lanes), local(np.float32, height, lanes)
-        for index in range(task * len(panels) // tasks, (task + 1) * len(panels) // tasks):
-            panel = panels[index]
-            for top in range(0, rows, height):
+        sources, table, jobs = local(np.int64, height), by.table, int(by.table[0, 0]) * each
+        for job in range(task * jobs // tasks, (task + 1) * jobs // tasks):
+            entry, index = 1 + job // each, job % each
+            expert, first, end = int(table[entry, 0]), int(table[entry, 1]), int(table[entry, 1] + table[entry, 2])
+            panel = panels[expert * each + index]
+            for top in range(first, end, height):
+                for row in range(height):
+                    sources[row] = by.order[min(top + row, end - 1)] // fan
                 for lane in range(0, PANEL, lanes):
                     for row in range(height):
                         store(sums[row], 0, splat(0.0, lanes))
@@ -87,13 +110,14 @@ def _matmul(form: Format, tile: Tile) -> Kernel:
                                 prefetch(panel[0], column * column_units + unit + ahead)
                             weights = fma(code(block, group, i), scale, offset)
                             for row in range(height):
-                                value = x[min(top + row, rows - 1), column]
+                                value = x[sources[row], column]
                                 store(sums[row], 0, fma(weights, value, load(sums[row], 0, lanes)))
 
                     for row in range(height):  # only loops of constant length may touch what stays in registers
                         store(done[row], 0, load(sums[row], 0, lanes) * factor)
-                    for row in range(min(height, rows - top)):
-                        _finish(done[row], index * PANEL + lane, adds, residual[top + row], out[top + row])
+                    for row in range(min(height, end - top)):
+                        at = int(by.order[top + row])
+                        _finish(done[row], index * PANEL + lane, adds, residual[at], out[at])
 
     return matmul
 

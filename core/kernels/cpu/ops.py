@@ -8,12 +8,12 @@ import psutil
 import torch
 from torch import Tensor
 
-from lanewise.core.kernels.cpu import matmul, panels, rowwise, sampler
+from lanewise.core.kernels.cpu import experts, matmul, panels, rowwise, sampler
 from lanewise.core.kernels.cpu.attention import attend, rotate
 from lanewise.core.kernels.cpu.host import physical_cores
 from lanewise.core.kernels.cpu.team import Launch, shared_team
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed
+from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed, Router, Routes
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
 
@@ -51,11 +51,33 @@ class CpuOps(Ops):
             _recording.reset(token)
         return result, self._team.prepare(launches)
 
-    def _pack(self, stored: Stored) -> Packed:
+    def _pack(self, stored: Stored, experts: int = 1) -> Packed:
         return Packed(stored.format, stored.rows, stored.columns, (panels.transpose(stored),))
 
     def _matmul(self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor) -> None:
         self.launch(matmul.matmul(x.values, weights, residual, out, matmul.tile_for(len(out)), self.threads))
+
+    def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
+        groups = matmul.Groups(*routes.groups)
+        tile = matmul.tile_for(-(-len(out) // (len(groups.table) - 1)))
+        self.launch(matmul.matmul(x.values, weights, None, out, tile, self.threads, groups))
+
+    def route(self, logits: Tensor, router: Router, slots: Tensor) -> Routes:
+        (rows, count), bias = logits.shape, self.empty(0) if router.bias is None else router.bias
+        chosen, weights = self.empty(rows, router.used, dtype=torch.int32), self.empty(rows, router.used)
+        scratch, choose = self.empty(rows, 2, count), experts.route(router.score)
+        self.launch(Launch(choose(logits, bias, float(router.scale), slots, scratch, chosen, weights), rows))
+        order, table = chosen.new_empty(chosen.numel()), chosen.new_empty(1 + min(count, chosen.numel()), 3)
+        self.launch(Launch(experts.group(chosen.flatten(), chosen.new_empty(count), order, table), 1))
+        return Routes(chosen, weights, (order, table))
+
+    def combine(
+        self, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        out, shared = self.empty(*residual.shape), gated or (residual, residual)
+        call = experts.combine(y, routes.experts, routes.weights, residual, bool(gated), *shared, out)
+        self.launch(Launch(call, len(out)))
+        return out
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         (part,) = table.parts

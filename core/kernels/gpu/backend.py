@@ -10,11 +10,23 @@ import triton
 from torch import Tensor
 
 from lanewise.core.kernels.gpu import attention as attending
-from lanewise.core.kernels.gpu import copies, draws, formats, heads, matmul, rows
+from lanewise.core.kernels.gpu import copies, draws, experts, formats, heads, matmul, rows
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.tiles import tile_for
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed, T
+from lanewise.core.kernels.ops import (
+    Attention,
+    Draws,
+    DrawTables,
+    Experts,
+    Matrix,
+    Operand,
+    Ops,
+    Packed,
+    Router,
+    Routes,
+    T,
+)
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
 
@@ -39,11 +51,22 @@ class GpuOps(Ops):
         if device.type == "cuda":
             self._graph_pool, self._capture_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
-    def _pack(self, stored: Stored) -> Packed:
-        return formats.pack(stored)
+    def _pack(self, stored: Stored, experts: int = 1) -> Packed:
+        return formats.pack(stored, experts)
 
     def _matmul(self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor) -> None:
         matmul.matmul(self.chip, x, weights, residual, out, self._tickets)
+
+    def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
+        experts.matmul(self.chip, x, weights, routes, out)
+
+    def route(self, logits: Tensor, router: Router, slots: Tensor) -> Routes:
+        return experts.route(self.chip, logits, router, slots, self._tickets)
+
+    def combine(
+        self, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        return experts.combine(self.chip, y, routes, residual, gated)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         out = self.empty(len(tokens), table.columns)
@@ -92,6 +115,8 @@ class GpuOps(Ops):
         return torch.cuda.mem_get_info(self.device)[0]
 
     def scratch_bytes(self, weights: Matrix, rows: int) -> int:
+        if isinstance(weights, Experts):
+            return 4 * rows * weights.count  # the router's lists
         copied = (part for part in weights.parts if tile_for(self.chip, part.format, rows).copy)
         return max((2 * part.rows * part.columns for part in copied), default=0)
 

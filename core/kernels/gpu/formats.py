@@ -15,14 +15,14 @@ from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.formats import FLOAT_TYPES, Stored
 
 _SLAB = 1 << 25  # weights that are repacked at a time
-_MOST_WEIGHTS = 2**31 - 2**24  # kernels index them in int32, padding included
+_MOST_WEIGHTS = 2**31 - 2**24  # kernels index a matrix, or an expert, in int32, padding included
 
 
-def pack(stored: Stored) -> Packed:
+def pack(stored: Stored, experts: int = 1) -> Packed:
     """Floats of any type become float16 under one power of two, which keeps BF16 exact over 32 binary orders."""
     decoder, slab = DECODERS[stored.format], max(_SLAB // stored.columns // TILE.value, 1) * TILE.value
     slabs = {first: stored.take(slice(first, first + slab)) for first in range(0, stored.rows, slab)}
-    if stored.rows * stored.columns >= _MOST_WEIGHTS:
+    if stored.rows * stored.columns >= experts * _MOST_WEIGHTS:
         raise ModelError(f"a matrix of {stored.rows:,} by {stored.columns:,} is too large for the GPU kernels")
     scale = 1.0
     if decoder.peak:

@@ -73,16 +73,13 @@ def _matmul(
     tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
     await_inputs(PTX)
 
-    column = tl.arange(0, WIDTH)
-    if TABLES:  # of 16 columns a thread has 2t, 2t + 1, 2t + 8 and 2t + 9; a gather wants them to be adjacent
-        column = column // 16 * 16 + column // 2 % 4 * 4 + column // 8 % 2 * 2 + column % 2
-    inputs = (x + row[None, :] * columns + column[:, None], (row < rows)[None, :])
+    inputs = (x + row[None, :] * columns + input_columns(WIDTH, TABLES)[:, None], (row < rows)[None, :])
     total = tl.zeros((WEIGHTS, ROWS), tl.float32)
     if FOLD:
         for start in range(0, steps, segment_steps):
-            total += _segment(inputs, planes, tile_step, output, start, segment_steps, steps, DECODE, TABLES, PTX)
+            total += sum_segment(inputs, planes, tile_step, output, start, segment_steps, steps, DECODE, TABLES, PTX)
     else:
-        total = _segment(inputs, planes, tile_step, output, first, segment_steps, steps, DECODE, TABLES, PTX)
+        total = sum_segment(inputs, planes, tile_step, output, first, segment_steps, steps, DECODE, TABLES, PTX)
 
     live = (output < outputs)[:, None] & (row < rows)[None, :]
     finish = tl.num_programs(2) == 1
@@ -108,7 +105,16 @@ def _matmul(
 
 
 @jit
-def _segment(
+def input_columns(WIDTH: constexpr, TABLES: constexpr) -> Value:
+    """The columns of a step, in the order that the dot takes them."""
+    column = tl.arange(0, WIDTH)
+    if TABLES:  # of 16 columns a thread has 2t, 2t + 1, 2t + 8 and 2t + 9; a gather wants them to be adjacent
+        column = column // 16 * 16 + column // 2 % 4 * 4 + column // 8 % 2 * 2 + column % 2
+    return column
+
+
+@jit
+def sum_segment(
     inputs: Pointer, planes: Pointer, tile_step: Value, output: Value, first: Value, count: Value, steps: Value,
     DECODE: constexpr, TABLES: constexpr, PTX: constexpr,
 ) -> Value:  # fmt: skip

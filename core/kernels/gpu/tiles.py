@@ -8,7 +8,7 @@ from triton import cdiv
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.planes import STEP, TILE
 from lanewise.core.kernels.ops import Packed
-from lanewise.core.weights.formats import GRID_FORMATS, Format
+from lanewise.core.weights.formats import F16, GRID_FORMATS, Format
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
@@ -37,6 +37,11 @@ def tile_for(chip: Chip, form: Format, rows: int) -> Tile:
     if table is _HOPPER and form in GRID_FORMATS:
         table = _HOPPER_GRIDS
     return next(tile for most, tile in table.items() if rows <= most)
+
+
+def pairs_in_a_tile(chip: Chip, rows: int) -> int:
+    """For a round of so many rows. Of a few hundred experts, each gets a small share of them."""
+    return tile_for(chip, F16, 16 if rows <= 192 else 32 if rows <= 640 else 64).rows
 
 
 # By the most rows that they serve. Tiles of fewer than 16 rows or 4 warps are left out on purpose: Triton gives them

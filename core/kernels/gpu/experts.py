@@ -1,0 +1,154 @@
+"""Mixtures of experts. A pair is one row with one of its experts, numbered row * used + rank.
+
+The router lists each expert's pairs in whatever order they arrive, and cuts the lists into tiles. That order cannot
+reach a pair's bits: like any row of a matmul, it has its own sums, here in a single segment.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.language import constexpr
+
+from lanewise.core.kernels.gpu.formats import DECODERS
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.matmul import input_columns, sum_segment
+from lanewise.core.kernels.gpu.planes import TILE
+from lanewise.core.kernels.gpu.rows import sigmoid
+from lanewise.core.kernels.gpu.tiles import pairs_in_a_tile, tile_for
+from lanewise.core.kernels.ops import Operand, Packed, Router, Routes
+
+_INF = constexpr(float("inf"))
+_CHUNK = constexpr(512)  # columns that one program combines
+
+
+def route(chip: Chip, logits: Tensor, router: Router, slots: Tensor, counters: Tensor) -> Routes:
+    """`counters` are int32 zeros, and are left so."""
+    (rows, count), height = logits.shape, pairs_in_a_tile(chip, len(logits))
+    experts, weights = slots.new_empty(rows, router.used), logits.new_empty(rows, router.used)
+    most_tiles = min(rows * router.used, (rows * router.used + count * (height - 1)) // height)
+    lists, tiles = slots.new_empty(count, rows), slots.new_empty(1 + most_tiles, 2)
+    chip(
+        _route, (rows,),
+        logits, logits.stride(0), router.bias, router.scale, slots, experts, weights, counters, lists, tiles, height,
+        count, router.used, router.score, max(next_power_of_2(count), 64), warps=1,
+    )  # fmt: skip
+    return Routes(experts, weights, (lists, tiles))
+
+
+def matmul(chip: Chip, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
+    lists, tiles = routes.groups
+    (count, rows), decoder = lists.shape, DECODERS[weights.format]
+    tile = tile_for(chip, weights.format, pairs_in_a_tile(chip, rows))
+    strides = tuple(plane.numel() // count if plane.ndim == 4 else 0 for plane in weights.tensors)  # tables are shared
+    chip(
+        _matmul, (cdiv(weights.rows, tile.weights), len(tiles) - 1),
+        x.values, x.scales, len(out) // len(x.values), weights.tensors, strides, weights.scale, lists, tiles, rows,
+        out, out.stride(0), weights.rows, x.values.shape[1],
+        decoder.decode, decoder.step, tile.rows, tile.weights, bool(decoder.tables),
+        warps=tile.warps, stages=tile.stages, registers=tile.registers,
+    )  # fmt: skip
+
+
+def combine(chip: Chip, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None) -> Tensor:
+    out, (shared, gate) = torch.empty_like(residual, memory_format=torch.contiguous_format), gated or (residual,) * 2
+    chip(
+        _combine, (len(out), cdiv(out.shape[1], _CHUNK.value)),
+        y, y.stride(0), routes.experts, routes.weights, residual, residual.stride(0),
+        shared, shared.stride(0), gate, gate.stride(0), out, out.shape[1], routes.experts.shape[1], bool(gated),
+        warps=4,
+    )  # fmt: skip
+    return out
+
+
+@kernel("height")
+def _route(
+    logits: Pointer, stride: Value, bias: Pointer, scale: Value, slots: Pointer, experts: Pointer, weights: Pointer,
+    counters: Pointer, lists: Pointer, tiles: Pointer, height: Value,
+    COUNT: constexpr, USED: constexpr, SCORE: constexpr, BLOCK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    """A program for each row. The last one to finish makes the tiles."""
+    await_inputs(PTX)
+    row, rows, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    x = tl.load(logits + row * stride + expert, expert < COUNT, -_INF)
+    scores = sigmoid(x) if SCORE == "sigmoid" else x
+    keys = scores
+    if bias is not None:
+        keys += tl.load(bias + expert, expert < COUNT, 0.0)
+    keys = tl.where(keys == keys, keys, _INF)
+
+    ranks = tl.full((BLOCK,), USED, tl.int32)
+    for rank in tl.static_range(USED):
+        left = (ranks == USED) & (expert < COUNT)
+        best = tl.max(tl.where(left, keys, -_INF))
+        ranks = tl.where(expert == tl.min(tl.where(left & (keys == best), expert, BLOCK)), rank, ranks)
+    chosen, live, pairs = ranks < USED, tl.load(slots + row) >= 0, row * USED + ranks
+    if SCORE == "softmax":
+        scores = tl.exp(x - tl.max(tl.where(chosen, x, -_INF)))
+    tl.store(experts + pairs, tl.where(live, expert, -1), chosen)
+    tl.store(weights + pairs, scores / tl.sum(tl.where(chosen, scores, 0.0)) * scale, chosen)
+
+    places = tl.atomic_add(counters + expert, 1, chosen & live, sem="relaxed")
+    tl.store(lists + expert * rows + places, pairs, chosen & live)
+    tl.debug_barrier()
+    if tl.atomic_add(counters + BLOCK, 1, sem="acq_rel") == rows - 1:
+        tl.store(counters + BLOCK, 0)
+        _cut(tl.atomic_xchg(counters + expert, 0, sem="relaxed"), expert * rows, tiles, height)
+
+
+@jit
+def _cut(sizes: Value, starts: Value, tiles: Pointer, height: Value) -> None:
+    """The first row of `tiles` counts the others, which each hold a start in the lists and a size."""
+    counts = tl.cdiv(sizes, height)
+    firsts = 1 + tl.cumsum(counts, 0) - counts
+    tl.store(tiles, tl.sum(counts))
+    for index in range(tl.max(counts)):
+        tl.store(tiles + 2 * (firsts + index), starts + index * height, index < counts)
+        tl.store(tiles + 2 * (firsts + index) + 1, tl.minimum(sizes - index * height, height), index < counts)
+
+
+@kernel("fan", "rows")
+def _matmul(
+    x: Pointer, x_scales: Pointer, fan: Value, planes: Pointer, strides: Value, scale: Value, lists: Pointer,
+    tiles: Pointer, rows: Value, out: Pointer, out_stride: Value, outputs: Value, columns: Value,
+    DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, TABLES: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    """Each row of x is read by `fan` pairs."""
+    await_inputs(PTX)
+    tile = 1 + tl.program_id(1)
+    if tile <= tl.load(tiles):
+        start, place = tl.load(tiles + 2 * tile), tl.arange(0, ROWS)
+        there = place < tl.load(tiles + 2 * tile + 1)
+        pair = tl.load(lists + start + place, there, 0)
+        own: Value = ()
+        for index in tl.static_range(len(planes)):
+            own += (planes[index] + (start // rows).to(tl.int64) * strides[index],)
+
+        output, steps = tl.program_id(0) * WEIGHTS + tl.arange(0, WEIGHTS), columns // WIDTH
+        tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
+        inputs = (x + (pair // fan * columns)[None, :] + input_columns(WIDTH, TABLES)[:, None], there[None, :])
+        total = sum_segment(inputs, own, tile_step, output, 0, steps, steps, DECODE, TABLES, PTX)
+        total = total * scale * tl.load(x_scales + pair // fan)[None, :]
+        live = (output < outputs)[:, None] & there[None, :]
+        tl.store(out + pair[None, :].to(tl.int64) * out_stride + output[:, None], total, live)
+
+
+@kernel()
+def _combine(
+    y: Pointer, y_stride: Value, experts: Pointer, weights: Pointer, residual: Pointer, residual_stride: Value,
+    shared: Pointer, shared_stride: Value, gate: Pointer, gate_stride: Value, out: Pointer,
+    WIDTH: constexpr, USED: constexpr, GATED: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    row, column = tl.program_id(0), tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
+    total = tl.zeros((_CHUNK,), tl.float32)
+    if GATED:
+        total = tl.load(shared + row * shared_stride + column, column < WIDTH) * sigmoid(
+            tl.load(gate + row * gate_stride)
+        )
+    routed = (column < WIDTH) & (tl.load(experts + row * USED) >= 0)
+    for rank in tl.static_range(USED):
+        pair = row * USED + rank
+        total = tl.fma(tl.load(y + pair * y_stride + column, routed, 0.0), tl.load(weights + pair), total)
+    total += tl.load(residual + row * residual_stride + column, column < WIDTH)
+    tl.store(out + row * WIDTH + column, total, column < WIDTH)
