@@ -7,7 +7,7 @@ from pydantic import Field
 from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.server.exchange import Json
-from lanewise.server.protocols.fields import Fields, Harmless, Typed, refuse_unsupported, unsupported
+from lanewise.server.protocols.fields import Fields, Harmless, Many, Typed, refuse_unsupported, unsupported
 from lanewise.server.protocols.history import omission
 from lanewise.server.protocols.openai import CommonFields
 from lanewise.server.protocols.toolset import Function, ToolChoice, chosen
@@ -38,7 +38,7 @@ class FunctionTool(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: list[FunctionTool]
+    tools: Many[FunctionTool]
 
 
 class NarrowedChoice(Fields):
@@ -109,8 +109,8 @@ def _choose(tools: list[Tool], choice: Literal["auto", "none", "required"] | Jso
         return tools, choice
     if choice.get("type") == "allowed_tools":
         allowed = NarrowedChoice.read(choice, "tool_choice").allowed_tools
-        return [chosen(tools, tool.function.name) for tool in allowed.tools], allowed.mode
-    return tools, chosen(tools, _tool("tool_choice", choice).name)
+        return chosen(tools, (tool.function.name for tool in allowed.tools)), allowed.mode
+    return tools, chosen(tools, [_tool("tool_choice", choice).name])[0]
 
 
 def _schema(wanted: ResponseFormat) -> Json | None:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
-from lanewise.server.protocols.fields import Fields, Harmless
+from lanewise.server.protocols.fields import Fields, Harmless, Many
 
 OTHER_SERVERS: Harmless = {
     "n": (1,),
@@ -28,7 +28,7 @@ class ControlFields(Fields):
     """Ranges are left to the core, which checks them for every kind of caller. None takes the model's default."""
 
     stream: bool = False
-    stop: str | list[str] | None = None
+    stop: str | Many[str] | None = None
     ignore_eos: bool = False
     draft: bool = True
     cache: bool = True

@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from lanewise.core.errors import RequestError
 from lanewise.server.exchange import Json
 
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]  # or a long list of bad items would cost an error each
 Harmless = Mapping[str, tuple[Any, ...]]  # controls that cannot be obeyed, each with the values that ask for nothing
 
 
@@ -30,7 +32,7 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(value)
         except ValidationError as invalid:
-            errors = invalid.errors(include_url=False, include_input=False)
+            errors = invalid.errors(include_url=False, include_input=False)[:8]
         # A field that may have several types has an error for each. The type that got furthest was the one meant.
         faults = [((name + _path(value, error)).removeprefix("."), _reason(error)) for error in errors]
         field = max((field for field, _ in faults if field.startswith(faults[0][0])), key=len)
@@ -80,7 +82,7 @@ def renamed(error: RequestError, names: Mapping[str, str]) -> RequestError:
     name = names.get(re.split(r"[.\[]", error.field)[0])
     if name is None:
         return error
-    message = error.message.replace(error.field, name, 1) if error.message.startswith(error.field) else error.message
+    message = re.sub(rf"(?<!\S){re.escape(error.field)}(?![\w\[.])", name, error.message, count=1)
     if name not in message and error.code != "context_length_exceeded":  # whose wording clients match
         message = f"{name}: {message}"
     return RequestError(name, message, error.code)

@@ -1,39 +1,53 @@
 """Builds a chat's messages from protocols that send a turn as several blocks or items."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from lanewise.core.errors import RequestError
 from lanewise.server.exchange import Json
+
+
+@dataclass
+class _Reply:
+    reasoning: list[str] = field(default_factory=list)
+    content: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+
+    def message(self) -> Json:
+        optional = {"reasoning_content": paragraphs(self.reasoning), "tool_calls": self.calls}
+        return {"role": "assistant", "content": "".join(self.content)} | {k: v for k, v in optional.items() if v}
 
 
 class History:
     """Reasoning, text and calls that follow one another make one assistant message, as the model wrote them."""
 
     def __init__(self) -> None:
-        self.messages: list[Json] = []
+        self._turns: list[Json | _Reply] = []
+
+    def messages(self) -> list[Json]:
+        return [turn.message() if isinstance(turn, _Reply) else turn for turn in self._turns]
 
     def say(self, role: str, text: str) -> None:
         if role == "assistant":
-            self._turn()["content"] += text
+            self._reply().content.append(text)
         else:
-            self.messages.append({"role": role, "content": text})
+            self._turns.append({"role": role, "content": text})
 
     def reason(self, text: str) -> None:
         if text:
-            turn = self._turn()
-            turn["reasoning_content"] = paragraphs([turn.get("reasoning_content", ""), text])
+            self._reply().reasoning.append(text)
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._turn().setdefault("tool_calls", []).append(call)
+        function = {"name": name, "arguments": arguments}
+        self._reply().calls.append({"id": call_id, "type": "function", "function": function})
 
     def result(self, call_id: str, text: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": text})
 
-    def _turn(self) -> Json:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]
+    def _reply(self) -> _Reply:
+        if not self._turns or not isinstance(reply := self._turns[-1], _Reply):
+            self._turns.append(reply := _Reply())
+        return reply
 
 
 def paragraphs(texts: Iterable[str]) -> str:

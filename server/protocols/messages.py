@@ -48,7 +48,13 @@ class Messages(Exchange):
     def frames(self, event: Event) -> Iterator[str]:
         if isinstance(event, Start):
             usage = {**_input_usage(event.prompt_tokens, event.cached_tokens), "output_tokens": 0}
-            message = {**self._identity, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            message: Json = {
+                **self._identity,
+                "content": [],
+                "stop_reason": None,
+                "stop_sequence": None,
+                "usage": usage,
+            }
             yield _frame("message_start", message=message)
         for step, block in self._blocks.steps(event):
             yield from self._step_frames(step, block)

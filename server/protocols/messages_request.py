@@ -9,22 +9,22 @@ from typing import Any, Literal
 from pydantic import Field
 
 from lanewise.core.errors import RequestError
-from lanewise.core.text.chat import Chat, Tool
+from lanewise.core.text.chat import Chat
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.controls import OTHER_SERVERS, ControlFields
-from lanewise.server.protocols.fields import Fields, Harmless, Typed, refuse_unsupported, unsupported
+from lanewise.server.protocols.fields import Fields, Harmless, Many, Typed, refuse_unsupported, unsupported
 from lanewise.server.protocols.history import History, not_text, omission, paragraphs
-from lanewise.server.protocols.toolset import ToolChoice, chosen, log_left_out
+from lanewise.server.protocols.messages_tools import Choice, Toolset
 
 # The core's names for fields, and this protocol's.
 FIELD_NAMES = {
     "messages": "messages",
-    "tools": "tools",
     "stop": "stop_sequences",
     "response_format": "output_config.format",
     "reasoning_effort": "output_config.effort",
     "reasoning_budget": "thinking.budget_tokens",
     "continue_final_message": "messages",
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
 }
 
 _UNSUPPORTED: Harmless = {
@@ -40,6 +40,8 @@ _UNSUPPORTED: Harmless = {
 # Claude Code derives this line from the request, so it would give every prompt a first token of its own.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _SIGNED = "lanewise:"
+
+Block = tuple[str, str, Json]  # its place in the body, its type, and itself
 
 
 class Message(Fields):
@@ -69,31 +71,9 @@ class ToolResult(Fields):
     is_error: bool = False
 
 
-class ToolKind(Fields):
-    type: str = "custom"
-
-
-class CustomTool(Fields):
-    name: str
-    description: str = ""
-    input_schema: Json
-    input_examples: list[Json] = Field(default_factory=list)
-    strict: bool = False
-
-    def tool(self) -> Tool:
-        examples = [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
-        return Tool(self.name, paragraphs([self.description, *examples]), self.input_schema, self.strict)
-
-
-class Choice(Fields):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-
 class ThinkingConfig(Fields):
     type: Literal["enabled", "disabled", "adaptive"]
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
     display: str = "summarized"
 
 
@@ -108,14 +88,14 @@ class OutputConfig(Fields):
 
 
 class ContextManagement(Fields):
-    edits: list[Json] = Field(default_factory=list)
+    edits: Many[Json] = Field(default_factory=list, max_length=16)
 
 
 class MessagesFields(ControlFields):
-    messages: list[Message]
+    messages: Many[Message]
     system: str | list[Any] = ""
     max_tokens: int | None = None
-    stop_sequences: list[str] | None = None
+    stop_sequences: Many[str] | None = None
     tools: list[Any] = Field(default_factory=list)
     tool_choice: Choice = Choice(type="auto")
     thinking: ThinkingConfig = ThinkingConfig(type="disabled")
@@ -127,17 +107,18 @@ class MessagesFields(ControlFields):
 
 def read_chat(body: Json, fields: MessagesFields) -> Chat:
     refuse_unsupported(body, _UNSUPPORTED)
-    messages = _history(fields)
+    toolset = Toolset(fields.tools)
+    messages = _history(fields, toolset)
     for i, edit in enumerate(fields.context_management.edits):
         _apply_edit(f"context_management.edits[{i}]", edit, messages)
-    tools = _tools(fields.tools)
+    tools, choice = toolset.choose(fields.tool_choice)
     wanted = fields.output_config.format or fields.output_format
     last = messages[-1] if messages else {}
     return Chat(
         messages,
         fields.chat_template_kwargs,
         tools=tools,
-        tool_choice=_choice(tools, fields.tool_choice),
+        tool_choice=choice,
         parallel_calls=not fields.tool_choice.disable_parallel_tool_use,
         schema=wanted.value if wanted else None,
         thinking={"enabled": True, "disabled": False, "adaptive": None}[fields.thinking.type],
@@ -159,7 +140,7 @@ def _hidden(signed: str) -> str:
         return ""
 
 
-def _history(fields: MessagesFields) -> list[Json]:
+def _history(fields: MessagesFields, toolset: Toolset) -> list[Json]:
     if not fields.messages:
         raise RequestError("messages", "messages must hold at least one message")
     history = History()
@@ -171,13 +152,11 @@ def _history(fields: MessagesFields) -> list[Json]:
         if message.role == "assistant":
             _add_reply(history, blocks)
         elif any(kind == "tool_result" for _, kind, _ in blocks):
-            _add_results(history, blocks)
+            _add_results(history, toolset, blocks)
         elif message.clear_at == "never" or i >= last_user:
-            history.say(message.role, paragraphs(_text(*block) for block in blocks))
-    return history.messages
-
-
-Block = tuple[str, str, Json]  # its place in the body, its type, and itself
+            texts = [toolset.change(name, block) or _text(name, kind, block) for name, kind, block in blocks]
+            history.say(message.role, paragraphs(texts))
+    return history.messages()
 
 
 def _blocks(name: str, content: str | list[Any]) -> Iterator[Block]:
@@ -203,26 +182,24 @@ def _add_reply(history: History, blocks: list[Block]) -> None:
             history.say("assistant", _text(name, kind, block))
 
 
-def _add_results(history: History, blocks: list[Block]) -> None:
+def _add_results(history: History, toolset: Toolset, blocks: list[Block]) -> None:
     """What stands beside results also came from the tools, or from the agent, and follows them as user text."""
     for name, kind, block in blocks:
         if kind == "tool_result":
             result = ToolResult.read(block, name)
-            text = paragraphs(_result_text(*part) for part in _blocks(f"{name}.content", result.content))
+            text = paragraphs(_result_text(toolset, *part) for part in _blocks(f"{name}.content", result.content))
             history.result(result.tool_use_id, f"Error: {text}" if result.is_error else text)
-    if rest := paragraphs(_result_text(name, kind, block) for name, kind, block in blocks if kind != "tool_result"):
+    if rest := paragraphs(_result_text(toolset, *block) for block in blocks if block[1] != "tool_result"):
         history.say("user", rest)
 
 
-def _result_text(name: str, kind: str, block: Json) -> str:
+def _result_text(toolset: Toolset, name: str, kind: str, block: Json) -> str:
     match block:
-        case {"type": "tool_reference", "tool_name": str(tool)}:
-            return f"The tool {tool} is available."
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return text
         case {"type": "search_result", "title": str(title), "source": str(source), "content": list(content)}:
             return paragraphs([f"{title} ({source})", *(_text(*part) for part in _blocks(f"{name}.content", content))])
-    return _text(name, kind, block) if kind == "text" else omission(kind)
+    return _text(name, kind, block) if kind == "text" else toolset.change(name, block) or omission(kind)
 
 
 def _apply_edit(name: str, edit: Json, messages: list[Json]) -> None:
@@ -236,15 +213,3 @@ def _apply_edit(name: str, edit: Json, messages: list[Json]) -> None:
                 del message["reasoning_content"]
         case _:
             raise RequestError(f"{name}.keep", f'{name}.keep must be "all" or have a positive number as its value')
-
-
-def _tools(declared: list[Any]) -> list[Tool]:
-    kinds = [ToolKind.read(tool, f"tools[{i}]").type for i, tool in enumerate(declared)]
-    log_left_out([kind for kind in kinds if kind != "custom"])
-    return [CustomTool.read(declared[i], f"tools[{i}]").tool() for i, kind in enumerate(kinds) if kind == "custom"]
-
-
-def _choice(tools: list[Tool], choice: Choice) -> ToolChoice:
-    if choice.type == "tool":
-        return chosen(tools, choice.name)
-    return "required" if choice.type == "any" else choice.type

@@ -11,8 +11,8 @@ from lanewise.server.bodies import to_json
 from lanewise.server.exchange import Done, Event, Exchange, Fault, Job, Json, Token
 from lanewise.server.protocols.blocks import Block, Blocks, Step
 from lanewise.server.protocols.fields import renamed
-from lanewise.server.protocols.responses_request import FIELD_NAMES, read_chat, read_fields
-from lanewise.server.protocols.responses_tools import Toolset, custom_input
+from lanewise.server.protocols.responses_request import FIELD_NAMES, read_chat, read_fields, read_toolset
+from lanewise.server.protocols.responses_tools import custom_input
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _ECHOED = (
@@ -29,7 +29,7 @@ _ECHOED = (
 class Responses(Exchange):
     def __init__(self, body: Json, model: str) -> None:
         fields = read_fields(body)
-        self._toolset = Toolset(fields.tools)
+        self._toolset = read_toolset(fields)
         controls = fields.controls(0 if fields.prompt_cache_options.prewarm else fields.max_output_tokens)
         logprobs = fields.top_logprobs or (0 if "message.output_text.logprobs" in fields.include else None)
         self.job = Job(read_chat(fields, self._toolset), controls, fields.stream, logprobs)

@@ -9,14 +9,13 @@ from lanewise.core.lanes.request import MAX_TOP_LOGPROBS
 from lanewise.core.text.chat import Chat
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.controls import OTHER_SERVERS, ControlFields
-from lanewise.server.protocols.fields import Fields, Harmless, Typed, refuse_unsupported, unsupported
+from lanewise.server.protocols.fields import Fields, Harmless, Many, Typed, refuse_unsupported, unsupported
 from lanewise.server.protocols.history import History, not_text, omission, paragraphs
 from lanewise.server.protocols.responses_tools import Toolset, custom_arguments
 
 # The core's names for fields, and this protocol's.
 FIELD_NAMES = {
     "messages": "input",
-    "tools": "tools",
     "response_format": "text.format",
     "reasoning_effort": "reasoning.effort",
 }
@@ -57,8 +56,8 @@ class Refusal(Fields):
 
 
 class Thought(Fields):
-    content: list[TextPart] = Field(default_factory=list)
-    summary: list[TextPart] = Field(default_factory=list)
+    content: Many[TextPart] = Field(default_factory=list)
+    summary: Many[TextPart] = Field(default_factory=list)
 
 
 class Call(Fields):
@@ -72,6 +71,10 @@ class Call(Fields):
 class CallOutput(Fields):
     call_id: str = ""
     output: str | list[Any] = ""
+
+
+class AdditionalTools(Fields):
+    tools: list[Any]
 
 
 class Format(Fields):
@@ -103,7 +106,7 @@ class ResponsesFields(ControlFields):
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     reasoning_budget: int | None = Field(None, ge=0)
-    include: list[str] = Field(default_factory=list)
+    include: Many[str] = Field(default_factory=list)
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     prompt_cache_options: CacheOptions = CacheOptions()
     metadata: dict[str, str] = Field(default_factory=dict)
@@ -115,6 +118,14 @@ def read_fields(body: Json) -> ResponsesFields:
     return ResponsesFields.read(body)
 
 
+def read_toolset(fields: ResponsesFields) -> Toolset:
+    lists = {"tools": fields.tools}
+    for i, item in enumerate(fields.input if isinstance(fields.input, list) else ()):
+        if isinstance(item, dict) and item.get("type") == "additional_tools":
+            lists[f"input[{i}].tools"] = AdditionalTools.read(item, f"input[{i}]").tools
+    return Toolset({f"{name}[{i}]": tool for name, tools in lists.items() for i, tool in enumerate(tools)})
+
+
 def read_chat(fields: ResponsesFields, toolset: Toolset) -> Chat:
     history = History()
     if fields.instructions:
@@ -124,7 +135,7 @@ def read_chat(fields: ResponsesFields, toolset: Toolset) -> Chat:
         _add_item(history, toolset, f"input[{i}]", item)
     tools, choice = toolset.choose(fields.tool_choice)
     return Chat(
-        history.messages,
+        history.messages(),
         fields.chat_template_kwargs,
         tools=tools,
         tool_choice=choice,
@@ -150,6 +161,8 @@ def _add_item(history: History, toolset: Toolset, name: str, item: object) -> No
         case "function_call_output" | "custom_tool_call_output":
             result = CallOutput.read(item, name)
             history.result(result.call_id, _text(f"{name}.output", result.output, from_tool=True))
+        case "additional_tools":
+            pass  # which `read_toolset` has taken
         case _:
             raise unsupported(f"{name}.type", f" as {kind!r:.40}")
 

@@ -38,7 +38,7 @@ class Custom(Fields):
 
 
 class Namespace(Fields):
-    name: str
+    name: str = Field(max_length=128)
     description: str = ""
     tools: list[Any] = Field(default_factory=list)
 
@@ -65,15 +65,16 @@ class Origin:
 class Toolset:
     """A namespace's tool keeps its bare name, unless another tool has that name too."""
 
-    def __init__(self, declared: list[Any]) -> None:
+    def __init__(self, declared: dict[str, Any]) -> None:
+        """Takes each tool under its place in the body."""
         self._left_out: list[str] = []
-        found = [entry for i, tool in enumerate(declared) for entry in self._read(f"tools[{i}]", tool)]
+        found = [entry for name, tool in declared.items() for entry in self._read(name, tool)]
         log_left_out(self._left_out)
         uses = Counter(origin.name for origin, _ in found)
         self._names = {(o.namespace, o.name): _qualified(o) if uses[o.name] > 1 else o.name for o, _ in found}
         self._origins = {self.name_of(origin.name, origin.namespace): origin for origin, _ in found}
         self.tools = [replace(tool, name=self.name_of(origin.name, origin.namespace)) for origin, tool in found]
-        self.declared = [tool for tool in declared if tool["type"] in ("function", "custom", "namespace")]
+        self.declared = [tool for tool in declared.values() if tool["type"] in ("function", "custom", "namespace")]
 
     def name_of(self, name: str, namespace: str | None) -> str:
         """How the model knows a tool."""
@@ -86,15 +87,16 @@ class Toolset:
         if isinstance(choice, str):
             return self.tools, choice
         if choice.get("type") != "allowed_tools":
-            return self.tools, self._referred("tool_choice", choice)
+            return self.tools, chosen(self.tools, [self._referred("tool_choice", choice)])[0]
         allowed = AllowedTools.read(choice, "tool_choice")
-        return [self._referred(f"tool_choice.tools[{i}]", tool) for i, tool in enumerate(allowed.tools)], allowed.mode
+        names = (self._referred(f"tool_choice.tools[{i}]", tool) for i, tool in enumerate(allowed.tools))
+        return chosen(self.tools, names), allowed.mode
 
-    def _referred(self, name: str, value: object) -> Tool:
+    def _referred(self, name: str, value: object) -> str:
         if Typed.read(value, name).type not in ("function", "custom"):
             raise unsupported(f"{name}.type", ', except as "function" or "custom"')
         reference = Reference.read(value, name)
-        return chosen(self.tools, self.name_of(reference.name, reference.namespace))
+        return self.name_of(reference.name, reference.namespace)
 
     def _read(self, name: str, value: object, namespace: str | None = None) -> Iterator[tuple[Origin, Tool]]:
         kind = Typed.read(value, name).type

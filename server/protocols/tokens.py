@@ -5,7 +5,7 @@ from lanewise.core.lanes.host import Host
 from lanewise.core.text.chat import Prompt
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.chat_request import ChatFields, read_chat
-from lanewise.server.protocols.fields import Fields, Harmless, refuse_unsupported
+from lanewise.server.protocols.fields import Fields, Harmless, Many, refuse_unsupported
 
 _UNSUPPORTED: Harmless = {
     "add_special": (True,),
@@ -22,7 +22,7 @@ class TokenizeFields(Fields):
 
 
 class DetokenizeFields(Fields):
-    tokens: list[int]
+    tokens: Many[int]
 
 
 def tokenize(host: Host, body: Json) -> Json:

@@ -1,7 +1,7 @@
 """What the protocols share in reading a request's tools."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from lanewise.core.errors import RequestError
@@ -26,13 +26,13 @@ class Function(Fields):
         return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}}, self.strict)
 
 
-def chosen(tools: Sequence[Tool], name: str) -> Tool:
-    for tool in tools:
-        if tool.name == name:
-            return tool
-    raise RequestError(
-        "tool_choice", f"tool_choice names {name!r:.80}, which is not among the tools the model is given"
-    )
+def chosen(tools: Sequence[Tool], names: Iterable[str]) -> list[Tool]:
+    by_name = {tool.name: tool for tool in tools}
+    try:
+        return [by_name[name] for name in names]
+    except KeyError as missing:
+        message = f"tool_choice names {missing.args[0]!r:.80}, which is not among the tools that the model is given"
+        raise RequestError("tool_choice", message) from None
 
 
 def log_left_out(kinds: Sequence[str]) -> None:

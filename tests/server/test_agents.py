@@ -90,6 +90,7 @@ def test_claude_code_completes_a_turn_with_a_tool_call(agent):
         "ANTHROPIC_MODEL": "script",
         **{f"ANTHROPIC_DEFAULT_{size}_MODEL": "script" for size in ("HAIKU", "SONNET", "OPUS")},
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
+        "ENABLE_TOOL_SEARCH": "false",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL": "1",
     }

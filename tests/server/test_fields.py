@@ -3,12 +3,15 @@
 import copy
 import json
 import random
+import time
 
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
+
+from lanewise.server.protocols.responses import Responses
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -138,6 +141,7 @@ def test_what_cannot_be_obeyed_is_refused_by_name(chatting, path, field, body):
     error = response.json()["error"]
     assert (response.status_code, error.get("param", field)) == (400, field)
     assert field in error["message"]
+    assert "response_format" not in error["message"] or path in (CHAT, COMPLETIONS)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +156,16 @@ def test_what_cannot_be_obeyed_is_refused_by_name(chatting, path, field, body):
 def test_every_field_of_the_sdk_may_be_null_and_unknown_ones_may_be_anything(chatting, path, params):
     body = dict.fromkeys(params.__annotations__) | LEAST[path] | {"novel": [1], "model": "other"}
     assert chatting[0].post(f"{path}?beta=true", json=body).status_code == 200
+
+
+def test_long_lists_are_read_in_linear_time():
+    tools = [{"type": "function", "name": f"t{i}"} for i in range(10_000)]
+    replies = [{"role": "assistant", "content": text} for text in ["a" * 4_000_000, *"b" * 10_000]]
+    body = {"input": replies, "tools": tools, "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": tools}}
+    start = time.thread_time()
+    chat = Responses(body, "m").job.prompt
+    assert time.thread_time() - start < 2
+    assert (len(chat.messages), len(chat.tools)) == (1, len(tools))
 
 
 def places(value):

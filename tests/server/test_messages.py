@@ -89,6 +89,21 @@ def test_results_keep_their_order_their_errors_and_a_note_of_what_is_not_text(wi
         wire.ask(messages=turns(("user", [IMAGE])))
 
 
+def test_a_deferred_tool_is_shown_once_the_history_loads_it_and_until_that_removes_it(wire, model):
+    def shown(*later):
+        messages = turns(("user", "Hello"), *later)
+        wire.ask(messages=messages, **wire.tools(READ | {"defer_loading": True}), max_tokens=1)
+        return '"name": "Read"' in model.prompt
+
+    reference = {"type": "tool_reference", "tool_name": "Read"}
+    found = ("user", [{"type": "tool_result", "tool_use_id": "1", "content": [reference]}])
+    added, removed = (
+        ("system", [{"type": kind, "tool": {"type": "tool_reference", "name": "Read"}}])
+        for kind in ("tool_addition", "tool_removal")
+    )
+    assert [shown(), shown(found), shown(added), shown(added, removed)] == [False, True, True, False]
+
+
 def test_a_final_assistant_message_is_continued(wire, model):
     model.say(" Oslo.")
     said = wire.ask(messages=turns(("user", "Where?"), ("assistant", "It is in")), thinking=None)

@@ -117,17 +117,12 @@ def test_a_final_assistant_message_is_a_finished_turn_unless_it_is_to_be_continu
 
 def test_only_allowed_tools_are_shown_and_none_gives_no_call(chatting, model):
     tools = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
-
-    def finish_reason(choice):
-        model.say("</think>" + call("second"))
-        reply = chatting[0].post(CHAT, json={"messages": HELLO, "tools": tools, "tool_choice": choice}).json()
-        return reply["choices"][0]["finish_reason"] if "choices" in reply else "not allowed"
-
-    assert (
-        finish_reason({"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}) == "tool_calls"
-    )
+    narrowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}
+    model.say(*["</think>" + call("second")] * 2)
+    body = {"messages": HELLO, "tools": tools}
+    assert '"tool_calls"' in chatting[0].post(CHAT, json=body | {"tool_choice": narrowed}).text
     assert '"first"' not in model.prompt
-    assert finish_reason("none") in ("stop", "not allowed")
+    assert '"tool_calls"' not in chatting[0].post(CHAT, json=body | {"tool_choice": "none"}).text
 
 
 def test_an_image_in_a_tool_message_becomes_a_note(chatting, model):

@@ -78,6 +78,12 @@ def test_allowed_tools_are_the_only_ones_shown(wire, model):
     assert ('"patch"' in model.prompt, '"search"' in model.prompt) == (True, False)
 
 
+def test_tools_may_also_come_as_an_item(wire, model):
+    model.say("</think>" + call("search"))
+    items = [{"type": "additional_tools", "role": "developer", "tools": [SEARCH]}, {"role": "user", "content": "Look."}]
+    assert wire.ask(input=items).calls == [("search", {})]
+
+
 def test_an_image_is_refused_from_a_user_and_noted_from_a_tool(wire, model):
     with pytest.raises(openai.BadRequestError, match="input_image") as refusal:
         wire.ask(input=[{"role": "user", "content": [IMAGE]}])
