@@ -31,7 +31,8 @@ def make_request(prompt: tuple[int, ...], controls: Controls, defaults: Mapping[
     """A control that is absent or None has the model's default, or else its neutral value; the seed a random one."""
     if unknown := controls.keys() - Controls.__annotations__.keys():
         raise TypeError(f"unknown control {min(unknown)!r}; the controls are {', '.join(Controls.__annotations__)}")
-    given = sound_defaults(defaults) | {name: value for name, value in controls.items() if value is not None}
+    given = _sound(defaults)
+    given.update((name, value) for name, value in controls.items() if value is not None)
     given.setdefault("seed", secrets.randbits(32))  # small enough to survive any JSON library
     if not isinstance(bias := given.get("logit_bias", {}), Mapping):
         raise RequestError("logit_bias", "logit_bias must map token ids to numbers")
@@ -42,8 +43,8 @@ def make_request(prompt: tuple[int, ...], controls: Controls, defaults: Mapping[
     return Request(prompt, Sampling(**sampling), **given)
 
 
-def sound_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Of what a model's files advise, that which a request could ask for. Other engines write -1 for "off"."""
+def _sound(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Of what a model's files advise, that which a request could ask for. One bad value must not fail every request."""
     sound = {}
     for name, value in defaults.items():
         with contextlib.suppress(RequestError):

@@ -70,16 +70,14 @@ def _tagged_argument(rules: Rules, form: Calls, typing: Typing, key: str, schema
     if key != key.strip() or len(key) > LONGEST_NAME or middle.strip()[0] in key:
         raise Unsupported(f"the name {key!r:.40} cannot stand in a tag")
     branches = typing.branches(schema)
-    strings = [_raw_string(branch) for branch in branches if "string" in own_types(branch)]
+    closer = Marker.of(end)
+    strings = [_raw_string(branch, closer) for branch in branches if "string" in own_types(branch)]
     alternatives = []
-    if ANY in strings:
-        alternatives.append(f"{literal(start + key + middle)} {_any_value(rules, end)}")
-    elif strings:
-        closer = Marker.of(end)
-        value = rules.shortest(f"(({' | '.join(strings)}) & {without(closer.tag)}) {literal(end)}")
-        alternatives.append(f"{literal(start + key + middle)} {value}")
+    if strings:
+        value = rules.shortest(" | ".join(f"({string})" for string in strings))
+        alternatives.append(f"{literal(start + key + middle)} {value} {literal(closer.after)}")
     # Where only the text tells a string from other values, any text already covers them.
-    if (form.json_argument or ANY not in strings) and typing.types(schema) != {"string"}:
+    if (form.json_argument or _raw_string({}, closer) not in strings) and typing.types(schema) != {"string"}:
         start, middle, end = between_placeholders(form.json_argument or form.argument or "")
         others = {"anyOf": [_not_string(b) for b in branches if own_types(b) != ["string"]]} if strings else schema
         value = rules.rule(rules.json(_alone(others, typing.root), ONE_LINE), *_python_literals(branches))
@@ -89,24 +87,49 @@ def _tagged_argument(rules: Rules, form: Calls, typing: Typing, key: str, schema
 
 def _any_value(rules: Rules, end: str) -> str:
     closer = Marker.of(end)
-    return f"{rules.shortest(f'{ANY} {literal(closer.tag)}')} {literal(closer.after)}"
+    return f"{rules.shortest(_raw_string({}, closer))} {literal(closer.after)}"
 
 
-def _raw_string(schema: Schema) -> str:
-    """An expression for the strings that a schema without alternatives allows, as they stand without quotes."""
+def _raw_string(schema: Schema, closer: Marker) -> str:
+    """The strings that a schema without alternatives allows, without quotes and with their closing tag."""
     _refuse(schema, _COMBINING, "on a tagged string")
+    least, most = int(schema.get("minLength", 0)), int(schema["maxLength"]) if "maxLength" in schema else None
     terms = []
     if (values := own_values(schema)) is not None:
         terms.append(" | ".join(literal(value) or '""' for value in values if isinstance(value, str)))
-    if "minLength" in schema or "maxLength" in schema:
-        terms.append(f"/{_CHARACTER}{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}}/")
     if "pattern" in schema:
         terms.append(_searched(schema["pattern"]))
     if "format" in schema:
         if schema["format"] not in _FORMATS:
             raise Unsupported(f"a tagged string may have the formats {', '.join(_FORMATS)}, not {schema['format']:.40}")
         terms.append(f"/{_FORMATS[schema['format']]}/")
-    return " & ".join(f"({term})" for term in terms) or ANY
+    if not terms:
+        return _of_length(least, most, closer)
+    text = " & ".join(f"({term})" for term in [*terms, _characters(least, most), without(closer.tag)])
+    return f"({text}) {literal(closer.before + closer.tag)}"
+
+
+def _of_length(least: int, most: int | None, closer: Marker) -> str:
+    """Keeping the tag out of thousands of counted characters is too much for the lexer.
+
+    So it is kept out of a string's head, where it would come too soon. After that, the first tag ends the lexeme.
+    """
+    tag, framed, untagged = literal(closer.tag), literal(closer.before + closer.tag), without(closer.tag)
+    if not least:
+        return f"{_characters(0, most)} ({framed} | {tag})"
+    head = least + len(closer.before + closer.tag)
+    if most is not None and most <= head:
+        return f"({_characters(least, most)} & {untagged}) {framed}"
+    rest = _of_length(0, None if most is None else most - head, closer)
+    return (
+        f"({_characters(least, head)} & {untagged}) {framed}"
+        f" | ({_characters(least + len(closer.before), head)} & {untagged}) {tag}"
+        f" | ({_characters(head, head)} & {untagged}) {rest}"
+    )
+
+
+def _characters(least: int, most: int | None) -> str:
+    return ANY if not least and most is None else f"/{_CHARACTER}{{{least},{'' if most is None else most}}}/"
 
 
 def _searched(pattern: str) -> str:

@@ -33,7 +33,8 @@ class CallReader:
         scanner = self._scanner
         if (start := (yield from scanner.match(opener))) is None:
             return None
-        followers = [opener for opener, _, _ in self._arguments] + [self._closer] if self._arguments else ['{"', "{}"]
+        tags = [opener for opener, _, _ in self._arguments]
+        followers = [*tags, self._closer.split()[0]] if tags else ['{"', "{}"]
         stops = {(self._after_name + follower).strip()[0] for follower in followers}
         name, end = yield from self._word(start, stops)
         if name not in self._tools or (body := (yield from scanner.match(self._after_name, end))) is None:

@@ -1,8 +1,9 @@
 """What a chat template does with each kind of message, found by trying it: templates do not say."""
 
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary, proxy
 
 from lanewise.core.errors import RequestError
 from lanewise.core.text.messages import Turn
@@ -78,9 +79,11 @@ class Habits:
         return header, min(len(header), min(shortest) - 1)
 
 
-@lru_cache(maxsize=4)
+_known: WeakKeyDictionary[Tokenizer, Habits] = WeakKeyDictionary()
+
+
 def habits_of(tokenizer: Tokenizer) -> Habits:
-    return Habits(tokenizer)
+    return _known.setdefault(tokenizer, Habits(proxy(tokenizer)))
 
 
 def common_length(one: list[int], other: list[int]) -> int:

@@ -28,13 +28,11 @@ class Rules:
         self._size = 0
 
     def rule(self, *alternatives: str, options: str = "") -> str:
-        key = options, " | ".join(alternatives)
-        if key not in self._names:
-            self._names[key] = f"r{len(self._names)}"
-            self._size += len(key[1])
+        body = " | ".join(alternatives)
+        self._size += len(body)
         if self._size > MAX_GRAMMAR_BYTES:
             raise Unsupported(f"its grammar has more than {MAX_GRAMMAR_BYTES:,} bytes")
-        return self._names[key]
+        return self._names.setdefault((options, body), f"r{len(self._names)}")
 
     def shortest(self, expression: str) -> str:
         """One lexeme, which ends as soon as it can, and then wins over any other that could go on."""

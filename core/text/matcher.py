@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+import weakref
 from functools import cache, lru_cache
-from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,7 +48,7 @@ class Matcher:
         self._check()
         mask = np.zeros(vocab, np.bool_)
         known = min(vocab, len(self._tokenizer.pieces))
-        mask[:known] = np.unpackbits(bits, count=known, bitorder="little")
+        mask[:known] = np.unpackbits(bits, count=known, bitorder="little") & self._tokenizer.trie.is_text[:known]
         mask[[token for token in self._tokenizer.stop_ids if 0 <= token < vocab]] = self._judge.is_accepting()
         if not mask.any():
             raise GenerationError("the reply cannot go on within its grammar: no token of the model fits")
@@ -70,25 +70,30 @@ class Matcher:
         return self._scout.compute_ff_tokens()
 
     def _start(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer.trie, grammar, log_level=0, limits=_LIMITS)
+        return LLMatcher(self._tokenizer.trie.native, grammar, log_level=0, limits=_LIMITS)
 
     def _check(self) -> None:
         if self._judge.is_error():
             raise GenerationError(f"the reply's grammar failed: {_cause(self._judge.get_error())}")
 
 
-def build_trie(pieces: Sequence[bytes], encode: Callable[[str], list[int]]) -> LLTokenizer:
-    """The vocabulary as llguidance walks it. Its end token is one past the last, as `Matcher` judges stops itself."""
-    tokens = [piece if _is_text(piece) else b"%b[%d]" % (_SPECIAL, token) for token, piece in enumerate([*pieces, b""])]
-    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, encode)))
+class Trie:
+    """A vocabulary as llguidance walks it. Its end token is one past the last, as `Matcher` judges stops itself."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.is_text = np.array([_is_text(piece) for piece in tokenizer.pieces], np.bool_)
+        self.native = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
 
 
-class _Vocabulary(SimpleNamespace):
-    def __init__(self, tokens: list[bytes], encode: Callable[[str], list[int]]) -> None:
-        super().__init__(tokens=tokens, eos_token_id=len(tokens) - 1, bos_token_id=None, encode=encode)
+class _Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        pieces = enumerate([*tokenizer.pieces, b""])
+        self.tokens = [piece if _is_text(piece) else b"%b[%d]" % (_SPECIAL, token) for token, piece in pieces]
+        self.eos_token_id, self.bos_token_id = len(self.tokens) - 1, None
+        self._tokenizer = weakref.proxy(tokenizer)  # the collector cannot see a cycle through llguidance
 
     def __call__(self, text: bytes) -> list[int]:
-        return list(self.encode(text.decode()))
+        return list(self._tokenizer.encode_fragment(text.decode()))
 
 
 @lru_cache(maxsize=64)
@@ -109,4 +114,5 @@ def _is_text(piece: bytes) -> bool:
 
 
 def _cause(error: str) -> str:
-    return error.strip().partition("\n")[0][:300]
+    """One line, without its place in a grammar that the caller never saw."""
+    return re.sub(r"^at \d+\(\d+\): ", "", error.strip().partition("\n")[0])[:300]

@@ -85,12 +85,12 @@ def _part_text(name: str, part: object) -> str:
     return text
 
 
-def _call(name: str, call: object) -> dict[str, Any]:
+def _call(name: str, call: Any) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str(tool), **rest}, **others}:
-            arguments = rest.get("arguments") or {}
+        case {"function": {"name": str(tool)} as function}:
+            arguments = function.get("arguments") or {}
             if isinstance(arguments, str | Mapping):
-                return {**others, "type": "function", "function": {"name": tool, "arguments": _as_object(arguments)}}
+                return {**call, "type": "function", "function": {"name": tool, "arguments": _as_object(arguments)}}
     raise RequestError(name, f'{name} must have the form {{"function": {{"name": "...", "arguments": "{{...}}"}}}}')
 
 

@@ -13,6 +13,7 @@ from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Schema
 
 MAX_DEPTH = 64  # of a schema's objects and arrays
+MAX_KEYS = 1000  # of one object; compiling its properties takes the square of their number
 MAX_BYTES = 1 << 18  # of one schema, as JSON
 
 TYPES: dict[str, tuple[type, ...]] = {
@@ -44,6 +45,8 @@ def check_schema(field: str, subject: str, schema: object) -> None:
         raise RequestError(field, f"{subject} must be a JSON Schema object")
     level: list[Any] = [schema]
     for _ in range(MAX_DEPTH):
+        if any(isinstance(node, dict) and len(node) > MAX_KEYS for node in level):
+            raise RequestError(field, f"{subject} holds an object with more than {MAX_KEYS:,} keys")
         inner = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
         if not (level := [item for item in inner if isinstance(item, dict | list | tuple)]):
             break
@@ -74,7 +77,9 @@ class Typing:
 
     def branches(self, schema: Any) -> list[Schema]:
         """The alternatives that a schema offers, with references followed."""
-        found, waiting, seen = [], [(schema, {})], set()
+        found: list[Schema] = []
+        waiting: list[tuple[Any, Schema]] = [(schema, {})]  # each with the keywords around it
+        seen = set()
         while waiting:
             node, outer = waiting.pop()
             self._steps += 1
@@ -144,8 +149,8 @@ class Typing:
 
 def own_types(branch: Schema) -> list[str]:
     """The types of a schema that has no alternatives."""
-    declared = branch.get("type", list(TYPES))
-    names = [name for name in TYPES if name in (declared if isinstance(declared, list) else [declared])]
+    declared = branch.get("type")
+    names = [name for name in TYPES if name in (declared if isinstance(declared, list) else [declared])] or list(TYPES)
     if (values := own_values(branch)) is not None:
         return [name for name in names if any(type(value) in TYPES[name] for value in values)]
     return names

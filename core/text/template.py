@@ -11,6 +11,8 @@ from jinja2 import ext, nodes, parser, sandbox
 
 from lanewise.core.errors import RequestError
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     try:
@@ -32,9 +34,7 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def _environment() -> jinja2.Environment:
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag])
     environment.filters |= {"tojson": _tojson, "from_json": json.loads}
     return environment
 
@@ -50,6 +50,14 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
+
+
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Templates spend most of their time on `message.role`, which Jinja only finds after a failed attempt."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(ext.Extension):

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from llguidance import LLTokenizer
 from tokenizers import AddedToken, normalizers
 
 from lanewise.core.text.markup import ChooseMarkup, no_markup
-from lanewise.core.text.matcher import build_trie
+from lanewise.core.text.matcher import Trie
 from lanewise.core.text.segments import Segments
 from lanewise.core.text.vocabulary import Vocabulary, read_vocabulary
 
@@ -66,9 +65,9 @@ class Tokenizer:
         self._segments = Segments(self._backend, self.chat_template or "")
 
     @cached_property
-    def trie(self) -> LLTokenizer:
+    def trie(self) -> Trie:
         """What grammars are matched against."""
-        return build_trie(self.pieces, self.encode_fragment)
+        return Trie(self)
 
     def warm_up(self) -> None:
         """Build the trie now, so that no round waits for it."""
@@ -122,14 +121,11 @@ class Tokenizer:
 class Quoter:
     """Marks text so that `Tokenizer.encode_quoted` spells out these added tokens like any other characters."""
 
-    def __init__(self, tokens: Collection[str]) -> None:
-        self._any = re.compile(f"[{re.escape(''.join({_ESCAPE, *(token[0] for token in tokens)}))}]")
+    def __init__(self, tokens: Iterable[str]) -> None:
         starts = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in sorted(tokens)]
         self._starts = re.compile("|".join(starts) or "(?!)")
 
     def __call__(self, text: str) -> str:
-        if not self._any.search(text):
-            return text
         return self._starts.sub(rf"\g<0>{_BREAK}", text.replace(_ESCAPE, _ESCAPED_ESCAPE))
 
 

@@ -36,7 +36,7 @@ def chat_model(
 ) -> Path:
     """A safetensors folder. `generation` is its generation_config.json, and `config` goes to the family's maker."""
     import_module(f"tests.families.{family}.models").MODELS.tiny(folder, **{"vocab_size": CHAT_VOCAB} | config)
-    _backend(CONTROL, MARKERS).save(str(folder / "tokenizer.json"))
+    chat_backend(CONTROL, MARKERS).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
     (folder / "chat_template.jinja").write_text(template or TEMPLATES[family], "utf-8")
     if generation is not None:
@@ -48,13 +48,13 @@ def chat_tokenizer(
     template: str, markup: ChooseMarkup, control: Sequence[str] = CONTROL, markers: Sequence[str] = MARKERS
 ) -> Tokenizer:
     """The same tokenizer with no files and no model. The last control token ends a turn."""
-    backend = _backend(control, markers)
+    backend = chat_backend(control, markers)
     named = {"bos_token": control[0], "eos_token": control[-1]}
     stop_ids = frozenset({backend.token_to_id(control[-1])})
     return Tokenizer(Vocabulary(backend, pieces_of(backend), None, stop_ids, named, template, {}), markup)
 
 
-def _backend(control: Sequence[str], markers: Sequence[str]) -> tokenizers.Tokenizer:
+def chat_backend(control: Sequence[str], markers: Sequence[str]) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(_trained())
     backend.add_special_tokens(list(control))
     backend.add_tokens([AddedToken(marker, normalized=False) for marker in markers])

@@ -67,6 +67,17 @@ JSON = r"""
     {{- '<|im_start|>assistant\n' ~ ('<think>\n\n</think>\n\n' if enable_thinking is false else '') }}
 {%- endif %}"""
 
+# Llama 3's form: no reasoning, and a call is a whole reply of bare JSON.
+BARE = r"""
+{%- for turn in ([{'role': 'system', 'content': tools | tojson}] if tools else []) + messages %}
+    {{- '<|start_header_id|>' ~ turn.role ~ '<|end_header_id|>\n\n' ~ turn.content | trim }}
+    {%- for call in turn.tool_calls %}
+        {{- '{"name": "' ~ call.function.name ~ '", "parameters": ' ~ call.function.arguments | tojson ~ '}' }}
+    {%- endfor %}
+    {{- '<|eot_id|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}{% endif %}"""
+
 # Neither reasoning nor tools.
 PLAIN = r"""
 {%- for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n' }}{% endfor %}

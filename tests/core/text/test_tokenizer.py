@@ -133,3 +133,9 @@ def test_a_truncated_tokenizer_file_is_a_model_error(tmp_path):
     (tmp_path / "tokenizer.json").write_bytes((smollm2() / "tokenizer.json").read_bytes()[:5000])
     with pytest.raises(ModelError, match="damaged tokenizer"):
         folder_tokenizer(tmp_path)
+
+
+def test_decoding_spells_out_control_tokens_and_mends_half_characters(tokenizer):
+    text = "<|im_start|>user\n中 é<|im_end|>"
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert tokenizer.decode([tokenizer.pieces.index(b"\xe4"), 10**6]) == "\ufffd"

@@ -1,0 +1,125 @@
+"""Every form of markup, those of families still to come included, and ways to write and read replies in them."""
+
+import json
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.text.chat import Chat, Tool
+from lanewise.core.text.markup import JSON_IN_TAGS, Calls, Markup, Thought
+from lanewise.core.text.parser import joined
+from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
+from lanewise.families.llama import chat as llama
+from lanewise.families.qwen3 import chat as qwen3
+from lanewise.families.qwen35 import chat as qwen35
+from tests.support import chat_templates as templates
+from tests.support.chat_models import CONTROL, MARKERS, chat_tokenizer
+
+RICURSIVE = Markup(Thought("<think>\n", "\n</think>\n"), JSON_IN_TAGS)
+LAGUNA = Markup(
+    Thought("<think>", "</think>"),
+    Calls("<tool_call>{name}{arguments}</tool_call>", "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"),
+    ends=("</assistant>",),
+)
+DSML = "\uff5cDSML\uff5c"
+DEEPSEEK = Markup(
+    Thought("<think>", "</think>"),
+    Calls(
+        block=f"<{DSML}tool_calls>\n{{calls}}</{DSML}tool_calls>",
+        call=f'<{DSML}invoke name="{{name}}">\n{{arguments}}</{DSML}invoke>\n',
+        argument=f'<{DSML}parameter name="{{key}}" string="true">{{value}}</{DSML}parameter>\n',
+        json_argument=f'<{DSML}parameter name="{{key}}" string="false">{{value}}</{DSML}parameter>\n',
+        before="\n\n",
+    ),
+)
+_DEEPSEEK_CONTROL = [f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "User", "Assistant", "end▁of▁sentence")]
+
+# For each form: its template or that template's place among the fixtures, its markup, and its added tokens.
+_FORMS = {
+    "tagged": (templates.TAGGED, qwen35.markup, CONTROL, MARKERS),
+    "json": (templates.JSON, qwen3.markup, CONTROL, MARKERS),
+    "bare": (templates.BARE, llama.markup, ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"), ()),
+    "plain": (templates.PLAIN, llama.markup, CONTROL, ()),
+    "qwen35": (templates.REAL_QWEN35, qwen35.markup, CONTROL, MARKERS),
+    "ricursive": ("ricursive/release/chat_template.jinja", lambda _: RICURSIVE, CONTROL, ()),
+    "laguna": (
+        "laguna/poolside-Laguna-S-2.1.jinja",
+        lambda _: LAGUNA,
+        (*MARKERS[:4], "<assistant>", "</assistant>", "\u3008|EOS|\u3009"),  # its markers are control tokens here
+        (),
+    ),
+    "deepseek4": (
+        "deepseek4/deepseek-ai-DeepSeek-V4-Flash-0731.jinja",
+        lambda _: DEEPSEEK,
+        _DEEPSEEK_CONTROL,
+        ("<think>", "</think>", DSML),
+    ),
+}
+REASONING_FORMS = ["tagged", "json", "qwen35", "ricursive", "laguna", "deepseek4"]
+CALLING_FORMS = [*REASONING_FORMS, "bare"]
+
+ASK = {"role": "user", "content": "What is the weather?"}
+WEATHER = Tool(
+    "weather",
+    "Look up a forecast.",
+    {
+        "type": "object",
+        "properties": {"city": {"type": "string"}, "days": {"type": "array", "items": {"type": "integer"}}},
+        "required": ["city"],
+        "additionalProperties": False,
+    },
+)
+CLOCK = Tool("clock", "Tell the time.", {"type": "object", "properties": {}, "additionalProperties": False})
+
+
+@cache
+def tokenizer_for(form):
+    template, markup, control, markers = _FORMS[form]
+    source = templates.real_template(template) if template.endswith(".jinja") else template
+    return chat_tokenizer(source, markup, control, markers)
+
+
+def asking(**fields):
+    return replace(Chat([ASK], tools=[WEATHER, CLOCK]), **fields)
+
+
+def parser_for(form, chat):
+    return reply_parser(tokenizer_for(form), chat, chat_request(tokenizer_for(form), chat, {}))
+
+
+def parts_of(parser, *pieces):
+    return joined([part for piece in pieces for part in parser.feed(piece)] + parser.finish())
+
+
+@dataclass
+class Said:
+    reasoning: str = ""
+    content: str = ""
+    calls: list = field(default_factory=list)  # of (name, arguments)
+
+    @classmethod
+    def of(cls, parts):
+        """From joined parts."""
+        names = [part.name for part in parts if isinstance(part, CallStart)]
+        arguments = [json.loads(part.text) for part in parts if isinstance(part, CallArguments)]
+        texts = ["".join(part.text for part in parts if isinstance(part, kind)) for kind in (Reasoning, Content)]
+        return cls(*texts, list(zip(names, arguments, strict=True)))
+
+    def message(self):
+        calls = [{"id": "c", "function": {"name": name, "arguments": json.dumps(given)}} for name, given in self.calls]
+        return {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning, "tool_calls": calls}
+
+
+def rendered(form, chat):
+    tokenizer = tokenizer_for(form)
+    return tokenizer.decode(chat_request(tokenizer, chat, {}).prompt)
+
+
+def as_the_template_writes(form, chat, said):
+    """The text of a reply to the chat, taken from the prompt of the turn after it."""
+    tokenizer, prompt = tokenizer_for(form), rendered(form, chat)
+    after = replace(chat, messages=[*chat.messages, said.message(), {"role": "tool", "content": "Done."}])
+    later = rendered(form, after)
+    assert later.startswith(prompt)
+    reply = later.removeprefix(prompt)
+    return min((reply.partition(tokenizer.decode([stop]))[0] for stop in tokenizer.stop_ids), key=len)
