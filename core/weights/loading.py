@@ -12,6 +12,7 @@ from lanewise.core.kernels.ops import Experts, Matrix, Ops
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.formats import F32, Stored
+from lanewise.core.weights.stacks import HF_STACK_NAMES, locate
 
 Fix = Callable[[Stored], Stored]
 
@@ -33,6 +34,11 @@ HF_NAMES = {
     "ffn_gate.weight": "mlp.gate_proj.weight",
     "ffn_up.weight": "mlp.up_proj.weight",
     "ffn_down.weight": "mlp.down_proj.weight",
+    "ffn_gate_inp.weight": "mlp.gate.weight",
+    **HF_STACK_NAMES,
+    "ffn_gate_shexp.weight": "mlp.shared_expert.gate_proj.weight",
+    "ffn_up_shexp.weight": "mlp.shared_expert.up_proj.weight",
+    "ffn_down_shexp.weight": "mlp.shared_expert.down_proj.weight",
 }
 
 _BLOCK = re.compile(r"^blk\.(\d+)\.")
@@ -58,13 +64,14 @@ class Weights:
     @classmethod
     def open(cls, checkpoint: Checkpoint, ops: Ops, shapes: Mapping[str, Shape], dialect: Dialect) -> "Weights":
         """Refuses a checkpoint that does not hold exactly these tensors, before any of it is read."""
-        expected = {dialect.rename(name): shape for name, shape in shapes.items()}
+        places = [locate(checkpoint, dialect.rename, name, shape) for name, shape in shapes.items()]
+        expected = {name for place in places for name in place.names}
         for name in checkpoint.tensors:
             if name not in expected and not any(fnmatchcase(name, pattern) for pattern in dialect.ignored):
                 cause = "biases are not supported" if name.endswith(".bias") else "its role is unknown"
                 raise checkpoint.error(f"the tensor {name} cannot be used: {cause}")
-        for name, shape in expected.items():
-            checkpoint.check(name, *shape)
+        for place in places:
+            place.check(checkpoint)
         return cls(checkpoint, ops, shapes, dialect)
 
     def block(self, index: int) -> "Weights":
@@ -88,7 +95,7 @@ class Weights:
 
     def stored(self, name: str) -> Stored:
         full_name = self.prefix + name
-        stored = self.checkpoint.matrix(self.dialect.rename(full_name), *self.shapes[full_name])
+        stored = locate(self.checkpoint, self.dialect.rename, full_name, self.shapes[full_name]).read(self.checkpoint)
         return self.dialect.fixes[name](stored) if name in self.dialect.fixes else stored
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tests.support.convert import Conversion, convert
@@ -70,11 +70,25 @@ def make_tiny(
     if conversion:
         path = folder / f"{folder.name}.gguf"
         weights = convert(config, weights, conversion, path)
-        if conversion.quant != "BF16":
+        if conversion.quant != "BF16" or conversion.quants:
             config.dtype = torch.float32
     config.save_pretrained(folder)
     save_file({name: values.to(config.dtype) for name, values in weights.items()}, folder / "model.safetensors")
     return path
+
+
+def unstack_experts(folder: Path) -> None:
+    """Rewrites a tiny model's safetensors with a tensor for each projection of each expert."""
+    file, tensors = folder / "model.safetensors", {}
+    for name, values in load_file(file).items():
+        module, _, last = name.rpartition(".")
+        if not module.endswith(".experts") or values.ndim != 3:
+            tensors[name] = values.clone()
+            continue
+        projections = last.removesuffix("_proj").split("_")
+        for projection, stack in zip(projections, values.chunk(len(projections), 1), strict=True):
+            tensors |= {f"{module}.{n}.{projection}_proj.weight": expert.clone() for n, expert in enumerate(stack)}
+    save_file(tensors, file)
 
 
 def _random_weights(config: Any, seed: int, shift: Callable[[str], float]) -> dict[str, Tensor]:
