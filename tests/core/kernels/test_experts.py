@@ -9,7 +9,7 @@ from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.formats import F16, Q8_0
 from lanewise.core.weights.synthetic import random_matrix
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # padding holds anything
 
 COUNT, WIDTH, HIDDEN = 6, 64, 32
 ROUTER = Router(2, "sigmoid", scale=2.5)
