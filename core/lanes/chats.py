@@ -24,7 +24,7 @@ def chat_request(tokenizer: Tokenizer, chat: Chat, controls: Controls) -> Reques
         raise RequestError("ignore_eos", "ignore_eos cannot be combined with a response format or enforced tools")
     return replace(
         request,
-        stop=request.stop + (() if request.ignore_eos else tokenizer.markup.ends),
+        ends=() if request.ignore_eos else tokenizer.markup.ends,
         marks=encoded.marks,
         grammar=grammar,
         thinking=_thinking(tokenizer, chat, encoded.opening),

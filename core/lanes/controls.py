@@ -18,10 +18,10 @@ class Controls(TypedDict, total=False):
     cache: bool
     seed: int | None
     temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
     presence_penalty: float
     frequency_penalty: float
     logit_bias: Mapping[int, float] | None

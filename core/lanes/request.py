@@ -66,6 +66,7 @@ class Request:
     marks: tuple[int, ...] = ()  # lengths of the prompt at which later prompts are likely to part from it
     grammar: str | None = None  # of the whole reply, as llguidance reads it
     thinking: Thinking | None = None
+    ends: tuple[str, ...] = ()  # texts with which the model ends its turn; they stop it, but are not the caller's stops
 
     @property
     def drafting(self) -> bool:

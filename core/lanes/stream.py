@@ -28,7 +28,7 @@ class Stream:
         self.duty = Duty()
         self.guide = Guide(request, tokenizer)
         self.cached_tokens = self.seat.length
-        self._text = ReplyText(tokenizer, request.stop)
+        self._text = ReplyText(tokenizer, request.stop + request.ends)
         self._stop_ids = tokenizer.stop_ids if tokenizer and not request.ignore_eos else frozenset()
         self._rounds = self._drafted = self._accepted = 0
 
@@ -105,4 +105,4 @@ class Stream:
 
     def _finish(self, reason: FinishReason) -> Finish:
         counts = self._rounds, self._drafted, self._accepted, self.cached_tokens, self.guide.reasoning_tokens
-        return Finish(reason, *counts, self._text.stopped)
+        return Finish(reason, *counts, self._text.stopped if self._text.stopped in self.request.stop else None)

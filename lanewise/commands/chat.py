@@ -19,16 +19,16 @@ def chat(
     stop: flags.Stop = None,
     seed: flags.Seed = None,
     temperature: flags.Temperature = 0.0,
-    top_k: flags.TopK = 0,
-    top_p: flags.TopP = 1.0,
-    min_p: flags.MinP = 0.0,
-    repetition_penalty: flags.RepetitionPenalty = 1.0,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
     presence_penalty: flags.PresencePenalty = 0.0,
     frequency_penalty: flags.FrequencyPenalty = 0.0,
 ) -> None:
     """Talk to a model in the terminal."""
     from lanewise.core.lanes.controls import Controls
-    from lanewise.core.text.prompt import Chat
+    from lanewise.core.text.chat import Chat
 
     controls = Controls(
         max_tokens=max_tokens,

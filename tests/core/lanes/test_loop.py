@@ -78,16 +78,17 @@ def test_cancelling_frees_the_stream_and_disturbs_no_other(rounds):
     assert lanes.runner.store.has_room(1200)
 
 
-@pytest.mark.parametrize("ending", ["stop string", "end of turn", "limit"])
+@pytest.mark.parametrize("ending", ["stop string", "end of turn", "spelt end of turn", "limit"])
 def test_an_end_inside_an_accepted_run_cuts_text_usage_logprobs_and_state_there(ending):
     reply = continuation((1, 2, 3), 5)
     text = "".join(f"[{token}]" for token in reply)
     lanes = always_right(tokenizer=numbered([reply[-1]] if ending == "end of turn" else []))
     stop = (f"][{reply[-1]}",) if ending == "stop string" else ()
-    (updates,) = run(lanes, [request(max_tokens=5 if ending == "limit" else 40, stop=stop)])
+    ends = (f"[{reply[-1]}]",) if ending == "spelt end of turn" else ()
+    (updates,) = run(lanes, [request(max_tokens=5 if ending == "limit" else 40, stop=stop, ends=ends)])
 
     before_last = text[: text.rindex("[")]
-    expected = {"stop string": before_last[:-1], "end of turn": before_last, "limit": text}[ending]
+    expected = {"stop string": before_last[:-1], "limit": text}.get(ending, before_last)
     assert "".join(update.text for update in updates) == expected
     assert tokens_of(updates) == reply
     assert [logprob for update in updates for logprob in update.logprobs] == [-token for token in reply]

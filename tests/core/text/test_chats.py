@@ -143,7 +143,7 @@ def test_a_model_that_does_not_reason_keeps_within_any_effort_or_budget():
 
 
 def test_a_text_that_ends_a_turn_stops_the_reply_as_a_token_or_spelt_out():
-    assert request_for("laguna").stop == ("</assistant>",)
+    assert request_for("laguna").ends == ("</assistant>",)
     assert set(tokenizer_for("laguna").encode("</assistant>")) <= tokenizer_for("laguna").stop_ids
 
 
