@@ -168,11 +168,11 @@ class Ops(ABC):
     @contextmanager
     def narrowing(self, bits: int | None) -> Iterator[None]:
         """Within this, matrices that are wider than 8 or 4 bits are quantised as they are packed."""
-        self._bits = bits
+        outer, self._bits = self._bits, bits
         try:
             yield
         finally:
-            self._bits = None
+            self._bits = outer
 
     def padded(self, rows: int) -> int:
         """The rows that a round of so many really computes."""

@@ -6,13 +6,15 @@ from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.loading import EMBEDDING, HF_OUTPUT, OUTPUT
 from lanewise.core.weights.settings import Settings
 
+_FFN_KEYS = {False: "feed_forward_length", True: "expert_shared_feed_forward_length"}
+
 
 @dataclass(frozen=True)
 class Decoder:
     vocab: int
     width: int
     layers: int
-    ffn_width: int
+    ffn_width: int  # in a mixture of experts, the shared expert's
     heads: int
     kv_heads: int
     head_size: int
@@ -21,9 +23,10 @@ class Decoder:
     tied: bool  # the embedding is also the output head
 
     @classmethod
-    def from_gguf(cls, checkpoint: Checkpoint) -> "Decoder":
+    def from_gguf(cls, checkpoint: Checkpoint, mixture: bool = False) -> "Decoder":
         keys = checkpoint.settings
-        keys.expect("expert_count", 0, feature="a mixture of experts")
+        if not mixture:
+            keys.expect("expert_count", 0, feature="a mixture of experts")
         width, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
         head_size = keys.integer("attention.key_length", width // heads)
         keys.expect("attention.value_length", head_size, feature="a value size other than the key size")
@@ -31,7 +34,7 @@ class Decoder:
             vocab=checkpoint.info(EMBEDDING).rows,
             width=width,
             layers=keys.integer("block_count") - keys.integer("nextn_predict_layers", 0, least=0),
-            ffn_width=keys.integer("feed_forward_length"),
+            ffn_width=keys.integer(_FFN_KEYS[mixture]),
             heads=heads,
             kv_heads=keys.integer("attention.head_count_kv", heads),
             head_size=head_size,
@@ -41,7 +44,7 @@ class Decoder:
         )._checked(checkpoint)
 
     @classmethod
-    def from_hf(cls, checkpoint: Checkpoint, config: Settings) -> "Decoder":
+    def from_hf(cls, checkpoint: Checkpoint, config: Settings, mixture: bool = False) -> "Decoder":
         """`config` is the whole config, or its text section."""
         config.expect("hidden_act", "silu", "swish", feature="this activation")
         config.expect("attention_bias", False, feature="a bias in attention")
@@ -52,7 +55,7 @@ class Decoder:
             vocab=config.integer("vocab_size"),
             width=width,
             layers=config.integer("num_hidden_layers"),
-            ffn_width=config.integer("intermediate_size"),
+            ffn_width=config.integer("shared_expert_intermediate_size" if mixture else "intermediate_size"),
             heads=heads,
             kv_heads=config.integer("num_key_value_heads", heads),
             head_size=config.integer("head_dim", width // heads),
@@ -61,13 +64,13 @@ class Decoder:
             tied=may_tie and HF_OUTPUT not in checkpoint.tensors,
         )._checked(checkpoint)
 
-    def gguf_settings(self) -> dict[str, object]:
+    def gguf_settings(self, mixture: bool = False) -> dict[str, object]:
         """The keys that `from_gguf` reads, without their prefix."""
         return {
             "block_count": self.layers,
             "context_length": self.max_context,
             "embedding_length": self.width,
-            "feed_forward_length": self.ffn_width,
+            _FFN_KEYS[mixture]: self.ffn_width,
             "attention.head_count": self.heads,
             "attention.head_count_kv": self.kv_heads,
             "attention.key_length": self.head_size,
@@ -93,9 +96,9 @@ class Decoder:
             "attn_output.weight": (self.width, queries),
         }
 
-    def ffn_shapes(self) -> dict[str, Shape]:
+    def ffn_shapes(self, suffix: str = "") -> dict[str, Shape]:
         up = (self.ffn_width, self.width)
-        return {"ffn_gate.weight": up, "ffn_up.weight": up, "ffn_down.weight": up[::-1]}
+        return {f"ffn_gate{suffix}.weight": up, f"ffn_up{suffix}.weight": up, f"ffn_down{suffix}.weight": up[::-1]}
 
     def _checked(self, checkpoint: Checkpoint) -> "Decoder":
         if not 0 < self.layers <= len(checkpoint.tensors):  # before anything is sized by it

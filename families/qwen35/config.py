@@ -6,7 +6,10 @@ from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.loading import in_blocks
 from lanewise.core.weights.rotary import Rotary
+from lanewise.core.weights.routed import Routed
 from lanewise.core.weights.settings import Settings
+
+SHARED_GATE = "ffn_gate_inp_shexp.weight"
 
 
 @dataclass(frozen=True)
@@ -18,13 +21,15 @@ class Config:
     value_heads: int
     state_size: int  # of DeltaNet's key and value heads alike
     taps: int  # of the convolution
+    routed: Routed | None  # None in a dense model
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> "Config":
         keys = checkpoint.settings
         if isinstance(keys.get("attention.head_count_kv"), list) or "blk.0.ssm_dt" in checkpoint.tensors:
             raise keys.error("Ollama's own export of this model is not supported; use a GGUF made by llama.cpp")
-        decoder = Decoder.from_gguf(checkpoint)
+        mixture = checkpoint.architecture == "qwen35moe"
+        decoder = Decoder.from_gguf(checkpoint, mixture)
         if keys.get("attention.recurrent_layers") is None:
             recurrent = _by_interval(keys, decoder.layers)
         else:
@@ -38,6 +43,7 @@ class Config:
             value_heads=keys.integer("ssm.time_step_rank"),
             state_size=keys.integer("ssm.state_size"),
             taps=keys.integer("ssm.conv_kernel", least=2),
+            routed=Routed.from_gguf(keys) if mixture else None,
         )._checked(keys)
 
     @classmethod
@@ -46,7 +52,8 @@ class Config:
         if config.get("text_config") is not None:
             config = config.section("text_config")
         config.expect("attn_output_gate", True, feature="attention without its gate")
-        decoder = Decoder.from_hf(checkpoint, config)
+        mixture = checkpoint.architecture.startswith("qwen3_5_moe")
+        decoder = Decoder.from_hf(checkpoint, config, mixture)
         if config.get("layer_types") is None:
             recurrent = _by_interval(config, decoder.layers)
         else:
@@ -62,6 +69,7 @@ class Config:
             value_heads=config.integer("linear_num_value_heads"),
             state_size=state_size,
             taps=config.integer("linear_conv_kernel_dim", least=2),
+            routed=Routed.from_hf(config) if mixture else None,
         )._checked(config)
 
     @property
@@ -81,7 +89,7 @@ class Config:
     def _block_shapes(self, recurrent: bool) -> dict[str, Shape]:
         decoder = self.decoder
         width, values = decoder.width, self.value_heads * self.state_size
-        common = decoder.ffn_shapes() | {"attn_norm.weight": (width,), "post_attention_norm.weight": (width,)}
+        common = self._ffn_shapes() | {"attn_norm.weight": (width,), "post_attention_norm.weight": (width,)}
         delta_net: dict[str, Shape] = {
             "attn_qkv.weight": (self.channels, width),
             "attn_gate.weight": (values, width),
@@ -99,6 +107,12 @@ class Config:
             "attn_k_norm.weight": (decoder.head_size,),
         }
         return common | (delta_net if recurrent else attention)
+
+    def _ffn_shapes(self) -> dict[str, Shape]:
+        if self.routed is None:
+            return self.decoder.ffn_shapes()
+        width = self.decoder.width
+        return self.routed.shapes(width) | self.decoder.ffn_shapes("_shexp") | {SHARED_GATE: (1, width)}
 
     def _checked(self, settings: Settings) -> "Config":
         if self.value_heads % self.key_heads:

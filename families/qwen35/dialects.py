@@ -6,7 +6,7 @@ from torch import Tensor
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.formats import Stored
 from lanewise.core.weights.loading import HF_NAMES, Dialect, Fix, hf_renamer, on_values, role
-from lanewise.families.qwen35.config import Config
+from lanewise.families.qwen35.config import SHARED_GATE, Config
 
 _HF_NAMES = HF_NAMES | {
     "post_attention_norm.weight": "post_attention_layernorm.weight",
@@ -19,6 +19,7 @@ _HF_NAMES = HF_NAMES | {
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ssm_norm.weight": "linear_attn.norm.weight",
     "ssm_out.weight": "linear_attn.out_proj.weight",
+    SHARED_GATE: "mlp.shared_expert_gate.weight",
 }
 _NORMS_AROUND_ZERO = ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm")  # not ssm_norm
 _HF_MTP_NORMS = {

@@ -1,4 +1,7 @@
-"""Qwen3.5: three Gated DeltaNet blocks, then one of gated attention, repeated. Heads are in a GGUF's order."""
+"""Qwen3.5: three Gated DeltaNet blocks, then one of gated attention, repeated. Heads are in a GGUF's order.
+
+Every block ends in a feed-forward network, or every block in a mixture of them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import Attention, Matrix, Operand
+from lanewise.core.kernels.ops import Attention, Experts, Matrix, Operand, Router
 from lanewise.core.model import Model
 from lanewise.core.state.kinds import Pages, Pools, Slot, Trail
 from lanewise.families.qwen35.config import Config
@@ -29,12 +32,26 @@ class AttentionMixer:
 
 
 @dataclass(frozen=True, eq=False)
+class FeedForward:
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    logits: Matrix  # ffn_gate_inp, ffn_gate_inp_shexp
+    router: Router
+    gate_up: Experts
+    down: Experts
+    shared: FeedForward
+
+
+@dataclass(frozen=True, eq=False)
 class Block:
     attn_norm: Tensor
     mixer: DeltaMixer | AttentionMixer
     post_attention_norm: Tensor
-    ffn_gate_up: Matrix
-    ffn_down: Matrix
+    ffn: FeedForward | Mixture
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +76,10 @@ class Qwen35(Model):
             mixed = self._attention(index, block.mixer, u, layout, pools)
         x = ops.matmul(mixed, block.mixer.output, residual=x)
 
-        gate, up = ops.matmul(ops.norm(x, block.post_attention_norm, self.eps), block.ffn_gate_up).chunk(2, 1)
-        return ops.matmul(ops.swiglu(gate, up), block.ffn_down, residual=x)
+        u = ops.norm(x, block.post_attention_norm, self.eps)
+        if isinstance(block.ffn, Mixture):
+            return self._mixture(block.ffn, u, layout, residual=x)
+        return self._feed_forward(block.ffn, u, residual=x)
 
     def head(self, x: Tensor) -> Tensor:
         return self.ops.matmul(self.ops.norm(x, self.output_norm, self.eps), self.output)
@@ -78,3 +97,15 @@ class Qwen35(Model):
         q, gate = gated_q[:, 0::2], gated_q[:, 1::2]  # each head's query is followed by its gate
         mixed = self.ops.attend(q, k, v, mixer.attention, pools[self.cache, index], layout)
         return self.kernels.sigmoid_gate(mixed, gate)
+
+    def _feed_forward(self, ffn: FeedForward, u: Operand, residual: Tensor | None = None) -> Tensor:
+        gate, up = self.ops.matmul(u, ffn.gate_up).chunk(2, 1)
+        return self.ops.matmul(self.ops.swiglu(gate, up), ffn.down, residual)
+
+    def _mixture(self, ffn: Mixture, u: Operand, layout: Layout, residual: Tensor) -> Tensor:
+        ops = self.ops
+        logits, shared_logit = ops.matmul(u, ffn.logits).split_with_sizes(ffn.logits.sizes, 1)
+        routes = ops.route(logits, ffn.router, layout.slots)
+        gate, up = ops.expert_matmul(u, ffn.gate_up, routes).chunk(2, 1)
+        routed = ops.expert_matmul(ops.swiglu(gate, up), ffn.down, routes)
+        return ops.combine(routed, routes, residual, gated=(self._feed_forward(ffn.shared, u), shared_logit))

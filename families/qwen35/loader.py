@@ -2,13 +2,15 @@
 
 from torch import Tensor
 
-from lanewise.core.kernels.ops import Attention, Ops
+from lanewise.core.kernels.ops import Attention, Ops, Router
 from lanewise.core.state.kinds import Pages, Slot, Trail
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import Weights
-from lanewise.families.qwen35.config import Config
+from lanewise.core.weights.routed import ROUTER, Routed
+from lanewise.core.weights.stacks import DOWNS, GATES, UPS
+from lanewise.families.qwen35.config import SHARED_GATE, Config
 from lanewise.families.qwen35.dialects import gguf_dialect, hf_dialect
-from lanewise.families.qwen35.forward import AttentionMixer, Block, DeltaMixer, Qwen35
+from lanewise.families.qwen35.forward import AttentionMixer, Block, DeltaMixer, FeedForward, Mixture, Qwen35
 from lanewise.families.qwen35.kernels import kernels_for
 from lanewise.families.qwen35.kernels.interface import Delta
 
@@ -61,8 +63,7 @@ def load_block(weights: Weights, config: Config, recurrent: bool, frequencies: T
         attn_norm=weights.floats("attn_norm.weight"),
         mixer=_delta_net(weights, config) if recurrent else _attention(weights, config, frequencies),
         post_attention_norm=weights.floats("post_attention_norm.weight"),
-        ffn_gate_up=weights.matrix("ffn_gate.weight", "ffn_up.weight"),
-        ffn_down=weights.matrix("ffn_down.weight"),
+        ffn=_mixture(weights, config.routed) if config.routed else _feed_forward(weights),
     )
 
 
@@ -88,4 +89,23 @@ def _attention(weights: Weights, config: Config, frequencies: Tensor) -> Attenti
         inputs=weights.matrix("attn_q.weight", "attn_k.weight", "attn_v.weight"),
         attention=Attention(frequencies, q_norm, k_norm, config.decoder.eps),
         output=weights.matrix("attn_output.weight"),
+    )
+
+
+def _feed_forward(weights: Weights, suffix: str = "") -> FeedForward:
+    return FeedForward(
+        gate_up=weights.matrix(f"ffn_gate{suffix}.weight", f"ffn_up{suffix}.weight"),
+        down=weights.matrix(f"ffn_down{suffix}.weight"),
+    )
+
+
+def _mixture(weights: Weights, routed: Routed) -> Mixture:
+    with weights.ops.narrowing(None):  # even in a drafter: a router is small, and rounding it changes its choices
+        logits = weights.matrix(ROUTER, SHARED_GATE)
+    return Mixture(
+        logits=logits,
+        router=Router(routed.used),
+        gate_up=weights.experts(routed.used, GATES, UPS),
+        down=weights.experts(routed.used, DOWNS),
+        shared=_feed_forward(weights, "_shexp"),
     )

@@ -8,10 +8,13 @@ from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.formats import BF16, F32, Q4_K, Q6_K, Format
 from lanewise.core.weights.loading import OUTPUT, block_of, role
 from lanewise.core.weights.rotary import Rotary
+from lanewise.core.weights.routed import ROUTER, Routed
+from lanewise.core.weights.stacks import DOWNS
 from lanewise.core.weights.synthetic import Blueprint, q4_k_m_format
-from lanewise.families.qwen35.config import Config
+from lanewise.families.qwen35.config import SHARED_GATE, Config
 
-_SENSITIVE = ("attn_qkv.weight", "attn_v.weight", "ffn_down.weight")
+_SENSITIVE = ("attn_qkv.weight", "attn_v.weight", "ffn_down.weight", "ffn_down_shexp.weight", DOWNS)
+_UNQUANTISED = ("ssm_conv1d.weight", ROUTER, SHARED_GATE)
 _CONSTANTS = {"ssm_a": -0.1, "ssm_dt.bias": 0.0}  # every other vector is a norm, of ones
 
 
@@ -25,6 +28,7 @@ def blueprint(
     value_heads: int,
     tied: bool,
     quantised: bool,
+    routed: Routed | None = None,
     mtp: bool = False,
 ) -> Blueprint:
     """A Q4_K_M file if quantised, and otherwise a BF16 one."""
@@ -32,10 +36,19 @@ def blueprint(
         248_320, width, layers, ffn_width, heads, kv_heads, head_size=256, eps=1e-6, max_context=262_144, tied=tied
     )
     recurrent = tuple(index % 4 != 3 for index in range(layers))
-    config = Config(decoder, Rotary(64, 1e7), recurrent, key_heads=16, value_heads=value_heads, state_size=128, taps=4)
+    config = Config(
+        decoder,
+        Rotary(64, 1e7),
+        recurrent,
+        key_heads=16,
+        value_heads=value_heads,
+        state_size=128,
+        taps=4,
+        routed=routed,
+    )
 
     def format_of(name: str, shape: Shape) -> Format:
-        if len(shape) == 1 or role(name) == "ssm_conv1d.weight":
+        if len(shape) == 1 or role(name) in _UNQUANTISED:
             return F32
         if not quantised:
             return BF16
@@ -46,7 +59,7 @@ def blueprint(
     shapes = config.shapes() | (config.mtp_shapes() if mtp else {})
     tensors = {name: TensorInfo(format_of(name, shape), shape) for name, shape in shapes.items()}
     constants = {name: _CONSTANTS.get(role(name), 1.0) for name, shape in shapes.items() if len(shape) == 1}
-    return Blueprint("qwen35", _settings(config, mtp_blocks=int(mtp)), tensors, constants)
+    return Blueprint("qwen35moe" if routed else "qwen35", _settings(config, mtp_blocks=int(mtp)), tensors, constants)
 
 
 def dflash_blueprint(sizes: Sizes, taps: tuple[int, ...]) -> Blueprint:
@@ -63,7 +76,10 @@ def dflash_blueprint(sizes: Sizes, taps: tuple[int, ...]) -> Blueprint:
 
 
 def _settings(config: Config, mtp_blocks: int) -> dict[str, object]:
-    return config.decoder.gguf_settings() | {
+    routed = config.routed.gguf_settings() if config.routed else {}
+    return {
+        **config.decoder.gguf_settings(mixture=bool(routed)),
+        **routed,
         "block_count": config.decoder.layers + mtp_blocks,
         "nextn_predict_layers": mtp_blocks,
         "attention.recurrent_layers": [*config.recurrent, *[False] * mtp_blocks],
@@ -81,10 +97,18 @@ _27B = partial(
 )
 DFLASH_27B = Sizes(width=5120, layers=5, ffn_width=17408, heads=32, kv_heads=8, head_size=128, taps=5)
 
+_35B = partial(
+    _27B, layers=40, width=2048, ffn_width=512, heads=16, kv_heads=2, value_heads=32, routed=Routed(256, 8, 512)
+)
+DFLASH_35B = Sizes(width=2048, layers=8, ffn_width=6144, heads=32, kv_heads=4, head_size=128, taps=5)
+
 SYNTHETIC = {
     "qwen35-27b": _27B,
     "qwen35-27b-mtp": partial(_27B, mtp=True),
     "qwen35-27b-dflash": partial(dflash_blueprint, DFLASH_27B, taps=(1, 16, 31, 46, 61)),
+    "qwen35-35b-a3b": _35B,
+    "qwen35-35b-a3b-mtp": partial(_35B, mtp=True),
+    "qwen35-35b-a3b-dflash": partial(dflash_blueprint, DFLASH_35B, taps=(1, 10, 19, 28, 37)),
     "qwen35-0.8b": partial(
         blueprint,
         layers=24,

@@ -24,7 +24,7 @@ from tests.support.convert import finish
 class HoldingOps(Ops):
     """Keeps weights as they are stored, and computes nothing."""
 
-    def _pack(self, stored):
+    def _pack(self, stored, experts=1):
         return Packed(stored.format, stored.rows, stored.columns, (stored.data,))
 
 

@@ -21,7 +21,7 @@ Variants = Mapping[str, Mapping[str, Any]]  # changes to the tiny model, by name
 class Models:
     tiny: Maker
     variants: Variants = field(default_factory=dict)  # compared with transformers on the CPU
-    state_variants: Variants = field(default_factory=dict)  # keep other kinds of state, so get the equalities too
+    state_variants: Variants = field(default_factory=dict)  # other kinds of state or block: get the equalities too
     gpu_variants: Variants = field(default_factory=dict)  # compared with transformers on a GPU
     real: Mapping[str, Maker] = field(default_factory=dict)  # published models: fidelity and equalities on a GPU
     synthetic: Sequence[str] = ()  # get the equalities on a GPU

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,32 @@ TINY = SIZES | {
 }
 REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 WIDER = REAL_HEADS | {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 6, "num_key_value_heads": 1}
+MOE = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}
+REAL_ROUTER = {"num_experts": 256, "num_experts_per_tok": 8}
 
 
-def tiny_qwen35(folder: Path, *, gguf: bool = False, quant: str = "BF16", seed: int = 0, **config: Any) -> Path:
-    """A random Qwen3.5: three DeltaNet blocks, then one of attention."""
-    from transformers import Qwen3_5TextConfig
+def tiny_config(**changes: Any) -> Any:
+    """With the settings in `MOE`, that of a mixture of experts."""
+    from transformers import Qwen3_5MoeTextConfig, Qwen3_5TextConfig
 
-    conversion = Conversion("qwen35", quant, _layout, _add_settings, {"dt_bias": "dt_proj.bias"}) if gguf else None
-    return make_tiny(folder, Qwen3_5TextConfig(**TINY | config), seed, conversion, _shift)
+    if "num_experts" not in changes:
+        return Qwen3_5TextConfig(**TINY | changes)
+    return Qwen3_5MoeTextConfig(**{key: value for key, value in (TINY | changes).items() if key != "intermediate_size"})
+
+
+def tiny_qwen35(
+    folder: Path,
+    *,
+    gguf: bool = False,
+    quant: str = "BF16",
+    seed: int = 0,
+    writing: Mapping[str, Any] = {},
+    **changes: Any,
+) -> Path:
+    """A random Qwen3.5: three DeltaNet blocks, then one of attention. `writing` has more fields of its conversion."""
+    architecture = "qwen35moe" if "num_experts" in changes else "qwen35"
+    conversion = Conversion(architecture, quant, _layout, _add_settings, {"dt_bias": "dt_proj.bias"}, **writing)
+    return make_tiny(folder, tiny_config(**changes), seed, conversion if gguf else None, _shift)
 
 
 def _shift(name: str) -> float:
@@ -38,7 +57,13 @@ def _add_settings(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_ssm_state_size(config.linear_key_head_dim)
     writer.add_ssm_group_count(config.linear_num_key_heads)
     writer.add_ssm_time_step_rank(config.linear_num_value_heads)
-    writer.add_array("qwen35.attention.recurrent_layers", [kind == "linear_attention" for kind in config.layer_types])
+    recurrent = [kind == "linear_attention" for kind in config.layer_types]
+    writer.add_array(f"{writer.arch}.attention.recurrent_layers", recurrent)
+    if writer.arch == "qwen35moe":
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+        writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
 
 
 def _layout(config: Any, name: str, values: Tensor) -> Tensor:
@@ -68,7 +93,13 @@ def _layout(config: Any, name: str, values: Tensor) -> Tensor:
 
 MODELS = Models(
     tiny_qwen35,
-    variants={"tied": {"tie_word_embeddings": True}, "real-heads": REAL_HEADS},
-    gpu_variants={"real-heads": WIDER, "real-heads-q8_0": WIDER | {"gguf": True, "quant": "Q8_0"}},
-    synthetic=["qwen35-27b"],
+    variants={"tied": {"tie_word_embeddings": True}, "real-heads": REAL_HEADS, "real-router": MOE | REAL_ROUTER},
+    state_variants={"moe": MOE},
+    gpu_variants={
+        "real-heads": WIDER,
+        "real-heads-q8_0": WIDER | {"gguf": True, "quant": "Q8_0"},
+        "moe": MOE,
+        "real-router-q8_0": MOE | REAL_ROUTER | {"gguf": True, "quant": "Q8_0"},
+    },
+    synthetic=["qwen35-27b", "qwen35-35b-a3b"],
 )
