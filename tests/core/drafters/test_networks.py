@@ -17,12 +17,14 @@ from lanewise.verify.scripted import ScriptedDrafter
 from lanewise.verify.tracing import difference, replanned, solo, trace
 from tests.families.llama.models import tiny_llama
 from tests.families.qwen35.drafters import tiny_dflash, tiny_qwen35_mtp
-from tests.families.qwen35.models import tiny_qwen35
+from tests.families.qwen35.models import MOE, tiny_qwen35
 from tests.support.models import FIXTURES, VOCAB, random_tokens
 
 PAIRS = {
     "dflash": lambda folder: (tiny_qwen35(folder / "target"), tiny_dflash(folder / "drafter")),
     "mtp": lambda folder: (tiny_qwen35_mtp(folder / "target"), None),
+    "moe-dflash": lambda folder: (tiny_qwen35(folder / "target", **MOE), tiny_dflash(folder / "drafter")),
+    "moe-mtp": lambda folder: (tiny_qwen35_mtp(folder / "target", **MOE), None),
     "small-model": lambda folder: (tiny_llama(folder / "target"), tiny_qwen35(folder / "drafter")),
 }
 FREE_STEPS = Prices(round_ms=1e9, row_ms=0.0)

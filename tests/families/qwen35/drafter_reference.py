@@ -1,4 +1,4 @@
-"""What the drafters compute, in plain float64 on their safetensors. Shares no code with what it tests."""
+"""What the drafters compute, in float64 on their safetensors. Shares no code with what it tests."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import silu
+
+from tests.families.qwen35.models import tiny_config
 
 Weights = Mapping[str, Tensor]
 
@@ -44,22 +46,21 @@ def dflash_logits(w: Weights, config: Mapping[str, Any], features: Tensor, ancho
     return (_rms(x[1:]) * w["norm"]) @ w["lm_head"].T
 
 
-def mtp_states(w: Weights, states: Tensor, tokens: Sequence[int], rope_base: float = 1e4) -> Tensor:
-    """The head's final states, from normed states and the token after each."""
-    w = {name: values + (values.ndim == 1) for name, values in w.items()}
-    layer, positions = _under(w, "mtp.layers.0."), torch.arange(len(tokens))
-    size = len(layer["self_attn.q_norm"])
-    frequencies = rope_base ** -(torch.arange(size // 8) / (size // 8))  # a quarter of each head turns
+@torch.no_grad()
+def mtp_states(w: Weights, states: Tensor, tokens: Sequence[int], **changes: Any) -> Tensor:
+    """The head's final states, from normed states and the token after each. Its block and norms are transformers'."""
+    from transformers import AutoModel
 
-    embedded = _rms(w["model.embed_tokens"][list(tokens)]) * w["mtp.pre_fc_norm_embedding"]
-    x = torch.cat([embedded, _rms(states) * w["mtp.pre_fc_norm_hidden"]], 1) @ w["mtp.fc"].T
-    u = _rms(x) * layer["input_layernorm"]
-    q, gate = _heads(u, layer["self_attn.q_proj"], 2 * size).chunk(2, 2)
-    q = _turned(_rms(q) * layer["self_attn.q_norm"], positions, frequencies)
-    k = _turned(_rms(_heads(u, layer["self_attn.k_proj"], size)) * layer["self_attn.k_norm"], positions, frequencies)
-    mixed = _attention(q, k, _heads(u, layer["self_attn.v_proj"], size), positions[:, None] < positions)
-    x = _with_ffn(x + (mixed * gate.flatten(1).sigmoid()) @ layer["self_attn.o_proj"].T, layer)
-    return _rms(x) * w["mtp.norm"]
+    body = AutoModel.from_config(tiny_config(num_hidden_layers=1, layer_types=["full_attention"], **changes)).double()
+    own = _under(w, "model.") | _under(w, "mtp.")
+    body.load_state_dict({name: own[name.removesuffix(".weight")] for name in body.state_dict()})
+    body.set_experts_implementation("eager")
+
+    def normed(x: Tensor, norm: str) -> Tensor:
+        return torch.func.functional_call(body.norm, {"weight": own[f"pre_fc_norm_{norm}"]}, x)
+
+    x = torch.cat([normed(body.embed_tokens(torch.tensor(tokens)), "embedding"), normed(states, "hidden")], 1)
+    return body(inputs_embeds=(x @ own["fc"].T)[None], use_cache=False).last_hidden_state[0]
 
 
 def final_states(w: Weights, residuals: Tensor) -> Tensor:

@@ -55,6 +55,11 @@ _MTP_NAMES = {
     "mtp.norm": "nextn.shared_head_norm",
     "mtp.layers.0.post_attention_layernorm": "post_attention_norm",
     **{f"mtp.layers.0.{name}": own for name, own in _LAYER_NAMES.items()},
+    "mtp.layers.0.mlp.gate": "ffn_gate_inp",
+    "mtp.layers.0.mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mtp.layers.0.mlp.experts.down_proj": "ffn_down_exps",
+    "mtp.layers.0.mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mtp.layers.0.mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }
 
 
@@ -99,8 +104,8 @@ def tiny_qwen35_mtp(folder: Path, *, gguf: bool = False, seed: int = 0, **config
     save_file(model | head, folder / "model.safetensors")
     if gguf:
         layers = config["num_hidden_layers"]
-        stored = {name: values.float() + (values.ndim == 1) for name, values in head.items()}
-        tensors = {f"blk.{layers}.{own}.weight": stored[f"{name}.weight"] for name, own in _MTP_NAMES.items()}
+        stored = {name.removesuffix(".weight"): values.float() + (values.ndim == 1) for name, values in head.items()}
+        tensors = {f"blk.{layers}.{_MTP_NAMES[name]}.weight": values for name, values in stored.items()}
         recurrent = [layer % 4 != 3 for layer in range(layers)] + [False]
         settings = {"block_count": layers + 1, "nextn_predict_layers": 1, "attention.recurrent_layers": recurrent}
         rewrite_gguf(path, tensors, settings)
@@ -114,14 +119,15 @@ def rounded(weights: Mapping[str, Tensor], quant: str) -> dict[str, Tensor]:
     def matrix(values: Tensor) -> Tensor:
         return torch.tensor(gguf.dequantize(gguf.quantize(values.float().numpy(), kind), kind), dtype=values.dtype)
 
-    return {name: matrix(values) if values.ndim == 2 else values for name, values in weights.items()}
+    return {name: matrix(values) if values.ndim > 1 else values for name, values in weights.items()}
 
 
 def rewrite_gguf(path: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any] = {}) -> Path:
     """Add tensors and settings to a Qwen3.5 file, or replace them."""
-    reader, writer = gguf.GGUFReader(path), gguf.GGUFWriter(new := path.with_suffix(".new"), "qwen35")
-    metadata = {key: field.contents() for key, field in reader.fields.items() if key.startswith("qwen35.")}
-    _add_keys(writer, metadata | {f"qwen35.{key}": value for key, value in settings.items()})
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(new := path.with_suffix(".new"), reader.fields["general.architecture"].contents())
+    metadata = {key: field.contents() for key, field in reader.fields.items() if key.startswith(writer.arch)}
+    _add_keys(writer, metadata | {f"{writer.arch}.{key}": value for key, value in settings.items()})
     writer.add_tokenizer_model("none")
     for tensor in reader.tensors:
         if tensor.name not in tensors:
@@ -132,7 +138,7 @@ def rewrite_gguf(path: Path, tensors: Mapping[str, Tensor], settings: Mapping[st
 
 
 def _layer_shapes(config: Mapping[str, Any], gated: bool = False) -> dict[str, tuple[int, ...]]:
-    width, ffn_width, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    width, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     return {
         "input_layernorm": (width,),
@@ -143,9 +149,27 @@ def _layer_shapes(config: Mapping[str, Any], gated: bool = False) -> dict[str, t
         "self_attn.k_norm": (size,),
         "self_attn.o_proj": (width, queries),
         "post_attention_layernorm": (width,),
-        "mlp.gate_proj": (ffn_width, width),
-        "mlp.up_proj": (ffn_width, width),
-        "mlp.down_proj": (width, ffn_width),
+        **(
+            _mixture_shapes(config)
+            if "num_experts" in config
+            else _ffn_shapes("mlp", width, config["intermediate_size"])
+        ),
+    }
+
+
+def _ffn_shapes(module: str, width: int, ffn_width: int) -> dict[str, tuple[int, ...]]:
+    up = (ffn_width, width)
+    return {f"{module}.gate_proj": up, f"{module}.up_proj": up, f"{module}.down_proj": up[::-1]}
+
+
+def _mixture_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    width, count, ffn_width = config["hidden_size"], config["num_experts"], config["moe_intermediate_size"]
+    return {
+        "mlp.gate": (count, width),
+        "mlp.experts.gate_up_proj": (count, 2 * ffn_width, width),
+        "mlp.experts.down_proj": (count, width, ffn_width),
+        "mlp.shared_expert_gate": (1, width),
+        **_ffn_shapes("mlp.shared_expert", width, config["shared_expert_intermediate_size"]),
     }
 
 
@@ -153,8 +177,8 @@ def _random(shapes: Mapping[str, tuple[int, ...]], seed: int, norm_mean: int) ->
     generator, weights = torch.Generator().manual_seed(seed), {}
     for name, shape in shapes.items():
         values = torch.randn(shape, generator=generator)
-        values = norm_mean + 0.2 * values if len(shape) == 1 else values * shape[1] ** -0.5
-        weights[f"{name}.weight"] = values.bfloat16()
+        values = norm_mean + 0.2 * values if len(shape) == 1 else values * shape[-1] ** -0.5
+        weights[name if len(shape) == 3 else f"{name}.weight"] = values.bfloat16()
     return weights
 
 
@@ -190,5 +214,5 @@ def _add_keys(writer: gguf.GGUFWriter, metadata: Mapping[str, Any]) -> None:
 
 def _add_tensors(writer: gguf.GGUFWriter, tensors: Mapping[str, Tensor]) -> None:
     for name, values in tensors.items():
-        kind = gguf.GGMLQuantizationType["BF16" if values.ndim == 2 else "F32"]
+        kind = gguf.GGMLQuantizationType["BF16" if values.ndim > 1 else "F32"]
         writer.add_tensor(name, gguf.quantize(values.float().numpy(), kind), raw_dtype=kind)

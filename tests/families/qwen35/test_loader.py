@@ -107,6 +107,7 @@ def test_unsupported_safetensors_are_refused_by_their_cause(gguf_path, settings,
     [
         ("qwen35-27b", 26_895_998_464, {"F32": 353, "Q4_K": 433, "Q6_K": 65}),
         ("qwen35-0.8b", 752_393_024, {"F32": 133, "BF16": 187}),
+        ("qwen35-35b-a3b", 34_660_610_688, {"F32": 301, "Q4_K": 371, "Q6_K": 61}),
     ],
 )
 def test_a_synthetic_model_has_the_published_size(name, parameters, formats):

@@ -13,10 +13,10 @@ from lanewise.core.weights.synthetic import Blueprint, synthesize
 from lanewise.families.qwen35.config import Config
 from tests.families.qwen35.drafter_reference import final_states, mtp_states, weights_in
 from tests.families.qwen35.drafters import rewrite_gguf, rounded, tiny_qwen35_mtp
-from tests.families.qwen35.models import tiny_qwen35
+from tests.families.qwen35.models import MOE, tiny_qwen35
 from tests.support.files import edited, refused
 from tests.support.kernels import randn
-from tests.support.models import random_tokens
+from tests.support.models import random_tokens, unstack_experts
 from tests.support.networks import Pair, Stage, assert_close
 
 RESIDUALS, TOKENS = 30 * randn(70, 128), random_tokens(70)
@@ -33,6 +33,11 @@ def headless_path(tmp_path_factory):
     return tiny_qwen35(tmp_path_factory.mktemp("headless"), gguf=True)
 
 
+@pytest.fixture(scope="module")
+def moe_path(tmp_path_factory):
+    return tiny_qwen35_mtp(tmp_path_factory.mktemp("moe"), gguf=True, **MOE)
+
+
 def head_alone(path, changes=None):
     """What an mtp-*.gguf holds."""
     blocks = [name for name in open_checkpoint(str(path)).tensors if name.startswith("blk.")]
@@ -45,7 +50,7 @@ def step(head, stage, seat, features, tokens, outputs):
     return results
 
 
-def assert_follows(head, weights):
+def assert_follows(head, weights, **config):
     """Over a prompt in two chunks, and then for two guesses that feed on the head's own states."""
     stage, tokens = Stage(head.ops, head.state), [*TOKENS, 11, 12]
     seat, features = stage.seat(), head.features(RESIDUALS.to(head.ops.device))
@@ -54,8 +59,8 @@ def assert_follows(head, weights):
     states = final_states(weights, RESIDUALS)
     for end in (71, 72):
         steps.append(step(head, stage, seat, head.fed_back(steps[-1][1][-1:]), tokens[end - 1 : end], outputs=1))
-        states = torch.cat([states, mtp_states(weights, states, tokens[: end - 1])[-1:]])
-    expected = mtp_states(weights, states, tokens)[50:] @ weights["lm_head"].T
+        states = torch.cat([states, mtp_states(weights, states, tokens[: end - 1], **config)[-1:]])
+    expected = mtp_states(weights, states, tokens, **config)[50:] @ weights["lm_head"].T
     assert_close(head.ops, torch.cat([logits for logits, _ in steps]), expected)
 
 
@@ -64,6 +69,14 @@ def test_a_built_in_head_follows_the_reference(path, ops, gguf):
     head = Pair(path if gguf else path.parent, ops).built_in()
     assert (head.taps, head.feature_width) == ((3,), 128)
     assert_follows(head, weights_in(path.parent))
+
+
+@pytest.mark.parametrize("form", ["gguf", "safetensors", "experts one by one"])
+def test_the_head_of_a_mixture_follows_the_reference(moe_path, tmp_path, ops, form):
+    source = moe_path if form == "gguf" else moe_path.parent
+    if form == "experts one by one":
+        unstack_experts(source := tiny_qwen35_mtp(tmp_path, **MOE))
+    assert_follows(Pair(source, ops).built_in(), weights_in(moe_path.parent), **MOE)
 
 
 def test_a_head_in_a_file_of_its_own_serves_a_model_without_one(path, headless_path, ops):
@@ -94,6 +107,19 @@ def test_bits_quantise_its_own_matrices_and_not_the_targets(path, ops, bits, for
         assert [part.format for part in matrix.parts] == [BF16 if matrix in borrowed else form]
     own = {name: values for name, values in weights.items() if name.startswith("mtp.")}
     assert_follows(head, weights | rounded(own, form.name))
+
+
+def test_bits_quantise_a_heads_experts_and_not_its_router(moe_path, ops):
+    head, weights = Pair(moe_path, ops).built_in(bits=4), weights_in(moe_path.parent)
+    ffn = head.body.blocks[0].ffn
+    assert [matrix.parts[0].format for matrix in (ffn.logits, ffn.gate_up, ffn.down)] == [BF16, Q4_0, Q4_0]
+    own = {name: values for name, values in weights.items() if name.startswith("mtp.") and not name.endswith("gate")}
+    assert_follows(head, weights | rounded(own, "Q4_0"), **MOE)
+
+
+def test_a_dense_head_is_refused_by_a_mixture(path, moe_path, ops):
+    with refused("blk.4.ffn_gate_inp.weight is missing"):
+        Pair(moe_path, ops).drafter(head_alone(path))
 
 
 @pytest.mark.parametrize("form", [Q8_0, Q4_K], ids=["between-blocks", "inside-a-block"])
