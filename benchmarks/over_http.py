@@ -14,7 +14,7 @@ import random
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -31,8 +31,7 @@ from lanewise.core.lanes.host import Report
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.process_host import ProcessHost
 from lanewise.core.options import Options
-from lanewise.core.text.tokenizer import Tokenizer
-from lanewise.core.text.vocabulary import read_vocabulary
+from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
 from lanewise.core.weights.checkpoint import Checkpoint
 
 TURN_TOKENS = 50
@@ -80,12 +79,13 @@ def words_of(pieces: list[bytes]) -> list[bytes]:
 
 def padded_tokenizer(folder: Path, vocab: int) -> Tokenizer:
     """Ids past the real vocabulary spell its words again, so that random weights write text, a frame a token."""
-    real = read_vocabulary(TokenizerFolder(str(folder), "hf", "", {}, {}, folder))
-    assert real is not None
-    if len(real.pieces) > vocab:
-        raise SetupError(f"--tokenizer has {len(real.pieces)} tokens, more than the model's {vocab}")
-    padding = itertools.islice(itertools.cycle(words_of(real.pieces)), vocab - len(real.pieces))
-    return Tokenizer(replace(real, pieces=[*real.pieces, *padding]))
+    tokenizer = load_tokenizer(TokenizerFolder(str(folder), "hf", "", {}, {}, folder))
+    assert tokenizer is not None
+    real = list(tokenizer.pieces)
+    if len(real) > vocab:
+        raise SetupError(f"--tokenizer has {len(real)} tokens, more than the model's {vocab}")
+    tokenizer.pieces = [*real, *itertools.islice(itertools.cycle(words_of(real)), vocab - len(real))]
+    return tokenizer
 
 
 def assemble_and_time(plan: Plan, report: Report) -> Lanes:
