@@ -15,9 +15,12 @@ from lanewise.core.weights import formats
 from lanewise.core.weights.blocks import IQ4_LEVELS, MXFP4_LEVELS, unpack
 from lanewise.core.weights.formats import Stored
 
-_IQ4, _MXFP4 = (
-    constexpr(int.from_bytes(bytes(level + 128 for level in levels), "little")) for levels in (IQ4_LEVELS, MXFP4_LEVELS)
-)
+
+def level_table(levels: tuple[int, ...]) -> constexpr:
+    return constexpr(int.from_bytes(bytes(level + 128 for level in levels), "little"))
+
+
+_IQ4, _MXFP4 = level_table(IQ4_LEVELS), level_table(MXFP4_LEVELS)
 
 
 @triton.constexpr_function  # type: ignore[untyped-decorator]
@@ -46,15 +49,19 @@ def _lookup(nibbles: Value, TABLE: constexpr) -> Value:
 
 
 @jit
-def _levels(planes: Pointer, step: Value, row: Value, TABLE: constexpr, PTX: constexpr) -> Value:
-    packed = load(planes[0], step, row, 32)
+def looked_up(packed: Value, TABLE: constexpr, PTX: constexpr) -> Value:
     if PTX:
         early, late = tl.inline_asm_elementwise(_lookup_ptx(TABLE), "=r,=r,r", [packed], (tl.int16, tl.int16), True, 2)
     else:
         wide = packed.to(tl.int32)
         early = (_lookup(wide, TABLE) | _lookup(wide >> 4, TABLE) << 8).to(tl.int16)
         late = (_lookup(wide >> 8, TABLE) | _lookup(wide >> 12, TABLE) << 8).to(tl.int16)
-    return beside(octets(early, 128, PTX), octets(late, 128, PTX)) * across(load(planes[1], step, row, 4), STEP)
+    return beside(octets(early, 128, PTX), octets(late, 128, PTX))
+
+
+@jit
+def _levels(planes: Pointer, step: Value, row: Value, TABLE: constexpr, PTX: constexpr) -> Value:
+    return looked_up(load(planes[0], step, row, 32), TABLE, PTX) * across(load(planes[1], step, row, 4), STEP)
 
 
 @jit

@@ -1,0 +1,27 @@
+"""Lucebox's ROCmFP formats. A block is 32 codes, then a scale byte for all of them or one for each half."""
+
+import torch
+from torch import Tensor
+
+from lanewise.core.weights.bits import fields
+
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 10, 0, -1, -2, -3, -4, -6, -8, -10)
+FP3_LEVELS = (0, 1, 2, 4, 0, -1, -2, -4) * 2  # twice, since a table has 16
+LARGEST_SCALE = 0x7E  # any byte above it stands for 0
+
+_SCALES = torch.tensor(
+    [
+        (byte / 2**10 if byte < 8 else (8 + byte % 8) * 2.0 ** (byte // 8 - 11)) * (byte <= LARGEST_SCALE)
+        for byte in range(256)
+    ]
+)
+
+
+def scales(data: Tensor) -> Tensor:
+    return _SCALES.to(data.device)[data.int()]
+
+
+def stream(data: Tensor, bits: int) -> Tensor:
+    """The codes of a little-endian bit stream."""
+    places = torch.arange(bits, dtype=torch.uint8, device=data.device)
+    return (torch.unflatten(fields(data, 1), -1, (-1, bits)) << places).sum(-1, dtype=torch.uint8)
