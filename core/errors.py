@@ -28,3 +28,9 @@ class RequestError(LanewiseError, ValueError):
 
     def __str__(self) -> str:
         return self.message
+
+
+def too_long(field: str, tokens: int | str, limit: int) -> RequestError:
+    """Agents look for these very words before they compact a conversation."""
+    message = f"prompt is too long: {tokens} tokens > {limit} maximum context length"
+    return RequestError(field, message, "context_length_exceeded")

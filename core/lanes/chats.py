@@ -16,8 +16,8 @@ from lanewise.core.text.tokenizer import Tokenizer
 _TAIL = 16  # tokens that hold any tag at a prompt's end
 
 
-def chat_request(tokenizer: Tokenizer, chat: Chat, controls: Controls) -> Request:
-    encoded = encode_chat(tokenizer, chat)
+def chat_request(tokenizer: Tokenizer, chat: Chat, controls: Controls, context: int | None = None) -> Request:
+    encoded = encode_chat(tokenizer, chat, context)
     request = make_request(encoded.tokens, controls, tokenizer.sampling_defaults)
     grammar = reply_grammar(chat, tokenizer.markup, encoded.opening)
     if grammar and request.ignore_eos:

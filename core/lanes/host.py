@@ -112,10 +112,10 @@ class Host(ABC):
     def prepare(self, prompt: Prompt, controls: Controls, *, top_logprobs: int = 0, score: bool = False) -> Request:
         """Tokenise and check a request. This is the slow part, and runs on the caller's thread."""
         if isinstance(prompt, Chat):
-            request = chat_request(required(self.tokenizer, "messages"), prompt, controls)
+            request = chat_request(required(self.tokenizer, "messages"), prompt, controls, self.summary.context)
         else:
             defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
-            request = make_request(self.encode(prompt), controls, defaults)
+            request = make_request(encode_prompt(self.tokenizer, prompt, self.summary.context), controls, defaults)
         request = replace(request, top_logprobs=top_logprobs, score=score)
         try:
             request.check(self.summary.vocab, self.summary.context)

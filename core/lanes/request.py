@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.core.errors import RequestError
+from lanewise.core.errors import RequestError, too_long
 
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
@@ -82,8 +82,7 @@ class Request:
         if not self.prompt:
             raise RequestError("prompt", "prompt must hold at least one token")
         if len(self.prompt) > (limit := context if self.score else context - 1):
-            message = f"prompt is too long: {len(self.prompt)} tokens > {limit} maximum context length"
-            raise RequestError("prompt", message, "context_length_exceeded")
+            raise too_long("prompt", len(self.prompt), limit)
         for token in self.prompt:
             if type(token) is not int or not 0 <= token < vocab:
                 _require_integer("prompt", token, 0, vocab - 1, "a token id in prompt")

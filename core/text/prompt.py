@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from lanewise.core.errors import RequestError
+from lanewise.core.errors import RequestError, too_long
 from lanewise.core.text.chat import Chat, Prompt
 from lanewise.core.text.habits import habits_of
 from lanewise.core.text.marks import find_marks
@@ -15,6 +15,9 @@ from lanewise.core.text.thinking import opening_after, steered, template_variabl
 from lanewise.core.text.tokenizer import Quoter, Tokenizer
 from lanewise.core.text.turns import fitted, with_asides_placed
 
+_FLOOD = 16  # characters for each token of the context
+_SLICE = 1 << 16  # characters
+
 
 @dataclass(frozen=True)
 class EncodedChat:
@@ -23,10 +26,26 @@ class EncodedChat:
     opening: Opening  # of the reply
 
 
-def encode_prompt(tokenizer: Tokenizer | None, prompt: Prompt) -> tuple[int, ...]:
+def encode_prompt(tokenizer: Tokenizer | None, prompt: Prompt, context: int | None = None) -> tuple[int, ...]:
+    """Given a context, text that is far too long for it is refused without being read to its end."""
     if isinstance(prompt, Chat):
-        return encode_chat(required(tokenizer, "messages"), prompt).tokens
-    return tuple(required(tokenizer, "prompt").encode(_mended(prompt)) if isinstance(prompt, str) else prompt)
+        return encode_chat(required(tokenizer, "messages"), prompt, context).tokens
+    if not isinstance(prompt, str):
+        return tuple(prompt)
+    tokenizer, text = required(tokenizer, "prompt"), _mended(prompt)
+    _refuse_flood(tokenizer, text, context, "prompt")
+    return tuple(tokenizer.encode(text))
+
+
+def _refuse_flood(tokenizer: Tokenizer, text: str, context: int | None, field: str) -> None:
+    """Tokenising takes some hundred bytes of memory for each character, so a huge text is first counted in slices."""
+    if context is None or len(text) < max(_FLOOD * context, 4 * _SLICE):
+        return
+    tokens = 0
+    for end in range(_SLICE, len(text), _SLICE):
+        tokens += tokenizer.count(text[end - _SLICE : end])
+        if tokens > 2 * context + _SLICE // 64:  # far more than cutting can have added
+            raise too_long(field, f"about {tokens * len(text) // end}", context - 1)
 
 
 def required(tokenizer: Tokenizer | None, name: str) -> Tokenizer:
@@ -35,7 +54,7 @@ def required(tokenizer: Tokenizer | None, name: str) -> Tokenizer:
     return tokenizer
 
 
-def encode_chat(tokenizer: Tokenizer, chat: Chat) -> EncodedChat:
+def encode_chat(tokenizer: Tokenizer, chat: Chat, context: int | None = None) -> EncodedChat:
     if not tokenizer.chat_template:
         raise RequestError("messages", "this model has no chat template for messages; give it a raw prompt")
     habits, thought = habits_of(tokenizer), tokenizer.markup.thought
@@ -51,6 +70,7 @@ def encode_chat(tokenizer: Tokenizer, chat: Chat) -> EncodedChat:
     if begun:
         text += opening.framing + _written(begun, thought)
         opening = Opening("content" if begun["content"] else "reasoning")
+    _refuse_flood(tokenizer, text, context, "messages")
     tokens = tokenizer.encode_quoted(text)
     return EncodedChat(tuple(tokens), find_marks(tokenizer, habits, turns, variables, tokens), opening)
 

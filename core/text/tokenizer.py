@@ -12,7 +12,7 @@ from tokenizers import AddedToken, normalizers
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.matcher import Trie
 from lanewise.core.text.segments import Segments
-from lanewise.core.text.vocabulary import Vocabulary, read_vocabulary
+from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions, Vocabulary, read_vocabulary
 
 if TYPE_CHECKING:
     from lanewise.core.weights.checkpoint import Checkpoint
@@ -82,6 +82,10 @@ class Tokenizer:
         """The ids of markup whose untrusted parts went through a `Quoter`. Nothing is added."""
         return self._segments.encode(text)
 
+    def count(self, text: str) -> int:
+        """Without remembering the text."""
+        return len(self._backend.encode_batch_fast([text], add_special_tokens=False)[0])
+
     def encode_fragment(self, text: str) -> list[int]:
         """Ids whose pieces spell exactly this text, for the middle of a reply."""
         ids = list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
@@ -129,6 +133,8 @@ class Quoter:
         return self._starts.sub(rf"\g<0>{_BREAK}", text.replace(_ESCAPE, _ESCAPED_ESCAPE))
 
 
-def load_tokenizer(checkpoint: Checkpoint, markup: ChooseMarkup = no_markup) -> Tokenizer | None:
-    vocabulary = read_vocabulary(checkpoint)
+def load_tokenizer(
+    checkpoint: Checkpoint, markup: ChooseMarkup = no_markup, conventions: Conventions = NO_CONVENTIONS
+) -> Tokenizer | None:
+    vocabulary = read_vocabulary(checkpoint, conventions)
     return None if vocabulary is None else Tokenizer(vocabulary, markup)

@@ -29,9 +29,9 @@ def test_progress_and_replies_cross_from_the_child_and_closing_ends_it():
     with ProcessHost(SCRIPT, Options(synthetic="script"), lines.append) as host:
         (child,) = multiprocessing.active_children()
         host.submit(host.prepare([7, 8], {"max_tokens": 3}), inbox.put)
-        updates = [inbox.get(timeout=20) for _ in range(3)]
+        updates = [inbox.get(timeout=20) for _ in range(4)]
     assert lines == ["Loading the script"]
-    assert [update.tokens for update in updates] == [[7], [8], [7]]
+    assert [update.tokens for update in updates] == [[], [7], [8], [7]]
     assert updates[-1].finish.reason == "length"
     assert child.exitcode == 0
 

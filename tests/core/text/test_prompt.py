@@ -116,3 +116,11 @@ def test_templates_have_the_helpers_that_they_were_written_for(source, text):
 def test_a_template_that_is_broken_or_leaves_the_sandbox_fails_the_request(source):
     with pytest.raises(RequestError, match="chat template"):
         render(source, {"messages": []})
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: chat(("user", text))], ids=["raw", "chat"])
+def test_a_flood_of_text_is_refused_from_its_first_part_but_long_tokens_that_fit_are_not(tokenizer, wrap, monkeypatch):
+    assert len(encode_prompt(tokenizer, wrap("-" * 270_000), context=16_000)) < 16_000
+    monkeypatch.setattr(type(tokenizer), "encode_quoted", lambda *_: pytest.fail("it was read whole"))
+    with pytest.raises(RequestError, match=r"too long: about (99\d|100\d)\d{3} tokens > 8191 maximum context length"):
+        encode_prompt(tokenizer, wrap(" word" * 1_000_000), context=8192)
