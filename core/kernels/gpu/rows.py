@@ -58,6 +58,13 @@ def silu(x: Value) -> Value:
     return x / (1 + tl.exp(-x))
 
 
+@jit
+def softplus(x: Value) -> Value:
+    small = tl.exp(-tl.abs(x))
+    series = small * tl.fma(small, tl.fma(small, 1 / 3, -0.5), 1.0)  # 1 + small would round it away
+    return tl.where(x > 0, x, 0.0) + tl.where(small < 2.0**-7, series, tl.log(1 + small))
+
+
 @kernel()
 def plain(
     values: Pointer, scales: Pointer, x: Pointer, stride: Value, WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr

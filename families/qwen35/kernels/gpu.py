@@ -7,7 +7,7 @@ from triton.language import constexpr
 
 from lanewise.core.kernels.gpu import GpuOps
 from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, jit, kernel
-from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, silu, store_operand
+from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, silu, softplus, store_operand
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand, Ops
 from lanewise.core.state.kinds import Pool
@@ -89,7 +89,7 @@ def _delta_steps(
     value_head = head - 2 * KEY_HEADS
     gated = (value_head >= 0) & (value_head < VALUE_HEADS)
     rate = tl.load(alphas + row * alpha_stride + value_head, gated, 0.0) + tl.load(dt_bias + value_head, gated, 0.0)
-    decay = tl.exp(tl.load(a + value_head, gated, 0.0) * _softplus(rate))
+    decay = tl.exp(tl.load(a + value_head, gated, 0.0) * softplus(rate))
     beta = sigmoid(tl.load(betas + row * beta_stride + value_head, gated, 0.0))
 
     tl.store(conv_inputs + note * channels + channel, own, inside & (note >= 0))
@@ -98,13 +98,6 @@ def _delta_steps(
         tl.store(step + channel, x, inside & wanted)
         tl.store(step + channels + value_head, decay, gated & wanted)
         tl.store(step + channels + VALUE_HEADS + value_head, beta, gated & wanted)
-
-
-@jit
-def _softplus(x: Value) -> Value:
-    small = tl.exp(-tl.abs(x))
-    series = small * tl.fma(small, tl.fma(small, 1 / 3, -0.5), 1.0)  # 1 + small would round it away
-    return tl.where(x > 0, x, 0.0) + tl.where(small < 2.0**-7, series, tl.log(1 + small))
 
 
 @jit
