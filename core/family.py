@@ -16,6 +16,7 @@ from lanewise.core.kernels.ops import Ops
 from lanewise.core.model import Model
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
+from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.settings import refusal
 from lanewise.core.weights.synthetic import Blueprint, synthesize
@@ -35,6 +36,7 @@ class Family:
     load: Callable[[Checkpoint, Ops], Model]
     synthetic: Mapping[str, Callable[[], Blueprint]] = field(default_factory=dict)
     markup: ChooseMarkup = no_markup  # how its replies hold reasoning and tool calls
+    conventions: Conventions = NO_CONVENTIONS  # of its tokenizers
     # Given a drafter's checkpoint and the target. None if it holds no drafter, and so may be a small model.
     load_drafter: Callable[[Checkpoint, Model, DrafterSettings], DraftNetwork | None] | None = None
     # Given the target's own checkpoint. None if there is no drafter inside it.
@@ -70,10 +72,10 @@ def family_of(checkpoint: Checkpoint) -> Family:
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
     """A model's tokenizer, knowing its family's markup. A model of no family is left for its loader to refuse."""
     try:
-        markup = family_of(checkpoint).markup
+        family = family_of(checkpoint)
     except ModelError:
-        markup = no_markup
-    return load_tokenizer(checkpoint, markup)
+        return load_tokenizer(checkpoint)
+    return load_tokenizer(checkpoint, family.markup, family.conventions)
 
 
 def open_synthetic(name: str, device: torch.device) -> Checkpoint:

@@ -15,7 +15,7 @@ class PreTokenizer:
     adds_bos: bool = False  # where the file does not say
 
 
-def _words(letters: str, digits: str) -> str:
+def words(letters: str, digits: str) -> str:
     return (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
         rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -26,9 +26,9 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer((_GPT2,)),
-    "llama-bpe": PreTokenizer((_words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
-    "qwen2": PreTokenizer((_words(r"\p{L}", r"\p{N}"),), nfc=True),
-    "qwen35": PreTokenizer((_words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
+    "llama-bpe": PreTokenizer((words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
+    "qwen2": PreTokenizer((words(r"\p{L}", r"\p{N}"),), nfc=True),
+    "qwen35": PreTokenizer((words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
     "smollm": PreTokenizer((r"\p{N}", _GPT2)),
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6  # GGUF's token types
 _MAX_TOKENS = 1 << 22
+_NO_TEMPLATE = re.compile(r"(?>\s|\{#.*?#\}|\{%[-+]?\s*include\b.*?%\})*", re.DOTALL)
 _GGUF_NAMES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _SAMPLING = {  # the name in generation_config.json, which is the control's, and after a GGUF's general.sampling
     "temperature": "temp",
@@ -44,12 +46,26 @@ class Vocabulary:
             raise ValueError("the chat template is not a string")
 
 
-def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
+@dataclass(frozen=True)
+class Conventions:
+    """What all of a family's tokenizers have in common, and its files may fail to say."""
+
+    pre_tokenizer: byte_level.PreTokenizer | None = None  # whichever a GGUF names
+    chat_template: str | None = None  # for files that have none, or that only include one from elsewhere
+
+    def template_for(self, found: str | None) -> str | None:
+        return self.chat_template if self.chat_template and _NO_TEMPLATE.fullmatch(found or "") else found
+
+
+NO_CONVENTIONS = Conventions()
+
+
+def read_vocabulary(checkpoint: Checkpoint, conventions: Conventions) -> Vocabulary | None:
     try:
         if checkpoint.dialect == "gguf":
-            return _from_gguf(checkpoint.name, checkpoint.metadata)
+            return _from_gguf(checkpoint.name, checkpoint.metadata, conventions)
         if checkpoint.folder and (checkpoint.folder / "tokenizer.json").exists():
-            return _from_folder(checkpoint.folder, checkpoint.metadata)
+            return _from_folder(checkpoint.folder, checkpoint.metadata, conventions)
     except ModelError:
         raise
     except Exception as error:  # the tokenizers library raises nothing narrower
@@ -57,7 +73,7 @@ def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
     return None
 
 
-def _from_gguf(name: str, metadata: Mapping[str, Any]) -> Vocabulary | None:
+def _from_gguf(name: str, metadata: Mapping[str, Any], conventions: Conventions) -> Vocabulary | None:
     def setting(key: str, default: Any = None) -> Any:
         return metadata.get(f"tokenizer.ggml.{key}", default)
 
@@ -67,7 +83,7 @@ def _from_gguf(name: str, metadata: Mapping[str, Any]) -> Vocabulary | None:
         case None | "none" | "no_vocab":
             return None
         case "gpt2":
-            pre = _pre_tokenizer(name, setting("pre"))
+            pre = conventions.pre_tokenizer or _pre_tokenizer(name, setting("pre"))
             backend = byte_level.bpe(tokens, setting("merges", ()), pre)
             to_bytes, adds_bos = byte_level.to_bytes, pre.adds_bos
         case "llama":
@@ -91,7 +107,7 @@ def _from_gguf(name: str, metadata: Mapping[str, Any]) -> Vocabulary | None:
         bos=ids.get("bos") if setting("add_bos_token", adds_bos) else None,
         stop_ids=frozenset(ids[role] for role in ("eos", "eot", "eom") if role in ids),
         named_tokens={known_as: tokens[ids[role]] for known_as, role in _GGUF_NAMES.items() if role in ids},
-        chat_template=metadata.get("tokenizer.chat_template"),
+        chat_template=conventions.template_for(metadata.get("tokenizer.chat_template")),
         sampling_defaults={
             control: metadata[key]
             for control, own in _SAMPLING.items()
@@ -107,7 +123,7 @@ def _pre_tokenizer(model: str, name: str | None) -> byte_level.PreTokenizer:
     return byte_level.PRE_TOKENIZERS[name]
 
 
-def _from_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary:
+def _from_folder(folder: Path, config: Mapping[str, Any], conventions: Conventions) -> Vocabulary:
     backend = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
     backend.no_padding()
     backend.no_truncation()
@@ -129,7 +145,7 @@ def _from_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary:
         bos=probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None,
         stop_ids=frozenset(index for index in stop_ids if index is not None),
         named_tokens=named,
-        chat_template=_folder_template(folder, settings.get("chat_template")),
+        chat_template=conventions.template_for(_folder_template(folder, settings.get("chat_template"))),
         sampling_defaults=_folder_sampling(generation),
     )
 
