@@ -1,19 +1,22 @@
 """Finds out what kind of drafter a target has, and loads its network."""
 
+import logging
 from dataclasses import asdict
 from typing import Any
 
 from lanewise.core.drafters.blocks import BlockDrafter
 from lanewise.core.drafters.dflash import is_dflash
 from lanewise.core.drafters.follower import Follower
-from lanewise.core.drafters.models import BlockNetwork, DrafterSettings, DraftNetwork, StepNetwork
+from lanewise.core.drafters.models import BlockNetwork, DrafterSettings, DraftNetwork, ForeignDrafterError, StepNetwork
 from lanewise.core.drafters.steps import SmallModel, StepDrafter
 from lanewise.core.errors import ModelError, SetupError
-from lanewise.core.family import Family, family_of
+from lanewise.core.family import Family, family_of, tokenizer_of
 from lanewise.core.model import Model
 from lanewise.core.options import Options
-from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
+from lanewise.core.text.tokenizer import Tokenizer
 from lanewise.core.weights.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 
 def load_network(
@@ -24,7 +27,11 @@ def load_network(
     settings = DrafterSettings(options.drafter_window, options.drafter_rope_base, options.drafter_mask_token)
     source, load = (drafter, family.load_drafter) if drafter else (checkpoint, family.load_built_in_drafter)
     with target.ops.narrowing(options.drafter_bits):
-        network = load(source, target, settings) if load else None
+        try:
+            network = load(source, target, settings) if load else None
+        except ForeignDrafterError as foreign:
+            logger.warning("Warning: %s, so %s is served without it", foreign, checkpoint.name)
+            return None
         if drafter and not network:
             network = _small_model(drafter, family, target, tokenizer)
 
@@ -42,7 +49,7 @@ def _small_model(drafter: Checkpoint, family: Family, target: Model, tokenizer: 
     model = family_of(drafter).load(drafter, target.ops)
     if model.vocab != target.vocab:
         raise ModelError(f"drafter {drafter.name} has {model.vocab} tokens, but the target has {target.vocab}")
-    if tokenizer and (own := load_tokenizer(drafter)):
+    if tokenizer and (own := tokenizer_of(drafter)):
         for token, (ours, theirs) in enumerate(zip(own.pieces, tokenizer.pieces, strict=False)):
             if ours and theirs and ours != theirs:
                 raise ModelError(f"drafter {drafter.name} has another vocabulary: token {token} is not the target's")

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lanewise.core.errors import ModelError
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.state.kinds import Kind, Pools
+
+
+class ForeignDrafterError(ModelError):
+    """A drafter is for another family. A family raises this to be served without it, rather than refused."""
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,12 @@ class Decoder:
     tied: bool  # the embedding is also the output head
 
     @classmethod
-    def from_gguf(cls, checkpoint: Checkpoint, mixture: bool = False) -> "Decoder":
+    def from_gguf(cls, checkpoint: Checkpoint, mixture: bool = False, heads: int | None = None) -> "Decoder":
+        """`heads` stands in for the file's count, where that differs by layer."""
         keys = checkpoint.settings
         if not mixture:
             keys.expect("expert_count", 0, feature="a mixture of experts")
-        width, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
+        width, heads = keys.integer("embedding_length"), heads or keys.integer("attention.head_count")
         head_size = keys.integer("attention.key_length", width // heads)
         keys.expect("attention.value_length", head_size, feature="a value size other than the key size")
         return cls(

@@ -34,7 +34,7 @@ class Rotary:
         if settings.get("rope.scaling.type") != "none":
             key = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
             stretch = settings.number(key) if settings.get(key) else 1.0
-        width = _checked_width(settings, settings.integer("rope.dimension_count", head_size), head_size)
+        width = checked_width(settings, settings.integer("rope.dimension_count", head_size), head_size)
         return cls(width, settings.number("rope.freq_base", _DEFAULT_BASE), stretch)
 
     @classmethod
@@ -42,7 +42,7 @@ class Rotary:
         """transformers 5 keeps everything in rope_parameters; earlier versions spread it over the config."""
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", default_share))
-        width = _checked_width(config, int(head_size * share), head_size)
+        width = checked_width(config, int(head_size * share), head_size)
         base = rope.number("rope_theta", config.number("rope_theta", _DEFAULT_BASE))
         match rope.text("rope_type", rope.text("type", "default")):
             case "default":
@@ -66,7 +66,7 @@ class Rotary:
         return (1 - kept) * plain / self.stretch + kept * plain
 
 
-def _checked_width(settings: Settings, width: int, head_size: int) -> int:
+def checked_width(settings: Settings, width: int, head_size: int) -> int:
     if width % 2 or not 0 < width <= head_size:
         raise settings.error(f"rope cannot turn {width} values in heads of {head_size}")
     return width

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lanewise.core.kernels.ops import Attention
+from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.rotary import Rotary
 from lanewise.core.weights.settings import Settings
 
@@ -28,7 +30,7 @@ class Yarn:
             keys.integer("rope.scaling.original_context_length"),
             keys.number("rope.scaling.yarn_beta_fast", _FAST),
             keys.number("rope.scaling.yarn_beta_slow", _SLOW),
-            keys.number("rope.scaling.yarn_attn_factor", _magnitude(stretch)),
+            keys.number("rope.scaling.yarn_attn_factor", magnitude_at(stretch)),
         )
 
     @classmethod
@@ -42,7 +44,7 @@ class Yarn:
             rope.integer("original_max_position_embeddings"),
             rope.number("beta_fast", _FAST),
             rope.number("beta_slow", _SLOW),
-            rope.number("attention_factor", _magnitude(stretch)),
+            rope.number("attention_factor", magnitude_at(stretch)),
         )
 
     def frequencies(self, rotary: Rotary) -> Tensor:
@@ -58,5 +60,15 @@ class Yarn:
         return plain.lerp(plain / self.stretch, stretched)
 
 
-def _magnitude(stretch: float) -> float:
+def normed_attention(weights: Weights, rotary: Rotary, yarn: Yarn | None, eps: float, causal: bool = True) -> Attention:
+    """Of a block whose heads have norms. A rotation is linear, so their weights can carry YaRN's magnitude."""
+    q_norm, k_norm = (weights.floats(f"attn_{part}_norm.weight") for part in "qk")
+    if yarn:
+        q_norm[: rotary.width] *= yarn.magnitude
+        k_norm[: rotary.width] *= yarn.magnitude
+    frequencies = yarn.frequencies(rotary) if yarn else rotary.frequencies()
+    return Attention(frequencies.to(weights.ops.device), q_norm, k_norm, eps, causal)
+
+
+def magnitude_at(stretch: float) -> float:
     return 1 + 0.1 * math.log(max(stretch, 1))

@@ -2,6 +2,6 @@
 
 from lanewise.core.drafters.dflash.config import Defaults
 from lanewise.core.drafters.dflash.dialects import is_dflash
-from lanewise.core.drafters.dflash.loader import load_dflash
+from lanewise.core.drafters.dflash.loader import config_for, load_dflash
 
-__all__ = ["Defaults", "is_dflash", "load_dflash"]
+__all__ = ["Defaults", "config_for", "is_dflash", "load_dflash"]

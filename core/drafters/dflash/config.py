@@ -18,6 +18,9 @@ class Defaults:
 
     mask_token: int
     rope_base: float
+    taps: tuple[int, ...] = ()  # for a drafter that has so many; otherwise they are spread evenly
+    window: int = 0  # of every layer
+    causal: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,11 @@ class Config:
             taps = [layer - 1 for layer in keys.integers("target_layers")]  # these are the layers that the taps enter
         elif keys.get("dflash.target_layer_ids") is not None:
             taps = keys.integers("dflash.target_layer_ids")
+        elif len(defaults.taps) == sizes.taps:
+            taps = list(defaults.taps)
         else:
             taps = [1 + index * ((target_layers - 2) // max(sizes.taps - 1, 1)) for index in range(sizes.taps)]
-        pattern = None
+        pattern = (True,) * sizes.layers if defaults.window else None
         if keys.get("attention.sliding_window_pattern") is not None:
             pattern = tuple(map(bool, keys.choices("attention.sliding_window_pattern", sizes.layers, True, False)))
         mask_token = tokenizer.integer("mask_token_id", defaults.mask_token, least=0)
@@ -59,9 +64,9 @@ class Config:
             eps=keys.number("attention.layer_norm_rms_epsilon", _EPS),
             rope_base=keys.number("rope.freq_base", defaults.rope_base),
             yarn=Yarn.from_gguf(keys) if keys.get("rope.scaling.type") == "yarn" else None,
-            window=keys.integer("attention.sliding_window", 0, least=0),
+            window=keys.integer("attention.sliding_window", defaults.window, least=0),
             pattern=pattern,
-            causal=None if keys.get("attention.causal") is None else keys.flag("attention.causal"),
+            causal=defaults.causal if keys.get("attention.causal") is None else keys.flag("attention.causal"),
             target_layers=None,
             vocab=keys.integer("vocab_size", len(tokens) if isinstance(tokens, list) else 0) or None,
         )
@@ -82,13 +87,16 @@ class Config:
         rope.expect(scaling, "default", "yarn", feature="this rope scaling")
         if config.get("target_layer_ids") is not None:
             taps = config.integers("target_layer_ids")
+        elif len(defaults.taps) == sizes.taps:
+            taps = list(defaults.taps)
         else:
             taps = [round(1 + index * (target_layers - 4) / max(sizes.taps - 1, 1)) for index in range(sizes.taps)]
-        pattern = None
+        pattern = (True,) * sizes.layers if defaults.window else None
         if config.get("layer_types") is not None:
             kinds = config.choices("layer_types", sizes.layers, "sliding_attention", "full_attention")
             pattern = tuple(kind == "sliding_attention" for kind in kinds)
         slides = config.flag("use_sliding_window", pattern is not None)
+        causal = "causal" if config.get("is_causal") is None else "is_causal"
         return cls(
             layers=config.integer("num_hidden_layers", sizes.layers),
             taps=tuple(taps),
@@ -97,9 +105,9 @@ class Config:
             eps=config.number("rms_norm_eps", _EPS),
             rope_base=rope.number("rope_theta", config.number("rope_theta", defaults.rope_base)),
             yarn=Yarn.from_hf(rope) if rope.get(scaling) == "yarn" else None,
-            window=config.integer("sliding_window", 0, least=0) if slides else 0,
+            window=config.integer("sliding_window", defaults.window, least=0) if slides else 0,
             pattern=pattern,
-            causal=None if config.get("is_causal") is None else config.flag("is_causal"),
+            causal=defaults.causal if config.get(causal) is None else config.flag(causal),
             target_layers=config.integer("num_target_layers", 0) or None,
             vocab=config.integer("vocab_size", 0) or None,
         )

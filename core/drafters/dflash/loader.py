@@ -6,12 +6,13 @@ from lanewise.core.drafters.dflash.network import DFlash, Layer
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.models import DrafterSettings
 from lanewise.core.kernels.layout import BLOCK
-from lanewise.core.kernels.ops import Attention
 from lanewise.core.model import Model
+from lanewise.core.state.caches import caches_for
 from lanewise.core.state.kinds import Pages, Ring
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.rotary import Rotary
+from lanewise.core.weights.yarn import normed_attention
 
 
 def load_dflash(checkpoint: Checkpoint, target: Model, settings: DrafterSettings, defaults: Defaults) -> DFlash | None:
@@ -21,19 +22,15 @@ def load_dflash(checkpoint: Checkpoint, target: Model, settings: DrafterSettings
     if (design := design_of(checkpoint)) != "DFlash":
         raise checkpoint.error(f"{design} drafters are not supported for this target; use a DFlash one")
     sizes = Sizes.of(checkpoint, dialect)
-    read = Config.from_gguf if checkpoint.dialect == "gguf" else Config.from_hf
-    config = read(checkpoint, sizes, len(target.blocks), defaults).overridden(settings)
-    if cause := _fault(config, sizes) or _mismatch(config, sizes, target):
-        raise checkpoint.error(cause)
+    config = config_for(checkpoint, sizes, target, settings, defaults)
     weights = Weights.open(checkpoint, target.ops, sizes.shapes(), dialect)
 
-    indices = range(sizes.layers)
-    ring = Ring(tuple(index for index in indices if config.slides(index)), sizes.cache_width, config.window)
-    pages = Pages(tuple(index for index in indices if not config.slides(index)), sizes.cache_width)
+    indices, rotary = range(sizes.layers), Rotary(sizes.head_size, config.rope_base)
+    caches = caches_for([config.slides(index) for index in indices], sizes.cache_width, config.window)
     return DFlash(
         name=checkpoint.name,
         ops=target.ops,
-        state=tuple(kind for kind in (ring, pages) if kind.layers),
+        state=tuple(dict.fromkeys(caches)),
         taps=config.taps,
         feature_width=sizes.taps * sizes.width,
         block_size=config.block_size,
@@ -44,13 +41,23 @@ def load_dflash(checkpoint: Checkpoint, target: Model, settings: DrafterSettings
         hidden_norm=weights.floats(HIDDEN_NORM),
         context_kv=weights.matrix(*(f"blk.{index}.attn_{part}.weight" for part in "kv" for index in indices)),
         layers=tuple(
-            _layer(weights.block(index), config, config.is_causal(index), ring if config.slides(index) else pages)
-            for index in indices
+            _layer(weights.block(index), config, rotary, config.is_causal(index), caches[index]) for index in indices
         ),
         output_norm=weights.floats("output_norm.weight"),
         head_size=sizes.head_size,
         eps=config.eps,
     )
+
+
+def config_for(
+    checkpoint: Checkpoint, sizes: Sizes, target: Model, settings: DrafterSettings, defaults: Defaults
+) -> Config:
+    """Refuses a drafter that contradicts itself, or that was made for another target."""
+    read = Config.from_gguf if checkpoint.dialect == "gguf" else Config.from_hf
+    config = read(checkpoint, sizes, len(target.blocks), defaults).overridden(settings)
+    if cause := _fault(config, sizes) or _mismatch(config, sizes, target):
+        raise checkpoint.error(cause)
+    return config
 
 
 def _fault(config: Config, sizes: Sizes) -> str | None:
@@ -80,23 +87,14 @@ def _mismatch(config: Config, sizes: Sizes, target: Model) -> str | None:
     return None
 
 
-def _layer(weights: Weights, config: Config, causal: bool, cache: Pages | Ring) -> Layer:
+def _layer(weights: Weights, config: Config, rotary: Rotary, causal: bool, cache: Pages | Ring) -> Layer:
     return Layer(
         attn_norm=weights.floats("attn_norm.weight"),
         attn_qkv=weights.matrix("attn_q.weight", "attn_k.weight", "attn_v.weight"),
-        attention=_attention(weights, config, causal),
+        attention=normed_attention(weights, rotary, config.yarn, config.eps, causal),
         cache=cache,
         attn_output=weights.matrix("attn_output.weight"),
         ffn_norm=weights.floats("ffn_norm.weight"),
         ffn_gate_up=weights.matrix("ffn_gate.weight", "ffn_up.weight"),
         ffn_down=weights.matrix("ffn_down.weight"),
     )
-
-
-def _attention(weights: Weights, config: Config, causal: bool) -> Attention:
-    """The whole head turns, so its norm's weight can carry YaRN's magnitude."""
-    magnitude = config.yarn.magnitude if config.yarn else 1.0
-    q_norm, k_norm = (magnitude * weights.floats(f"attn_{part}_norm.weight") for part in "qk")
-    rotary = Rotary(len(q_norm), config.rope_base)
-    frequencies = config.yarn.frequencies(rotary) if config.yarn else rotary.frequencies()
-    return Attention(frequencies.to(weights.ops.device), q_norm, k_norm, config.eps, causal)
