@@ -1,0 +1,18 @@
+"""poolside's Laguna: XS.2, XS-2.1 and S-2.1."""
+
+from lanewise.core.family import Family
+from lanewise.families.laguna.chat import CONVENTIONS, markup
+from lanewise.families.laguna.drafter import load_drafter
+from lanewise.families.laguna.loader import load
+from lanewise.families.laguna.shapes import SYNTHETIC
+
+FAMILY = Family(
+    "laguna",
+    architectures=("laguna",),
+    model_types=("laguna",),
+    load=load,
+    markup=markup,
+    conventions=CONVENTIONS,
+    synthetic=SYNTHETIC,
+    load_drafter=load_drafter,
+)
