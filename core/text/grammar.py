@@ -33,7 +33,7 @@ def reply_grammar(chat: Chat, markup: Markup, opening: Opening) -> str | None:
 
 class _Reply:
     def __init__(self, chat: Chat, markup: Markup) -> None:
-        self._chat, self._thought, self._form = chat, markup.thought, markup.calls
+        self._chat, self._thought, self._form, self._tail = chat, markup.thought, markup.calls, markup.tail
         self._rules = Rules()
         self._free = chat.schema is None and not chat.must_call  # its content is any text
         self._calls = self._calls_after_opener(self._form) if self._form and chat.callable_tools else None
@@ -81,7 +81,8 @@ class _Reply:
         ]
         call = self._rules.rule(f"{self._rules.rule(*named)} {literal(closer)}")
         more = f"({literal(form.between + opener)} {call})*" if self._chat.parallel_calls and not form.alone else ""
-        return self._rules.rule(f"{call} {more} {literal(between_placeholders(form.block)[1])}")
+        tail = f"{literal(self._tail)}?" if self._tail else ""
+        return self._rules.rule(f"{call} {more} {literal(between_placeholders(form.block)[1])} {tail}")
 
     def _arguments(self, form: Calls, tool: Tool) -> str:
         """A call that is forced keeps to its schema too, if that can be enforced."""

@@ -60,6 +60,7 @@ class Markup:
     thought: Thought | None = None
     calls: Calls | None = None
     ends: tuple[str, ...] = ()  # texts that end a turn, be they one token or spelt out
+    tail: str = ""  # whitespace before the end of a turn
 
     def holds(self, token: str) -> bool:
         """Whether a token is part of the markup, so that replies must show it."""

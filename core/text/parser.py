@@ -26,7 +26,7 @@ class ReplyParser:
         opening: Opening = _IN_CONTENT,
         guided: bool = False,
     ) -> None:
-        self._tools, self._guided = tools, guided
+        self._tools, self._guided, self._tail = tools, guided, markup.tail
         self._scanner = Scanner()
         self._parts: list[Part] = []
         self._reading = self._reply(markup.thought, markup.calls if tools else None, opening)
@@ -102,7 +102,7 @@ class ReplyParser:
     def _content(self, form: Calls | None) -> Reading[None]:
         sink, markers = self._sink(Content), [self._call_marker(form)] if form else []
         while True:
-            marker, framing = yield from self._scanner.until(markers, sink)
+            marker, framing = yield from self._scanner.until(markers, sink, self._tail)
             if marker is None or form is None:
                 return
             if not (yield from self._calls(form)):

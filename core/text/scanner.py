@@ -68,14 +68,18 @@ class Scanner:
         """Drop as much of this whitespace as is there."""
         self.take((yield from self.common(framing)))
 
-    def until(self, markers: Sequence[Marker], sink: Sink) -> Reading[tuple[Marker | None, str]]:
-        """Pass text on up to the next marker's tag, or the end. Returns the marker, and its framing that came first."""
+    def until(self, markers: Sequence[Marker], sink: Sink, tail: str = "") -> Reading[tuple[Marker | None, str]]:
+        """Pass text on up to the next marker's tag, or the end. Returns the marker, and its framing that came first.
+
+        `tail` is the framing of the end.
+        """
         whole, partial, reach = _patterns(tuple(markers))
         while not (found := whole.search(self._text, self._at)):
             held = None if self.ended else partial.search(self._text, max(self._at, len(self._text) - reach))
-            sink(self.take((held.start() if held else len(self._text)) - self._at))
+            framing = next(size for size in range(len(tail), -1, -1) if self._text.endswith(tail[:size], self._at))
+            sink(self.take(min(held.start() if held else len(self._text), len(self._text) - framing) - self._at))
             if self.ended:
-                return None, ""
+                return None, self.take(framing)
             yield
         marker = markers[(found.lastindex or 1) - 1]
         sink(self.take(found.start() - self._at))
