@@ -22,4 +22,5 @@ def markup(template: str) -> Markup:
             between=gap,
         ),
         ends=("</assistant>",),
+        tail=gap,
     )

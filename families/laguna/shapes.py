@@ -11,7 +11,7 @@ from lanewise.core.weights.synthetic import Blueprint, q4_k_m_format
 from lanewise.families.laguna.config import Config, Layer
 from lanewise.families.laguna.dialects import BIAS
 from lanewise.families.laguna.drafter.dialects import AUX_NORMS, aux_norm, shapes_of
-from lanewise.families.laguna.drafter.loader import TAPS
+from lanewise.families.laguna.drafter.loader import defaults_for
 
 _SENSITIVE = ("attn_v.weight", "ffn_down.weight", "ffn_down_shexp.weight", DOWNS)
 _ROPES = {  # XS-2.1's
@@ -58,12 +58,12 @@ def xs_blueprint(depth: int = 40) -> Blueprint:
 
 def dflash_blueprint() -> Blueprint:
     """A BF16 file as poolside writes it. What it does not say is the default."""
-    sizes = DFLASH_XS
+    sizes, taps = DFLASH_XS, defaults_for(40).taps
     tensors = {name: TensorInfo(BF16 if len(shape) > 1 else F32, shape) for name, shape in shapes_of(sizes).items()}
     for tap in range(sizes.taps):
         del tensors[aux_norm(tap)]
     tensors[AUX_NORMS] = TensorInfo(F32, (sizes.taps, sizes.width))
-    settings = {"decoder_arch": "laguna", "block_size": 16, "target_layers": [tap + 1 for tap in TAPS[40]]}
+    settings = {"decoder_arch": "laguna", "block_size": 16, "target_layers": [tap + 1 for tap in taps]}
     return Blueprint("dflash", settings, tensors, {name: 1.0 for name, info in tensors.items() if info.format == F32})
 
 

@@ -9,6 +9,7 @@ from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.text.markup import JSON_IN_TAGS, Calls, Markup, Thought
 from lanewise.core.text.parser import joined
 from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
+from lanewise.families.laguna import chat as laguna
 from lanewise.families.llama import chat as llama
 from lanewise.families.qwen3 import chat as qwen3
 from lanewise.families.qwen35 import chat as qwen35
@@ -16,11 +17,6 @@ from tests.support import chat_templates as templates
 from tests.support.chat_models import CONTROL, MARKERS, chat_tokenizer
 
 RICURSIVE = Markup(Thought("<think>\n", "\n</think>\n"), JSON_IN_TAGS)
-LAGUNA = Markup(
-    Thought("<think>", "</think>"),
-    Calls("<tool_call>{name}{arguments}</tool_call>", "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"),
-    ends=("</assistant>",),
-)
 DSML = "\uff5cDSML\uff5c"
 DEEPSEEK = Markup(
     Thought("<think>", "</think>"),
@@ -33,6 +29,7 @@ DEEPSEEK = Markup(
     ),
 )
 _DEEPSEEK_CONTROL = [f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "User", "Assistant", "end▁of▁sentence")]
+_LAGUNA_CONTROL = (*MARKERS[:4], "<assistant>", "</assistant>", "\u3008|EOS|\u3009")  # files differ on the markers
 
 # For each form: its template or that template's place among the fixtures, its markup, and its added tokens.
 _FORMS = {
@@ -42,12 +39,8 @@ _FORMS = {
     "plain": (templates.PLAIN, llama.markup, CONTROL, ()),
     "qwen35": (templates.REAL_QWEN35, qwen35.markup, CONTROL, MARKERS),
     "ricursive": ("ricursive/release/chat_template.jinja", lambda _: RICURSIVE, CONTROL, ()),
-    "laguna": (
-        "laguna/poolside-Laguna-S-2.1.jinja",
-        lambda _: LAGUNA,
-        (*MARKERS[:4], "<assistant>", "</assistant>", "\u3008|EOS|\u3009"),  # its markers are control tokens here
-        (),
-    ),
+    "laguna": ("laguna/poolside-Laguna-S-2.1.jinja", laguna.markup, _LAGUNA_CONTROL, ()),
+    "laguna-xs": (laguna.TEMPLATE, laguna.markup, _LAGUNA_CONTROL[4:], _LAGUNA_CONTROL[:4]),
     "deepseek4": (
         "deepseek4/deepseek-ai-DeepSeek-V4-Flash-0731.jinja",
         lambda _: DEEPSEEK,
@@ -55,7 +48,7 @@ _FORMS = {
         ("<think>", "</think>", DSML),
     ),
 }
-REASONING_FORMS = ["tagged", "json", "qwen35", "ricursive", "laguna", "deepseek4"]
+REASONING_FORMS = ["tagged", "json", "qwen35", "ricursive", "laguna", "laguna-xs", "deepseek4"]
 CALLING_FORMS = [*REASONING_FORMS, "bare"]
 
 ASK = {"role": "user", "content": "What is the weather?"}

@@ -33,8 +33,9 @@ HoldingOps.__abstractmethods__ = frozenset()
 
 def load(source: Path | Checkpoint, device: str = "cpu") -> Any:
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(str(source))
-    with mock.patch("lanewise.families.qwen35.loader.kernels_for", return_value=None):
-        return family_of(checkpoint).load(checkpoint, HoldingOps(torch.device(device)))
+    family = family_of(checkpoint)
+    with mock.patch(f"{family.load.__module__}.kernels_for", return_value=None, create=True):
+        return family.load(checkpoint, HoldingOps(torch.device(device)))
 
 
 def tensors_of(value: Any, path: str = "") -> dict[str, torch.Tensor]:

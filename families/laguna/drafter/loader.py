@@ -20,8 +20,7 @@ from lanewise.families.laguna.drafter.network import DFlash
 from lanewise.families.laguna.forward import Laguna
 from lanewise.families.laguna.loader import load_block, load_dense
 
-DEFAULTS = Defaults(mask_token=12, rope_base=5e5, window=512, causal=True)
-TAPS = {40: (1, 13, 25, 33, 39), 48: (1, 10, 19, 29, 38, 47)}  # of the published drafters, by their target's depth
+_TAPS = {40: (1, 13, 25, 33, 39), 48: (1, 10, 19, 29, 38, 47)}  # of the published drafters, by their target's depth
 
 
 def load_drafter(checkpoint: Checkpoint, target: Model, settings: DrafterSettings) -> DFlash | None:
@@ -36,8 +35,8 @@ def load_drafter(checkpoint: Checkpoint, target: Model, settings: DrafterSetting
         raise ForeignDrafterError(f"{checkpoint.name} is a DFlash of Qwen's design, which cannot draft for a Laguna")
 
     checkpoint, dialect = unfused(checkpoint)
-    sizes, defaults = Sizes.of(checkpoint, dialect), replace(DEFAULTS, taps=TAPS.get(len(target.blocks), ()))
-    config = config_for(checkpoint, sizes, target, settings, defaults)
+    sizes = Sizes.of(checkpoint, dialect)
+    config = config_for(checkpoint, sizes, target, settings, defaults_for(len(target.blocks)))
     weights = Weights.open(checkpoint, target.ops, shapes_of(sizes), dialect)
     stack = _stack(weights, config, sizes, target)
     return DFlash(
@@ -54,6 +53,10 @@ def load_drafter(checkpoint: Checkpoint, target: Model, settings: DrafterSetting
         context_kv=[weights.block(index).matrix("attn_k.weight", "attn_v.weight") for index in range(sizes.layers)],
         stack=stack,
     )
+
+
+def defaults_for(depth: int) -> Defaults:
+    return Defaults(mask_token=12, rope_base=5e5, taps=_TAPS.get(depth, ()), window=512, causal=True)
 
 
 def _stack(weights: Weights, config: Config, sizes: Sizes, target: Laguna) -> Laguna:

@@ -1,6 +1,5 @@
 import gc
 import weakref
-from dataclasses import replace
 
 import pytest
 
@@ -14,7 +13,6 @@ from tests.support import chat_templates as templates
 from tests.support.chat_forms import (
     ASK,
     CALLING_FORMS,
-    LAGUNA,
     REASONING_FORMS,
     WEATHER,
     Said,
@@ -125,8 +123,7 @@ def test_thinking_is_turned_on_and_off_whether_or_not_the_template_has_a_switch(
 
 
 def test_whitespace_that_the_prompts_last_tag_is_owed_is_not_content():
-    markup = replace(LAGUNA, thought=replace(LAGUNA.thought, closer="\n</think>\n"))
-    tokenizer, chat = chat_tokenizer(templates.PLAIN + "</think>", lambda _: markup), Chat([ASK])
+    tokenizer, chat = tokenizer_for("laguna-xs"), Chat([ASK])
     assert parts_of(reply_parser(tokenizer, chat, chat_request(tokenizer, chat, {})), "\n\nYes") == [Content("\nYes")]
 
 
