@@ -40,6 +40,7 @@ class Calls:
     before: str = ""  # parts them from content
     between: str = ""
     alone: bool = False  # a call is the whole reply, and the same text further on is content
+    ordered_results: bool = False  # results name no call, so they must stand in the order of the calls
 
     @cached_property
     def opener(self) -> str:

@@ -13,7 +13,7 @@ from lanewise.core.text.markup import Opening, Thought
 from lanewise.core.text.messages import Turn, plain_tools, plain_turns
 from lanewise.core.text.thinking import opening_after, steered, template_variables, wants_thinking
 from lanewise.core.text.tokenizer import Quoter, Tokenizer
-from lanewise.core.text.turns import fitted, with_asides_placed
+from lanewise.core.text.turns import fitted, in_call_order, with_asides_placed
 
 _FLOOD = 16  # characters for each token of the context
 _SLICE = 1 << 16  # characters
@@ -63,7 +63,8 @@ def encode_chat(tokenizer: Tokenizer, chat: Chat, context: int | None = None) ->
     if begun := _take_begun_reply(turns, thought) if chat.continued else None:
         thinking = "reasoning_content" in begun  # what is written decides
     variables = _quoted(tokenizer, template_variables(chat, thinking) | _tools(tokenizer, chat))
-    turns = fitted(turns, habits)
+    calls = tokenizer.markup.calls
+    turns = fitted(in_call_order(turns) if calls and calls.ordered_results else turns, habits)
 
     text = steered(with_asides_placed(habits.render(turns, variables)), thought, thinking)
     opening = opening_after(text, thought)

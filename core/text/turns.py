@@ -1,5 +1,6 @@
-"""Fits a conversation to what its template accepts, without moving anything: a turn's place is part of the prefix."""
+"""Fits a conversation to what its template accepts, moving next to nothing: a turn's place is part of the prefix."""
 
+import math
 import re
 from itertools import groupby, takewhile
 
@@ -24,6 +25,20 @@ def fitted(turns: list[Turn], habits: Habits) -> list[Turn]:
         return opening + rest
     runs = [list(run) for _, run in groupby(opening + rest, lambda turn: turn["role"])]
     return [turn for run in runs for turn in (run if any(map(_is_about_calls, run)) else [_merged(run)])]
+
+
+def in_call_order(turns: list[Turn]) -> list[Turn]:
+    """Sorts each run of tool results by the calls before it. Results of no known call go last."""
+    ordered: list[Turn] = []
+    ranks: dict[str, int] = {}
+    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        own = list(run)
+        if are_results:
+            own.sort(key=lambda turn: ranks.get(str(turn.get("tool_call_id")), math.inf))
+        elif calls := [call for turn in own for call in turn.get("tool_calls", ())]:
+            ranks = {str(call.get("id")): rank for rank, call in enumerate(calls)}
+        ordered += own
+    return ordered
 
 
 def with_asides_placed(text: str) -> str:
