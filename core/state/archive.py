@@ -56,7 +56,7 @@ class Archive:
         self._keys = {store: _key(store, identity) for store, identity in identities.items()}
         self._thread = ThreadPoolExecutor(1, "lanewise archive")
         self._unwritten: dict[Prefix, list[File]] = {}
-        self._writing: tuple[Prefix, Future[bool]] | None = None
+        self._writing: tuple[Prefix, Future[bool]] | None = None  # whose result says if there is more to do
 
     @property
     def busy(self) -> bool:
@@ -79,10 +79,10 @@ class Archive:
     def step(self) -> None:
         """If the thread is free, hand it the next file of the latest prefix."""
         if self._writing:
-            prefix, written = self._writing
-            if not written.done():
+            prefix, unfinished = self._writing
+            if not unfinished.done():
                 return
-            if not written.result():
+            if not unfinished.result():
                 self._unwritten.pop(prefix, None)
             self._writing = None
         if self._unwritten:
@@ -91,8 +91,7 @@ class Archive:
             if file := next((file for file in files if file.name not in self.shelf.sizes), None):
                 self._writing = prefix, self._thread.submit(self.shelf.put, file.name, _gather(prefix, file), {*names})
             else:
-                self._thread.submit(self.shelf.touch, names)
-                del self._unwritten[prefix]
+                self._writing = prefix, self._thread.submit(lambda: bool(self.shelf.touch(names)))
 
     def pause(self) -> None:
         """With no round to run, give the thread a moment to finish what it has."""

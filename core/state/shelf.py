@@ -33,8 +33,7 @@ class Shelf:
         self.folder, self.budget_bytes = folder, budget_bytes
         self._warned = False
         try:
-            for path in (folder, folder / _DRAFTS):
-                path.mkdir(0o700, parents=True, exist_ok=True)
+            self._make_folders()
             for leftover in (folder / _DRAFTS).iterdir():
                 leftover.unlink()
             tempfile.TemporaryFile(dir=folder).close()
@@ -52,6 +51,7 @@ class Shelf:
             return False
         draft = self.folder / _DRAFTS / name
         try:
+            self._make_folders()  # the user may clear them away at any time
             save_file(dict(tensors), draft, FORMAT | {"sha256": _checksum(name, tensors)})
             draft.chmod(0o600)
             size = draft.stat().st_size
@@ -79,14 +79,21 @@ class Shelf:
         self._remove(name)
         return None
 
-    def touch(self, names: Sequence[str]) -> None:
-        """Make these the newest, with the first of them the very last to go."""
+    def touch(self, names: Sequence[str]) -> list[str]:
+        """Make these the newest, with the first of them the very last to go. Returns those that have gone."""
         now_ns = time.time_ns()
         for step, name in enumerate(reversed(names)):
-            if name in self.sizes:
+            if name in self.sizes and os.path.exists(self.folder / name):
                 self.sizes[name] = self.sizes.pop(name)
                 with contextlib.suppress(OSError):
                     os.utime(self.folder / name, ns=(now_ns + 1000 * step,) * 2)
+            else:
+                self._remove(name)
+        return [name for name in names if name not in self.sizes]
+
+    def _make_folders(self) -> None:
+        for path in (self.folder, self.folder / _DRAFTS):
+            path.mkdir(0o700, parents=True, exist_ok=True)
 
     def _make_room(self, nbytes: int, spared: Container[str]) -> bool:
         while self.nbytes + nbytes > self.budget_bytes:

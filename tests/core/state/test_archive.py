@@ -163,6 +163,14 @@ def test_a_write_that_was_cut_off_is_cleared_away(target, folder, ask):
     assert not leftover.exists()
 
 
+def test_a_folder_that_is_deleted_under_a_running_engine_is_filled_again(target, folder, start, ask):
+    with start(target, folder) as engine:
+        assert engine.generate(PROMPT, max_tokens=1).cached_tokens == 599
+        shutil.rmtree(folder)
+        engine.generate([*PROMPT, 1, 2], max_tokens=1)
+    assert ask(target, folder, [*PROMPT, 1, 2]) == 601
+
+
 def test_a_folder_that_cannot_be_used_is_refused_by_name(target, start, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SetupError, match=r"--kv-cache-dir .*file cannot be used"):
