@@ -42,7 +42,16 @@ def _snapshot_count(size: int, budget_gib: float | None) -> int:
     return count
 
 
-def _host_rows(count: int, size: int, pinned: bool) -> torch.Tensor:
+def _host_rows(count: int, size: int, pinned: bool) -> list[torch.Tensor]:
+    """torch rounds pinned memory up to a power of two, so the rows come in slabs that all but fill one each."""
+    rows: list[torch.Tensor] = []
+    while left := count - len(rows):
+        power = 1 << (left * size).bit_length() - 1
+        rows += _slab(max(power // size, 1), size, pinned).unbind()
+    return rows
+
+
+def _slab(count: int, size: int, pinned: bool) -> torch.Tensor:
     """A GPU copies to pinned memory several times as fast, but a system may limit it."""
     try:
         return torch.empty(count, size, dtype=torch.uint8, pin_memory=pinned)

@@ -70,8 +70,8 @@ class Prefixes:
     conversation outlasts many short requests, but not for ever.
     """
 
-    def __init__(self, stores: Sequence[Store], snapshots: Tensor) -> None:
-        """`snapshots` is uint8 on the host, with a row for each prefix, in which all the stores' lie side by side."""
+    def __init__(self, stores: Sequence[Store], snapshots: Sequence[Tensor]) -> None:
+        """`snapshots` are rows of uint8 on the host, one for each prefix, in which all the stores' lie side by side."""
         self.on_keep: Callable[[Prefix], None] = lambda prefix: None  # also when it was there already
         self.on_drop: Callable[[Prefix], None] = lambda prefix: None  # before its memory is used again
         self._prefixes: list[Prefix] = []
