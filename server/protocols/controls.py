@@ -21,6 +21,18 @@ OTHER_SERVERS: Harmless = {
     "min_tokens": (0,),
     "stop_token_ids": ([],),
     "thinking_token_budget": (),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "include_stop_str_in_output": (False,),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "n_predict": (-1,),
+    "repeat_penalty": (1,),
+    "typical_p": (1,),
+    "tfs_z": (1,),
+    "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
 }
 
 
