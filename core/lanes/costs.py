@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,11 +45,16 @@ class Costs:
         self._drift = 1.0
 
     def round_ms(self, streams: int, rows: int | NDArray[np.int64]) -> NDArray[np.float64]:
-        """Where fewer streams cannot fill so many rows, the next count up prices them alone."""
+        """Between the nearest counts of streams that were timed.
+
+        Where the lower cannot fill so many rows, the higher prices them alone. Where the higher cannot have so few,
+        it is dearer than the lower by as much as in its narrowest round.
+        """
         (low, _), (high, weight) = _between(self._streams, streams)
-        below, above = (np.interp(rows, self._rows[level], self._ms[level]) for level in (low, high))
-        mixed = np.where(np.greater(rows, self._rows[low][-1]), above, below + weight * (above - below))
-        return np.asarray(self._drift * mixed)
+        below, above = (partial(np.interp, xp=self._rows[level], fp=self._ms[level]) for level in (low, high))
+        common = np.maximum(rows, self._rows[high][0])
+        mixed = below(rows) + weight * (above(common) - below(common))
+        return np.asarray(self._drift * np.where(np.greater(rows, self._rows[low][-1]), above(rows), mixed))
 
     def draft_ms(self, streams: int) -> float:
         return float(np.interp(streams, self._streams, self._draft_ms)) if streams else 0.0

@@ -57,6 +57,8 @@ class Planner:
             return {stream: window_of(stream, []) for stream in streams}
 
         ms = self.costs.round_ms(len(streams), len(streams) + np.arange(self._limits.drafts + 1))
+        if due and not _could_pay(len(streams), ms[: 1 + sum(due.values())], self.costs.draft_ms(len(due))):
+            due = {}
         few = min(4 * len(streams), self._limits.drafts)
         paid = self._timed(costly, due, Prices(ms[0], max(ms[few] - ms[0], 0) / few)) if due else []
         offered = {stream: None for proposal in (*free, *paid) for stream, forest in proposal.items() if forest}
@@ -78,6 +80,11 @@ class Planner:
         if not any(stream.duty.resting for stream in due):  # a probe also pays for catching up
             self.costs.learn_draft(len(due), self._draft_ms)
         return proposals
+
+
+def _could_pay(streams: int, ms: np.ndarray, draft_ms: float) -> bool:
+    """Whether any count of drafts would beat a plain round, if all were right."""
+    return bool(((streams + np.arange(len(ms))) * ms[0] > streams * (ms + draft_ms)).any())
 
 
 def _choose(forests: Forests, streams: int, ms: np.ndarray) -> set[Node]:

@@ -83,9 +83,11 @@ def gib(count: int) -> str:
 
 
 def target_memory(model: Model, limits: Limits) -> Memory:
-    """Beside the network: the sampler's tables and its copy of the logits, and what the back end takes for itself."""
-    own = Memory(8 * limits.streams * model.vocab, 4 * limits.outputs * model.vocab + model.ops.runtime_bytes)
-    return own + network_memory(model.ops, model.state, matrices_of(model.blocks), model.output, limits)
+    """Beside the network: the sampler's tables and copies of the logits, and what the back end takes for itself."""
+    ops = model.ops
+    copies = limits.outputs if ops.kind == "gpu" else 2 * (limits.outputs + sum(ops.buckets))
+    own = Memory(8 * limits.streams * model.vocab, 4 * copies * model.vocab + ops.runtime_bytes)
+    return own + network_memory(ops, model.state, matrices_of(model.blocks), model.output, limits)
 
 
 def network_memory(ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], head: Matrix, limits: Limits) -> Memory:

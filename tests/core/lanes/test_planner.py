@@ -1,3 +1,4 @@
+from functools import partial
 from statistics import mode
 
 import numpy as np
@@ -17,6 +18,11 @@ def stepped(streams, rows):
 
 def linear(streams, rows):
     return 10 + 3 * rows
+
+
+def mixture(streams, rows, scale=1.0):
+    """Each row takes 8 of 256 experts at random, and a round reads those that any row took."""
+    return scale * (3 + 0.05 * streams + 0.1 * 256 * (1 - (1 - 8 / 256) ** rows))
 
 
 def serve(lanes, streams, rounds, **fields):
@@ -102,6 +108,28 @@ def test_calibration_predicts_every_admitted_round_and_keeps_drafting_apart():
         priced, true = lanes.planner.costs.round_ms(streams, rows), np.array([stepped(streams, n) for n in rows])
         assert np.abs(priced / true - 1).max() < 0.1
         assert lanes.planner.costs.draft_ms(streams) == pytest.approx(2.5)
+
+
+@pytest.mark.parametrize("scale", [1, 100], ids=["every count timed", "one stream and the most"])
+def test_calibration_prices_the_experts_that_a_round_touches(scale):
+    lanes, _, _ = drafting(0.5, partial(mixture, scale=scale))
+    for streams in range(1, 9):
+        rows = streams + np.arange(min(31 * streams, 64) + 1)
+        assert np.abs(lanes.planner.costs.round_ms(streams, rows) / mixture(streams, rows, scale) - 1).max() < 0.03
+
+
+@pytest.mark.parametrize("streams", [1, 5, 8])
+@pytest.mark.parametrize(("rate", "least"), [(0.0, 0.98), (0.3, 0.98), (0.5, 0.98), (0.7, 0.98), (0.95, 1.2)])
+def test_drafting_does_not_lose_where_each_row_adds_experts(streams, rate, least):
+    lanes, _, clock = drafting(rate, mixture, ms=1.5, depth=15)
+    assert serve(lanes, streams, 150) / clock.ms > least * streams / mixture(streams, streams)
+
+
+@pytest.mark.parametrize(("streams", "asked"), [(1, True), (8, False)])
+def test_a_drafter_that_would_lose_even_if_always_right_is_not_asked(streams, asked):
+    lanes, drafter, _ = drafting(1.0, linear, ms=100.0)
+    serve(lanes, streams, 5)
+    assert bool(drafter.calls) == asked
 
 
 def test_slow_hardware_times_only_one_stream_and_the_most():
