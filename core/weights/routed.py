@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 from lanewise.core.weights.checkpoint import Shape
+from lanewise.core.weights.loading import EMBEDDING
 from lanewise.core.weights.settings import Settings
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
 
 ROUTER = "ffn_gate_inp.weight"
+
+# Random blocks add much the same vector to every row. Unless tokens outweigh it, all rows favour the same experts.
+SPREADING = {EMBEDDING: 16.0}  # the deviations of a synthetic mixture
 
 _GGUF_KEYS = ("expert_count", "expert_used_count", "expert_feed_forward_length")
 _HF_KEYS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")

@@ -5,7 +5,7 @@ from lanewise.core.weights.checkpoint import Shape, TensorInfo
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.formats import BF16, F32, Q4_K, Q6_K, Format
 from lanewise.core.weights.loading import OUTPUT, block_of, role
-from lanewise.core.weights.routed import ROUTER, Routed
+from lanewise.core.weights.routed import ROUTER, SPREADING, Routed
 from lanewise.core.weights.stacks import DOWNS
 from lanewise.core.weights.synthetic import Blueprint, q4_k_m_format
 from lanewise.families.laguna.config import Config, Layer
@@ -53,7 +53,7 @@ def xs_blueprint(depth: int = 40) -> Blueprint:
     shapes = config.shapes()
     tensors = {name: TensorInfo(format_of(name, shape), shape) for name, shape in shapes.items()}
     constants = {name: 0.0 if role(name) == BIAS else 1.0 for name, shape in shapes.items() if len(shape) == 1}
-    return Blueprint("laguna", _settings(config), tensors, constants)
+    return Blueprint("laguna", _settings(config), tensors, constants, SPREADING)
 
 
 def dflash_blueprint() -> Blueprint:

@@ -6,9 +6,9 @@ from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.weights.checkpoint import Shape, TensorInfo
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.formats import BF16, F32, Q4_K, Q6_K, Format
-from lanewise.core.weights.loading import EMBEDDING, OUTPUT, block_of, role
+from lanewise.core.weights.loading import OUTPUT, block_of, role
 from lanewise.core.weights.rotary import Rotary
-from lanewise.core.weights.routed import ROUTER, Routed
+from lanewise.core.weights.routed import ROUTER, SPREADING, Routed
 from lanewise.core.weights.stacks import DOWNS
 from lanewise.core.weights.synthetic import Blueprint, q4_k_m_format
 from lanewise.families.qwen35.config import SHARED_GATE, Config
@@ -16,8 +16,6 @@ from lanewise.families.qwen35.config import SHARED_GATE, Config
 _SENSITIVE = ("attn_qkv.weight", "attn_v.weight", "ffn_down.weight", "ffn_down_shexp.weight", DOWNS)
 _UNQUANTISED = ("ssm_conv1d.weight", ROUTER, SHARED_GATE)
 _CONSTANTS = {"ssm_a": -0.1, "ssm_dt.bias": 0.0}  # every other vector is a norm, of ones
-# Random blocks add much the same vector to every row. Unless tokens outweigh it, all rows favour the same experts.
-_SPREADING = {EMBEDDING: 16.0}
 
 
 def blueprint(
@@ -63,7 +61,7 @@ def blueprint(
     constants = {name: _CONSTANTS.get(role(name), 1.0) for name, shape in shapes.items() if len(shape) == 1}
     settings = _settings(config, mtp_blocks=int(mtp))
     if routed:
-        return Blueprint("qwen35moe", settings, tensors, constants, _SPREADING)
+        return Blueprint("qwen35moe", settings, tensors, constants, SPREADING)
     return Blueprint("qwen35", settings, tensors, constants)
 
 
