@@ -1,6 +1,6 @@
 """From a Chat Completions body to a chat. The core reads this protocol's messages as they are."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
@@ -11,6 +11,8 @@ from lanewise.server.protocols.fields import Fields, Harmless, Many, Typed, refu
 from lanewise.server.protocols.history import omission
 from lanewise.server.protocols.openai import CommonFields
 from lanewise.server.protocols.toolset import Function, ToolChoice, chosen
+
+T = TypeVar("T")
 
 _UNSUPPORTED: Harmless = {
     "function_call": ("none", "auto"),
@@ -45,6 +47,21 @@ class NarrowedChoice(Fields):
     allowed_tools: AllowedTools
 
 
+class Reasoning(Fields):
+    """As OpenRouter spells it."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: int | None = Field(None, ge=0)
+
+
+class Thinking(Fields):
+    """As Anthropic and DeepSeek spell it."""
+
+    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
+    budget_tokens: int | None = Field(None, ge=0)
+
+
 class ChatFields(CommonFields):
     messages: list[Any]
     tools: list[Any] = Field(default_factory=list)
@@ -53,6 +70,9 @@ class ChatFields(CommonFields):
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: str | None = None
     reasoning_budget: int | None = Field(None, ge=0)
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking = Thinking()
+    think: bool | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     continue_final_message: bool = False
     logprobs: bool = False
@@ -64,6 +84,7 @@ def read_chat(body: Json, fields: ChatFields) -> Chat:
     if body.get("functions") and body.get("function_call") != "none":
         raise unsupported("functions", "; send them as tools")
     tools, choice = _choose([_tool(f"tools[{i}]", tool) for i, tool in enumerate(fields.tools)], fields.tool_choice)
+    reasoning, thinking = fields.reasoning, fields.thinking
     return Chat(
         [_message(f"messages[{i}]", message) for i, message in enumerate(fields.messages)],
         fields.chat_template_kwargs,
@@ -71,10 +92,15 @@ def read_chat(body: Json, fields: ChatFields) -> Chat:
         tool_choice=choice,
         parallel_calls=fields.parallel_tool_calls,
         schema=_schema(fields.response_format),
-        effort=fields.reasoning_effort,
-        reasoning_budget=fields.reasoning_budget,
+        thinking=_first({"enabled": True, "disabled": False}.get(thinking.type), reasoning.enabled, fields.think),
+        effort=_first(fields.reasoning_effort, reasoning.effort),
+        reasoning_budget=_first(fields.reasoning_budget, reasoning.max_tokens, thinking.budget_tokens),
         continued=fields.continue_final_message,
     )
+
+
+def _first(*spellings: T | None) -> T | None:
+    return next((value for value in spellings if value is not None), None)
 
 
 def _message(name: str, message: Any) -> Any:

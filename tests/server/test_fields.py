@@ -12,6 +12,7 @@ from openai.types.completion_create_params import CompletionCreateParamsBase as 
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
 from lanewise.server.protocols.responses import Responses
+from lanewise.server.protocols.table import EXCHANGES
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -198,3 +199,18 @@ def test_no_mutation_of_a_body_is_a_server_error(chatting, path):
         response = chatting[0].post(path, content=body)
         assert response.status_code in (200, 400), body
         assert "the server failed" not in response.text, body
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, (None, None, None)),
+        ({"think": False}, (False, None, None)),
+        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, (True, None, 0)),
+        ({"reasoning": {"enabled": False}}, (False, None, None)),
+        ({"reasoning": {"effort": "low", "max_tokens": 9}, "reasoning_effort": "high"}, (None, "high", 9)),
+    ],
+)
+def test_other_servers_spellings_of_thinking_are_obeyed_in_chat_completions(fields, expected):
+    chat = EXCHANGES[CHAT]({"messages": HELLO, **fields}, "model").job.prompt
+    assert (chat.thinking, chat.effort, chat.reasoning_budget) == expected
