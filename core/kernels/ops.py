@@ -36,6 +36,9 @@ class Packed:
     tensors: tuple[Tensor, ...]
     scale: float = 1.0  # multiplies every weight
 
+    def times(self, factor: float) -> "Packed":
+        return replace(self, scale=self.scale * factor)
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
@@ -75,6 +78,9 @@ class Router:
     """A row takes the experts whose scores plus bias are highest: NaN before all, and ties to the lower id.
 
     Their weights are their scores, without the bias, brought to the sum `scale`.
+
+    With a table, an expert's key is how often the row's token lists it, and its score counts that many times. So each
+    repeat leaves a rank to an expert that is not listed, which has no weight.
     """
 
     used: int
@@ -179,13 +185,13 @@ class Ops(ABC):
         return next((bucket for bucket in self.buckets if bucket >= rows), rows)
 
     def pack(self, *projections: Stored) -> Matrix:
-        """Stack projections on the device. Neighbours of one format share a launch."""
+        """Stack projections on the device. Neighbours of one format and global scale share a launch."""
         if self._bits:
             projections = tuple(narrowed(stored, self._bits, self.device) for stored in projections)
         parts = []
-        for form, group in groupby(projections, key=lambda stored: stored.format):
+        for (form, scale), group in groupby(projections, key=lambda stored: (stored.format, stored.scale)):
             data = [stored.data.to(self.device) for stored in group]
-            parts.append(self._pack(Stored(form, torch.cat(data) if len(data) > 1 else data[0])))
+            parts.append(self._pack(Stored(form, torch.cat(data) if len(data) > 1 else data[0])).times(scale))
         return Matrix(tuple(parts), tuple(stored.rows for stored in projections))
 
     def pack_experts(self, count: int, used: int, *projections: Stored) -> Experts:
@@ -193,11 +199,12 @@ class Ops(ABC):
         if self._bits:
             projections = tuple(narrowed(stored, self._bits, self.device) for stored in projections)
         parts = []
-        for form, group in groupby(projections, key=lambda stored: stored.format):
+        for (form, scale), group in groupby(projections, key=lambda stored: (stored.format, stored.scale)):
             data = [torch.unflatten(stored.data.to(self.device), 0, (count, -1)) for stored in group]
             rows = sum(stack.shape[1] for stack in data)
             data.append(data[0].new_zeros(count, -rows % EXPERT_ROWS, data[0].shape[2]))
-            parts.append(replace(self._pack(Stored(form, torch.cat(data, 1).flatten(0, 1)), count), rows=rows))
+            packed = self._pack(Stored(form, torch.cat(data, 1).flatten(0, 1)), count)
+            parts.append(replace(packed.times(scale), rows=rows))
         return Experts(tuple(parts), tuple(stored.rows // count for stored in projections), count, used)
 
     def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
@@ -273,6 +280,20 @@ class Ops(ABC):
     @abstractmethod
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
         """silu(gate) * up."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
+        """x [rows, heads * size] times the sigmoid of gate [rows, heads, size]."""
+
+    @abstractmethod
+    def convolve(
+        self, x: Operand, taps: Tensor, changes: Tensor, depths: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """The residual plus the sum over lags of (taps + changes) times the row so far back: [rows, width].
+
+        Taps are contiguous [lags, width], and changes [rows, lags, groups], each for width / groups adjacent columns.
+        Every window is a chain, and lags beyond a row's depth in it are left out.
+        """
 
     @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:

@@ -7,7 +7,7 @@ import gguf.quants
 import torch
 from torch import Tensor
 
-from lanewise.core.weights import formats
+from lanewise.core.weights import formats, rocmfp
 from lanewise.core.weights.bits import fields, half
 from lanewise.core.weights.formats import FLOAT_TYPES, GRID_FORMATS, Format, Stored
 from lanewise.core.weights.grids import SIGN_SHIFT, grid_levels, grid_ranks, points
@@ -31,7 +31,7 @@ class Codes:
 
 
 def unpack(stored: Stored) -> Codes:
-    """The codes and scales of a quantised matrix, on the device that holds it."""
+    """The codes and scales of a quantised matrix, on the device that holds it, before its global scale."""
     if stored.format in GRID_FORMATS:
         return _grid_codes(stored)
     parts = _UNPACKERS[stored.format](stored.blocks)
@@ -41,6 +41,8 @@ def unpack(stored: Stored) -> Codes:
 
 def decode(stored: Stored) -> Tensor:
     """The float32 weights [rows, columns] that a matrix of any format stands for."""
+    if stored.scale != 1:
+        return decode(replace(stored, scale=1.0)) * stored.scale
     if stored.format in FLOAT_TYPES:
         return stored.data.contiguous().view(FLOAT_TYPES[stored.format]).float()
     parts = unpack(stored)
@@ -133,6 +135,40 @@ def _mxfp4(blocks: Tensor) -> Codes:
     return Codes(_nibbles(blocks[..., 1:]), 0, bits.view(torch.float32), levels=MXFP4_LEVELS)
 
 
+def _nvfp4(blocks: Tensor) -> Codes:
+    """Its scales have no sign and no NaN: the byte 0x7F is zero."""
+    stored = blocks[..., :4]
+    scales = ((stored & 0x7F).short() << 7).view(torch.float16).float() * 2**7
+    return Codes(fields(blocks[..., 4:], 4, 8), 0, scales * (stored != 0x7F), levels=MXFP4_LEVELS)
+
+
+def _nvfp4_modelopt(blocks: Tensor) -> Codes:
+    scales = blocks[..., :1].view(torch.float8_e4m3fn).float() / 2
+    return Codes(fields(blocks[..., 1:], 4), 0, scales, levels=MXFP4_LEVELS)
+
+
+def _rocmfp2(blocks: Tensor) -> Codes:
+    return Codes(fields(blocks[..., :8], 2), 1, rocmfp.scales(blocks[..., 8:]))
+
+
+def _rocmfp3(blocks: Tensor) -> Codes:
+    return Codes(rocmfp.stream(blocks[..., :12], 3), 0, rocmfp.scales(blocks[..., 12:]), levels=rocmfp.FP3_LEVELS)
+
+
+def _rocmfp4(blocks: Tensor) -> Codes:
+    return Codes(_nibbles(blocks[..., :16]), 0, rocmfp.scales(blocks[..., 16:]), levels=rocmfp.FP4_LEVELS)
+
+
+def _rocmfp6(blocks: Tensor) -> Codes:
+    """The file's codes are a sign over a magnitude."""
+    codes = rocmfp.stream(blocks[..., :24], 6)
+    return Codes(torch.where(codes < 32, 32 + codes, 64 - codes), 32, rocmfp.scales(blocks[..., 24:]))
+
+
+def _rocmfp8(blocks: Tensor) -> Codes:
+    return Codes(blocks[..., :32] ^ 0x80, 128, rocmfp.scales(blocks[..., 32:]))
+
+
 _UNPACKERS: dict[Format, Callable[[Tensor], Codes]] = {
     formats.Q8_0: _q8_0,
     formats.Q4_0: _q4_0,
@@ -146,5 +182,13 @@ _UNPACKERS: dict[Format, Callable[[Tensor], Codes]] = {
     formats.Q6_K: _q6_k,
     formats.IQ4_NL: _iq4_nl,
     formats.IQ4_XS: _iq4_xs,
+    formats.ROCMFP2: _rocmfp2,
+    formats.ROCMFP3: _rocmfp3,
+    formats.ROCMFP4: _rocmfp4,
+    formats.ROCMFP4_FAST: _rocmfp4,
+    formats.ROCMFP6: _rocmfp6,
+    formats.ROCMFP8: _rocmfp8,
     formats.MXFP4: _mxfp4,
+    formats.NVFP4: _nvfp4,
+    formats.NVFP4_MODELOPT: _nvfp4_modelopt,
 }

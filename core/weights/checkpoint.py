@@ -9,11 +9,12 @@ from math import prod
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from lanewise.core.errors import ModelError
 from lanewise.core.weights.blocks import decode
-from lanewise.core.weights.formats import FORMATS, Format, Stored
+from lanewise.core.weights.formats import FORMATS, I32, Format, Stored
 from lanewise.core.weights.settings import Settings, refusal
 
 Shape = tuple[int, ...]
@@ -76,19 +77,26 @@ class Checkpoint(ABC):
     def matrix(self, name: str, *shape: int) -> Stored:
         """A tensor as it is stored, with all axes but the last as rows. Raises what `check` raises."""
         info = self.check(name, *shape)
-        return Stored(info.format, self._read(name).view(prod(shape[:-1]), -1))
+        return Stored(info.format, self._read(name).view(prod(shape[:-1]), -1), self._scale(name))
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """A tensor's values, as float32 in memory of their own."""
         return decode(self.matrix(name, *shape)).view(shape).clone()
 
+    def ids(self, name: str, *shape: int) -> Tensor:
+        """A table of int32, in memory of its own."""
+        if (info := self.info(name)) != TensorInfo(I32, shape):
+            found = f"{info.format.name} {list(info.shape)}"
+            raise self.error(f"the tensor {name} is {found}, but should be I32 {list(shape)}")
+        return self._read(name).view(torch.int32).view(shape).clone()
+
     def fingerprint(self) -> str:
         """A hash of all settings and of every byte of the weights."""
 
         def digest(name: str) -> str:
-            return hashlib.sha256(self._read(name).cpu().flatten().numpy().data).hexdigest()
+            return f"{hashlib.sha256(self._read(name).cpu().flatten().numpy().data).hexdigest()} {self._scale(name)}"
 
-        names = sorted(name for name, info in self.tensors.items() if info.format in FORMATS and info.nbytes)
+        names = sorted(name for name, info in self.tensors.items() if info.format in (*FORMATS, I32) and info.nbytes)
         with ThreadPoolExecutor(4) as threads:
             tensors = [
                 (name, self.tensors[name].format.name, self.tensors[name].shape, found)
@@ -98,6 +106,10 @@ class Checkpoint(ABC):
 
     def error(self, cause: str) -> ModelError:
         return refusal(self.name, cause)
+
+    def _scale(self, name: str) -> float:
+        """What multiplies all of a tensor's weights."""
+        return 1.0
 
     @abstractmethod
     def _read(self, name: str) -> Tensor:

@@ -1,6 +1,6 @@
 """The formats that weights are stored in, and a tensor as its file holds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,17 +35,28 @@ Q6_K = Format("Q6_K", 14, 256, 210)
 IQ4_NL = Format("IQ4_NL", 20, 32, 18)
 IQ4_XS = Format("IQ4_XS", 23, 256, 136)
 MXFP4 = Format("MXFP4", 39, 32, 17)
+NVFP4 = Format("NVFP4", 40, 64, 36)
+NVFP4_MODELOPT = Format("NVFP4_MODELOPT", -1, 16, 9)  # no GGUF holds it: a scale, then the codes in order
 IQ2_XXS = Format("IQ2_XXS", 16, 256, 66)
 IQ2_XS = Format("IQ2_XS", 17, 256, 74)
 IQ2_S = Format("IQ2_S", 22, 256, 82)
 IQ3_XXS = Format("IQ3_XXS", 18, 256, 98)
 IQ3_S = Format("IQ3_S", 21, 256, 110)
+ROCMFP2 = Format("Q2_0_ROCMFP2", 107, 32, 10)
+ROCMFP3 = Format("Q3_0_ROCMFPX", 104, 32, 14)
+ROCMFP4 = Format("Q4_0_ROCMFP4", 100, 32, 18)
+ROCMFP4_FAST = Format("Q4_0_ROCMFP4_FAST", 101, 32, 17)
+ROCMFP6 = Format("Q6_0_ROCMFPX", 102, 32, 26)
+ROCMFP8 = Format("Q8_0_ROCMFPX", 103, 32, 33)
+I32 = Format("I32", 26, 1, 4)  # ids, not weights
 
 FLOAT_TYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
 LINEAR_FORMATS = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)  # codes stand for evenly spaced values
-LEVEL_FORMATS = (IQ4_NL, IQ4_XS, MXFP4)  # a code picks one of 16 levels
+NVFP4_FORMATS = (NVFP4, NVFP4_MODELOPT)  # 4-bit floats, with an 8-bit float for every 16
+LEVEL_FORMATS = (IQ4_NL, IQ4_XS, MXFP4, *NVFP4_FORMATS)  # a code picks one of 16 levels
 GRID_FORMATS = (IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)  # an index picks the magnitudes of 4 or 8 weights
-FORMATS = (*FLOAT_TYPES, *LINEAR_FORMATS, *LEVEL_FORMATS, *GRID_FORMATS)
+ROCMFP_FORMATS = (ROCMFP2, ROCMFP3, ROCMFP4, ROCMFP4_FAST, ROCMFP6, ROCMFP8)  # Lucebox's own, with 8-bit scales
+FORMATS = (*FLOAT_TYPES, *LINEAR_FORMATS, *LEVEL_FORMATS, *GRID_FORMATS, *ROCMFP_FORMATS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +65,7 @@ class Stored:
 
     format: Format
     data: Tensor  # uint8 [rows, bytes in a row]; may map the file, so never written to
+    scale: float = 1.0  # multiplies every weight; back ends apply it to their float32 sums
 
     @property
     def rows(self) -> int:
@@ -70,4 +82,4 @@ class Stored:
 
     def take(self, rows: Tensor | slice) -> "Stored":
         """Whole rows can be picked or reordered in any format."""
-        return Stored(self.format, self.data[rows])
+        return replace(self, data=self.data[rows])

@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.gguf_header import read_header
 from lanewise.core.weights.mapped import MappedCheckpoint, MappedFile, index_extents
+from lanewise.core.weights.nvfp4 import gather_gguf
 from lanewise.core.weights.settings import Settings, refusal
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
@@ -44,7 +45,7 @@ def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
     extents = index_extents(extent for _, extents in headers for extent in extents)
     if (expected := settings.integer("split.tensors.count", len(extents), least=0)) != len(extents):
         raise settings.error(f"its shards hold {len(extents)} tensors, but should hold {expected}")
-    return MappedCheckpoint(
+    checkpoint = MappedCheckpoint(
         name=name or model_name(path.name),
         dialect="gguf",
         architecture=settings.text("general.architecture"),
@@ -53,6 +54,7 @@ def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
         folder=None,
         extents=extents,
     )
+    return gather_gguf(checkpoint)
 
 
 def _check_place(split: Settings, index: int, count: int) -> None:

@@ -1,7 +1,7 @@
 """NVFP4 matrices, which a file spreads over several tensors and a checkpoint shows as one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -78,8 +78,8 @@ def _gathered(
     block_scales: Mapping[str, str],
 ) -> Checkpoint:
     hidden = {*global_scales.values(), *block_scales.values(), *(_beside(name, _INPUT_SCALE) for name in global_scales)}
-    shown = {name: info for name, info in tensors.items() if name not in hidden}
-    return _Gathered(**vars(checkpoint) | {"tensors": shown}, global_scales=global_scales, block_scales=block_scales)
+    shown = replace(checkpoint, tensors={name: info for name, info in tensors.items() if name not in hidden})
+    return _Gathered(**vars(shown), global_scales=global_scales, block_scales=block_scales)
 
 
 def _beside(name: str, ending: str) -> str:

@@ -25,7 +25,7 @@ def quantise(stored: Stored, form: Format, device: torch.device) -> Stored:
     data = torch.empty(stored.rows, form.row_bytes(stored.columns), dtype=torch.uint8, device=device)
     rows = max(_SLAB // stored.columns, 1)
     for source, out in zip(stored.data.split(rows), data.split(rows), strict=True):
-        scales, codes = encode(decode(Stored(stored.format, source.to(device))).view(-1, form.block))
+        scales, codes = encode(decode(Stored(stored.format, source.to(device), stored.scale)).view(-1, form.block))
         out[:] = torch.cat([scales.half().view(torch.uint8), codes], 1).view(out.shape)
     return Stored(form, data)
 

@@ -8,6 +8,7 @@ from typing import Any
 from lanewise.core.weights.checkpoint import Checkpoint, TensorInfo
 from lanewise.core.weights.formats import FLOAT_TYPES, Format
 from lanewise.core.weights.mapped import Extent, MappedCheckpoint, MappedFile, index_extents
+from lanewise.core.weights.nvfp4 import gather_modelopt, is_modelopt
 from lanewise.core.weights.settings import Settings, refusal
 
 CONFIG = "config.json"
@@ -32,14 +33,14 @@ def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
     folder = path if path.is_dir() else path.parent
     is_bare = not (folder / CONFIG).exists()
     config = Settings(str(path), {} if is_bare else _read_json(folder / CONFIG))
-    if (quantization := config.section("quantization_config")).values:
-        method = quantization.text("quant_method", "unnamed method")
+    if (quantization := config.section("quantization_config")).values and not is_modelopt(quantization):
+        method = f"{quantization.text('quant_method', 'unnamed method')} {quantization.text('quant_algo', '')}".strip()
         raise config.error(f"quantised safetensors ({method}) are not supported; use a GGUF or the original weights")
 
     files = _weight_files(path, folder)
     extents = index_extents(extent for file in files for extent in _read_header(MappedFile(file)))
     has_own_name = files == [path] and path.name != WEIGHTS
-    return MappedCheckpoint(
+    checkpoint = MappedCheckpoint(
         name=name or (path.stem if has_own_name else _folder_name(folder)),
         dialect="hf",
         architecture="" if is_bare else config.text("model_type"),
@@ -48,6 +49,7 @@ def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
         folder=folder,
         extents=extents,
     )
+    return gather_modelopt(checkpoint) if is_modelopt(quantization) else checkpoint
 
 
 def indexed_shards(index: Path) -> list[str]:

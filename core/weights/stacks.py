@@ -35,10 +35,12 @@ class Place:
 
     def read(self, checkpoint: Checkpoint) -> Stored:
         parts = [checkpoint.matrix(name, *self.shape) for name in self.names]
+        if any(part.scale != parts[0].scale for part in parts):
+            raise checkpoint.error(f"experts with global scales of their own are not supported ({self.names[0]})")
         data = torch.cat([part.data for part in parts]) if len(parts) > 1 else parts[0].data
         if self.half is not None:
             data = torch.unflatten(data, 0, (self.shape[0], 2, -1))[:, self.half].flatten(0, 1)
-        return Stored(parts[0].format, data)
+        return Stored(parts[0].format, data, parts[0].scale)
 
 
 def locate(checkpoint: Checkpoint, rename: Callable[[str], str], name: str, shape: Shape) -> Place:

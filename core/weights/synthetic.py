@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lanewise.core.weights import formats
 from lanewise.core.weights.checkpoint import Checkpoint, TensorInfo
-from lanewise.core.weights.formats import FLOAT_TYPES, MXFP4, Q4_K, Q6_K, Format, Stored
+from lanewise.core.weights.formats import FLOAT_TYPES, I32, MXFP4, NVFP4_FORMATS, Q4_K, Q6_K, Format, Stored
 
 # Where a block keeps its float16 scales, and the values that give random codes a mean of 0 and a deviation of 1.
 _UNIT_SCALES = {
@@ -35,6 +35,16 @@ _UNIT_SCALES = {
 }
 _OFF_CENTRE = (formats.Q4_0, formats.Q5_0, formats.IQ4_NL)  # their codes' mean, which scales of either sign cancel
 _MXFP4_DEVIATION = 5.85  # of its levels
+_NVFP4_DEVIATION = 2.93 * 145.5  # of its codes, times that of scales from 64 to 240
+_ROCMFP_DEVIATIONS = {  # of their levels, times that of scales from 1/2 to 15/8
+    formats.ROCMFP2: 0.984 * 1.137,
+    formats.ROCMFP3: 2.29 * 1.137,
+    formats.ROCMFP4: 5.36 * 1.137,
+    formats.ROCMFP4_FAST: 5.36 * 1.137,
+    formats.ROCMFP6: 18.04 * 1.137,
+    formats.ROCMFP8: 73.9 * 1.137,
+}
+_CENTRED = [byte for byte in range(256) if sum(byte >> at & 3 for at in (0, 2, 4, 6)) == 4]  # four ROCmFP2 codes
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class Blueprint:
     tensors: Mapping[str, TensorInfo]
     constants: Mapping[str, float] = field(default_factory=dict)  # float tensors that hold one value throughout
     deviations: Mapping[str, float] = field(default_factory=dict)  # of the matrices that depart from the usual one
+    id_counts: Mapping[str, int] = field(default_factory=dict)  # I32 tensors, which hold random ids below these
 
 
 def synthesize(name: str, blueprint: Blueprint, device: torch.device) -> Checkpoint:
@@ -67,7 +78,13 @@ def random_matrix(
 
     blocks = torch.empty(rows * columns // form.block, form.block_bytes, dtype=torch.uint8, device=device)
     blocks.random_(generator=generator)
-    if form == MXFP4:
+    if form in NVFP4_FORMATS:
+        blocks[:, : form.block // 16].random_(0x68, 0x78, generator=generator)
+    elif form in _ROCMFP_DEVIATIONS:
+        blocks[:, form.block_bytes // 4 * 4 :].random_(0x38, 0x48, generator=generator)
+        if form == formats.ROCMFP2:
+            blocks[:, :8] = blocks.new_tensor(_CENTRED)[blocks[:, :8].int() % len(_CENTRED)]
+    elif form == MXFP4:
         blocks[:, 0] = 128 + _exponents(deviation / _MXFP4_DEVIATION, len(blocks), generator)
     else:
         offset, unit = _UNIT_SCALES[form]
@@ -75,7 +92,12 @@ def random_matrix(
         scales[:] = torch.tensor(unit, device=device) * deviation
         if form in _OFF_CENTRE:
             scales[::2] *= -1
-    return Stored(form, blocks.view(rows, -1))
+    return Stored(form, blocks.view(rows, -1), _global_scale(form, deviation))
+
+
+def _global_scale(form: Format, deviation: float) -> float:
+    unscaled = _NVFP4_DEVIATION if form in NVFP4_FORMATS else _ROCMFP_DEVIATIONS.get(form)
+    return float(torch.tensor(deviation / unscaled)) if unscaled else 1.0  # a float32
 
 
 def _exponents(scale: float, count: int, generator: torch.Generator) -> Tensor:
@@ -97,10 +119,17 @@ class _Synthetic(Checkpoint):
     blueprint: Blueprint
     device: torch.device
 
+    def _scale(self, name: str) -> float:
+        info = self.tensors[name]
+        return _global_scale(info.format, self.blueprint.deviations.get(name) or info.columns**-0.5)
+
     def _read(self, name: str) -> Tensor:
         info, constants = self.tensors[name], self.blueprint.constants
         if name in constants:
             values = torch.full(info.shape, constants[name], dtype=FLOAT_TYPES[info.format], device=self.device)
             return values.view(torch.uint8)
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        if info.format == I32:
+            ids = torch.empty(info.shape, dtype=torch.int32, device=self.device)
+            return ids.random_(self.blueprint.id_counts[name], generator=generator).view(torch.uint8)
         return random_matrix(info.format, info.rows, info.columns, generator, self.blueprint.deviations.get(name)).data

@@ -81,7 +81,7 @@ def _from_gguf(checkpoint: Checkpoint) -> Config:
     def split_pairs(stored: Stored) -> Stored:
         """The converter puts the two rows that turn together side by side; the forward wants half a head between."""
         pairs = stored.data.view(-1, decoder.head_size // 2, 2, stored.data.shape[1])
-        return Stored(stored.format, pairs.transpose(1, 2).flatten(0, 2))
+        return Stored(stored.format, pairs.transpose(1, 2).flatten(0, 2), stored.scale)
 
     dialect = Dialect(fixes={"attn_q.weight": split_pairs, "attn_k.weight": split_pairs})
     window = keys.integer("attention.sliding_window", 0, least=0)

@@ -49,14 +49,14 @@ def hf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
         return grouped.transpose(axis, axis + 1).flatten(axis, axis + 2)
 
     def rows(stored: Stored) -> Stored:
-        return Stored(stored.format, regroup(stored.data, 0))
+        return Stored(stored.format, regroup(stored.data, 0), stored.scale)
 
     def columns(stored: Stored) -> Stored:
-        return Stored(stored.format, regroup(stored.data, 1))
+        return Stored(stored.format, regroup(stored.data, 1), stored.scale)
 
     def value_rows(stored: Stored) -> Stored:
         first = 2 * config.key_heads * config.state_size
-        return Stored(stored.format, torch.cat([stored.data[:first], regroup(stored.data[first:], 0)]))
+        return Stored(stored.format, torch.cat([stored.data[:first], regroup(stored.data[first:], 0)]), stored.scale)
 
     fixes: dict[str, Fix] = {
         "attn_qkv.weight": value_rows,

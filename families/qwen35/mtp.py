@@ -104,4 +104,4 @@ def _halves(stored: Stored) -> list[Stored]:
     """The left and right columns. A matrix whose middle falls inside a block has to be decoded first."""
     if stored.columns // 2 % stored.format.block:
         stored = Stored(F32, decode(stored).contiguous().view(torch.uint8))
-    return [Stored(stored.format, half.contiguous()) for half in stored.data.chunk(2, 1)]
+    return [Stored(stored.format, half.contiguous(), stored.scale) for half in stored.data.chunk(2, 1)]

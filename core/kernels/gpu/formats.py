@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from lanewise.core.errors import ModelError
-from lanewise.core.kernels.gpu import grids, levels, linear
+from lanewise.core.kernels.gpu import grids, levels, linear, minifloats, rocmfp
 from lanewise.core.kernels.gpu.launch import Pointer, Value, jit
 from lanewise.core.kernels.gpu.planes import STEP, TILE, Decoder, load, steps, tiled
 from lanewise.core.kernels.ops import Packed
@@ -24,7 +24,7 @@ def pack(stored: Stored, experts: int = 1) -> Packed:
     slabs = {first: stored.take(slice(first, first + slab)) for first in range(0, stored.rows, slab)}
     if stored.rows * stored.columns >= experts * _MOST_WEIGHTS:
         raise ModelError(f"a matrix of {stored.rows:,} by {stored.columns:,} is too large for the GPU kernels")
-    scale = 1.0
+    scale = decoder.unit
     if decoder.peak:
         peak = max(float(decoder.peak(part).nan_to_num(0, 0, 0).abs().max()) for part in slabs.values())
         scale = 2.0 ** max(math.frexp(peak)[1] - 15, -100)
@@ -49,3 +49,4 @@ def _float(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
 
 _FLOAT = Decoder(_float_planes, _float, step=64, peak=decode)
 DECODERS = dict.fromkeys(FLOAT_TYPES, _FLOAT) | linear.DECODERS | levels.DECODERS | grids.DECODERS
+DECODERS |= minifloats.DECODERS | rocmfp.DECODERS

@@ -27,7 +27,8 @@ class Decoder:
     planes: Callable[[Stored, float], list[Tensor]]  # each [rows, steps, words], for the weights divided by a scale
     decode: Kernel  # (planes, step of each row's tile, row within the tile) -> float16 [rows, step]
     step: int = STEP.value
-    peak: Callable[[Stored], Tensor] | None = None  # values that the scale must bring under 2 ** 15; otherwise it is 1
+    peak: Callable[[Stored], Tensor] | None = None  # values that the scale must bring under 2 ** 15
+    unit: float = 1.0  # the scale, where there is no peak
     tables: Callable[[Format, torch.device], list[Tensor]] | None = None  # last planes, the same for all rows
 
 

@@ -20,7 +20,7 @@ def product(ops, x, weights, residual=None):
 @pytest.mark.interpreter
 @every_format
 def test_a_product_is_that_of_the_decoded_weights(ops, form):
-    stored = matrix(form, 72, 1280 if form.block == 256 else 1184)
+    stored = matrix(form, 72, 1280 if form.block > 32 else 1184)
     x, residual = randn(3, stored.columns), randn(3, 72, seed=1)
     got = product(ops, x, ops.pack(stored), residual.to(ops.device))
     assert relative_error(got, x.double() @ decode(stored).double().T + residual) < tolerance(ops)
@@ -29,7 +29,7 @@ def test_a_product_is_that_of_the_decoded_weights(ops, form):
 @pytest.mark.interpreter
 @every_format
 def test_an_embedding_is_a_decoded_row(ops, form):
-    stored, tokens = matrix(form, 130, 512 if form.block == 256 else 160), torch.tensor([129, 0, 64, 7, 7])
+    stored, tokens = matrix(form, 130, 512 if form.block > 32 else 160), torch.tensor([129, 0, 64, 7, 7])
     got = ops.embed(ops.pack(stored), tokens.int().to(ops.device))
     assert relative_error(got, decode(stored)[tokens].double()) < tolerance(ops)
 

@@ -5,10 +5,11 @@ import torch
 
 from lanewise.core.weights.bits import fields
 from lanewise.core.weights.blocks import decode, unpack
-from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, GRID_FORMATS, LEVEL_FORMATS, Stored
+from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, GRID_FORMATS, LEVEL_FORMATS, ROCMFP_FORMATS, Stored
 from lanewise.core.weights.grids import grid, points
 
 QUANTISED = [form for form in FORMATS if form not in FLOAT_TYPES]
+IN_GGUFS = [form for form in FORMATS if form.ggml_id >= 0 and form not in ROCMFP_FORMATS]
 
 
 def random_bytes(form, rows=5, columns=768):
@@ -17,13 +18,13 @@ def random_bytes(form, rows=5, columns=768):
     return Stored(form, torch.randint(256, (rows, form.row_bytes(columns)), dtype=torch.uint8, generator=generator))
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+@pytest.mark.parametrize("form", IN_GGUFS, ids=lambda form: form.name)
 def test_a_format_has_the_id_and_sizes_that_ggml_gives_it(form):
     kind = gguf.GGMLQuantizationType[form.name]
     assert (form.ggml_id, form.block, form.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+@pytest.mark.parametrize("form", IN_GGUFS, ids=lambda form: form.name)
 def test_a_format_decodes_exactly_as_the_gguf_package_does(form):
     stored = random_bytes(form, rows=128)  # enough to meet every point of a grid and every exponent of MXFP4
     with np.errstate(all="ignore"):
@@ -38,7 +39,7 @@ def test_unpacking_gives_a_code_for_each_weight_and_leaves_the_blocks_alone(form
     assert (parts.codes.dtype, parts.codes.shape) == (torch.uint8, (5, 768))
     assert parts.scales.dtype == torch.float32
     assert torch.equal(stored.data, random_bytes(form).data)
-    assert len(parts.levels) == (16 if form in LEVEL_FORMATS + GRID_FORMATS else 0)
+    assert len(parts.levels) in ((0, 16) if form in ROCMFP_FORMATS else (16 * (form in LEVEL_FORMATS + GRID_FORMATS),))
 
 
 @pytest.mark.parametrize("form", GRID_FORMATS, ids=lambda form: form.name)
