@@ -37,7 +37,7 @@ _CAPTURING = threading.Lock()
 class GpuOps(Ops):
     kind = "gpu"
     cache_type = torch.float16
-    buckets = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+    buckets = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 112, 128, 192, 256)
     warm_rows = (*buckets, 257, 641)
     prompt_rows = 2048
     mixed_rows = 512

@@ -12,6 +12,7 @@ from triton import cdiv
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu.formats import DECODERS
+from lanewise.core.kernels.gpu.halves import beside
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
 from lanewise.core.kernels.gpu.planes import STEP, TILE, opened
 from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
@@ -34,7 +35,7 @@ def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out
         x.values, x.scales, weights.tensors, weights.scale, added, added.stride(0), int(residual is not None),
         out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step,
         decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
-        bool(decoder.tables),
+        bool(decoder.tables), tile.tail,
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
 
@@ -63,7 +64,7 @@ def _matmul(
     has_residual: Value, out: Pointer, out_stride: Value, partials: Pointer, tickets: Pointer, rows: Value,
     outputs: Value, columns: Value, segment_steps: Value,
     DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, SPLIT: constexpr, FOLD: constexpr,
-    TABLES: constexpr, PTX: constexpr,
+    TABLES: constexpr, TAIL: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """With SPLIT a program sums one segment, and the last of a tile to finish adds them up. With FOLD it does all."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -78,6 +79,9 @@ def _matmul(
     if FOLD:
         for start in range(0, steps, segment_steps):
             total += sum_segment(inputs, planes, tile_step, output, start, segment_steps, steps, DECODE, TABLES, PTX)
+    elif TAIL:
+        halves = _inputs_of(x, rows, columns, 0, ROWS // 2), _inputs_of(x, rows, columns, ROWS // 2, TAIL)
+        total = _sum_with_tail(halves, planes, tile_step, output, first, segment_steps, steps, DECODE, PTX)
     else:
         total = sum_segment(inputs, planes, tile_step, output, first, segment_steps, steps, DECODE, TABLES, PTX)
 
@@ -129,10 +133,45 @@ def sum_segment(
         if TABLES:
             weights = weights.reshape(output.shape[0], 8, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(weights.shape)
         total = tl.dot(weights, tl.load(x + step * x.shape[0], live, 0.0), total)
-        if PTX == 90 and x.shape[0] == STEP:
-            # Triton 3.6 would decode the next step into registers that this step's dots have yet to read.
-            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
+        if x.shape[0] == STEP:
+            _await_dots(PTX)
     return total
+
+
+@jit
+def _await_dots(PTX: constexpr) -> None:
+    """Triton 3.6 would decode the next step into registers that this step's dots have yet to read."""
+    if PTX == 90:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
+
+
+@jit
+def _inputs_of(x: Pointer, rows: Value, columns: Value, FIRST: constexpr, COUNT: constexpr) -> Value:
+    row = FIRST + tl.arange(0, COUNT)
+    return x + row[None, :] * columns + tl.arange(0, STEP)[:, None], (row < rows)[None, :]
+
+
+@jit
+def _sum_with_tail(
+    halves: Pointer, planes: Pointer, tile_step: Value, output: Value, first: Value, count: Value, steps: Value,
+    DECODE: constexpr, PTX: constexpr,
+) -> Value:  # fmt: skip
+    """`sum_segment` for a tile whose second half is short. A dot's rows are a power of two, so it takes two."""
+    x, live = halves[0]
+    tail_x, tail_live = halves[1]
+    total = tl.zeros((output.shape[0], x.shape[1]), tl.float32)
+    tail = tl.zeros((output.shape[0], tail_x.shape[1]), tl.float32)
+    last = tl.minimum(first + count, steps)
+    tl.assume(first < last)
+    for step in range(first, last):
+        weights = DECODE(planes, tile_step + step, output % TILE, PTX)
+        inputs, tail_inputs = tl.load(x + step * STEP, live, 0.0), tl.load(tail_x + step * STEP, tail_live, 0.0)
+        total, tail = tl.dot(weights, inputs, total), tl.dot(weights, tail_inputs, tail)
+        _await_dots(PTX)
+    for _ in tl.static_range(2):
+        if tail.shape[1] < total.shape[1]:
+            tail = beside(tail, tail)  # any values will do past the last row
+    return beside(total, tail)
 
 
 @kernel()

@@ -8,7 +8,7 @@ from triton import cdiv
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.planes import STEP, TILE
 from lanewise.core.kernels.ops import Packed
-from lanewise.core.weights.formats import F16, GRID_FORMATS, Format
+from lanewise.core.weights.formats import F16, GRID_FORMATS, NVFP4_FORMATS, Format
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
@@ -23,6 +23,7 @@ class Tile:
     split: bool = True  # a program for each segment
     copy: bool = False  # decode the matrix once, to a float16 copy
     registers: int | None = None  # the most for a thread, where that lets another program onto a processor
+    tail: int = 0  # if set, only so many rows of its second half are multiplied; such a tile serves a whole round
 
 
 def segment_columns(weights: Packed, columns: int) -> int:
@@ -36,6 +37,8 @@ def tile_for(chip: Chip, form: Format, rows: int) -> Tile:
     table = _HOPPER if chip.ptx == 90 else _SMALL if chip.shared_bytes >= 99 << 10 else _SMALLEST
     if table is _HOPPER and form in GRID_FORMATS:
         table = _HOPPER_GRIDS
+    if table is _HOPPER and form in NVFP4_FORMATS:
+        table = _HOPPER_TAILED
     return next(tile for most, tile in table.items() if rows <= most)
 
 
@@ -56,6 +59,12 @@ _HOPPER = {
     math.inf: Tile(128, 128, warps=8, stages=4, split=False, copy=True),
 }
 _HOPPER_GRIDS = _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}
+_TAILED = {  # between the others, so that a few more rows never double the arithmetic
+    48: Tile(64, 64, warps=4, stages=4, tail=16),
+    80: Tile(128, 128, warps=8, stages=3, registers=128, tail=16),
+    96: Tile(128, 128, warps=8, stages=3, registers=128, tail=32),
+}
+_HOPPER_TAILED = dict(sorted((_HOPPER | _TAILED).items()))
 _SMALL = {  # 99 KB of shared memory
     16: Tile(16, 64, warps=4, stages=4),
     32: Tile(32, 64, warps=4, stages=3),

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from lanewise.core.weights.blocks import decode
-from lanewise.core.weights.formats import BF16, FORMATS, Q4_K, Q6_K, Q8_0, Stored
+from lanewise.core.weights.formats import BF16, FORMATS, NVFP4, Q4_K, Q6_K, Q8_0, Stored
 from lanewise.core.weights.synthetic import random_matrix
 from tests.support.kernels import randn, relative_error, tolerance
 
@@ -48,3 +50,17 @@ def test_bf16_weights_beyond_the_range_of_f16_stay_exact(ops):
     values = (randn(64, 128).sign() * (1 + randn(64, 128).abs()) * 10.0 ** torch.linspace(-1, 7, 128)).bfloat16()
     table = ops.pack(Stored(BF16, values.view(torch.uint8)))
     assert torch.equal(ops.embed(table, torch.arange(64, dtype=torch.int32, device=ops.device)).cpu(), values.float())
+
+
+@pytest.mark.gpu
+@pytest.mark.interpreter
+@pytest.mark.parametrize("rows", [35, 80, 90])
+def test_hoppers_tiles_with_a_tail_multiply_every_row(ops, rows, monkeypatch):
+    from lanewise.core.kernels.gpu import matmul, tiles
+
+    if ops.device.type == "cpu":
+        hopper = replace(ops.chip, ptx=90)
+        monkeypatch.setattr(matmul, "tile_for", lambda chip, *choice: tiles.tile_for(hopper, *choice))
+        assert matmul.tile_for(ops.chip, NVFP4, rows).tail
+    stored, x = matrix(NVFP4, 136, 704), randn(rows, 704)
+    assert relative_error(product(ops, x, ops.pack(stored)), x.double() @ decode(stored).double().T) < tolerance(ops)
