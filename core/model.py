@@ -13,7 +13,11 @@ from lanewise.core.state.kinds import Kind, Pools
 
 @dataclass(frozen=True, eq=False)
 class Model(ABC):
-    """A forward in three steps, with its weights in its fields. The residual that they pass on is [rows, width]."""
+    """A forward in three steps, with its weights in its fields.
+
+    All that one step leaves for the next is a tensor with a row for each token: the residual [rows, width], and beside
+    it whatever else the family carries. So layers can be split between devices at any point.
+    """
 
     ops: Ops
     embedding: Matrix
@@ -38,7 +42,11 @@ class Model(ABC):
 
     @abstractmethod
     def layer(self, index: int, x: Tensor, layout: Layout, pools: Pools) -> Tensor:
-        """The residual after block `index`, as a new tensor."""
+        """What block `index` passes on, as a new tensor."""
+
+    def residual(self, x: Tensor) -> Tensor:
+        """The residual in what a block passes on. Drafters tap it."""
+        return x
 
     @abstractmethod
     def head(self, x: Tensor) -> Tensor:

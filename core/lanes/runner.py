@@ -90,7 +90,7 @@ class Runner:
         for index in range(len(model.blocks)):
             x = model.layer(index, x, layout, self.store.pools)
             if index in self._taps:
-                taps[index] = x
+                taps[index] = model.residual(x)
         logits = model.head(model.ops.take(x, layout.outputs))
         draws = model.ops.draw(logits, self.sampler.tables, layout)
         return Forward(taps, logits, draws, partial(self._draw_at, layout))

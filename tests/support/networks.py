@@ -74,7 +74,7 @@ def tapped(model: Model, tokens: Sequence[int], taps: Sequence[int]) -> Tensor:
     residuals = [model.embed(layout)]
     for index in range(len(model.blocks)):
         residuals.append(model.layer(index, residuals[-1], layout, stage.pools))
-    return torch.cat([residuals[1 + tap][: len(tokens)] for tap in taps], 1)
+    return torch.cat([model.residual(residuals[1 + tap])[: len(tokens)] for tap in taps], 1)
 
 
 def guesses(network: BlockNetwork, contexts: Sequence[Tensor], anchors: Sequence[int], chunk: int = 50) -> Tensor:
