@@ -28,6 +28,12 @@ class Results(NamedTuple):
     values: Tensor
 
 
+def values_of(result: Tensor | Operand) -> Tensor:
+    if isinstance(result, Tensor):
+        return result
+    return result.values if result.scales is None else result.values * result.scales[:, None]
+
+
 class Case(ABC):
     """Subclasses are frozen dataclasses of sizes."""
 
@@ -89,9 +95,7 @@ class Rowwise(Case):
         picked = (torch.arange(count) if way == count else shuffled[:way]).to(rig.ops.device)
         with lender.lend([tensor[picked] for tensor in inputs.rows], inputs.shared) as rows:
             result = self.launch(rig.ops, inputs.shared, *rows)
-        if isinstance(result, Operand):
-            result = result.values if result.scales is None else result.values * result.scales[:, None]
-        return Results(picked, result.flatten(1))
+        return Results(picked, values_of(result).flatten(1))
 
     def rehearse(self, rig: Rig) -> None:
         inputs = self.make(Values(rig, Diet.RANDOM, 1, ()))

@@ -119,6 +119,10 @@ class Attention:
     eps: float = 0.0
     causal: bool = True  # if not, every window is a chain, and a row sees all of it
 
+    def unturned(self) -> "Attention":
+        """The same without any position encoding. Turning by zero is exact, and needs no other kernel."""
+        return replace(self, frequencies=torch.zeros_like(self.frequencies))
+
 
 @dataclass(frozen=True, eq=False)
 class DrawTables:

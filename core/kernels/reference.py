@@ -20,7 +20,20 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return gate.double() * gate.double().sigmoid() * up.double()
 
 
-def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return x.double() * gate.double().flatten(1).sigmoid()
+
+
+def convolve(x: Tensor, taps: Tensor, changes: Tensor) -> Tensor:
+    """Along whole windows: x is [windows, rows, width], and changes [windows, rows, lags, groups]."""
+    weights = taps.double() + changes.double().repeat_interleave(x.shape[2] // changes.shape[3], 3)
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for lag in range(min(len(taps), x.shape[1])):
+        out[:, lag:] += weights[:, lag:, lag] * x[:, : x.shape[1] - lag]
+    return out
+
+
+def route(logits: Tensor, router: Router, tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each row's experts and their weights, both [rows, used]."""
     scores = logits.double().sigmoid() if router.score == "sigmoid" else logits.double()
     keys = scores if router.bias is None else scores + router.bias

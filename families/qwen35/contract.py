@@ -1,10 +1,10 @@
 """This family's own kernels, and the shapes that it serves: the 27B and 35B-A3B with their DFlashes, and the 0.8B."""
 
 from lanewise.core.contract.registry import Contract, Control, Operation, kernel
-from lanewise.core.contract.shared import Attend, Matmul, Route, decoder, dflash, mixture
+from lanewise.core.contract.shared import Attend, Matmul, Route, SigmoidGate, decoder, dflash, mixture
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.weights.formats import BF16, Q4_K, Q6_K
-from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm, SigmoidGate
+from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm
 from lanewise.families.qwen35.shapes import DFLASH_27B, DFLASH_35B
 
 _CPU, _GPU = "lanewise.families.qwen35.kernels.cpu", "lanewise.families.qwen35.kernels.gpu"
@@ -35,15 +35,8 @@ GATED_NORM = Operation(
     gpu=[kernel(_GPU, "_gated_norm", Control(Gate.BOUND, "leaves out eps", "SIZE + eps", "SIZE"))],
 )
 
-SIGMOID_GATE = Operation(
-    "sigmoid_gate",
-    edges=[SigmoidGate(23, 48)],
-    cpu=[kernel(_CPU, "_sigmoid_gate", Control(Gate.BOUND, "uses SiLU", "* sigmoid(load(", "* silu(load("))],
-    gpu=[kernel(_GPU, "_sigmoid_gate", Control(Gate.BOUND, "uses SiLU", "* sigmoid(tl.load(", "* silu(tl.load("))],
-)
-
 CONTRACT = Contract(
-    operations=[DELTA_NET, GATED_NORM, SIGMOID_GATE],
+    operations=[DELTA_NET, GATED_NORM],
     served=[
         *decoder(vocab=248_320, width=5120, ffn_width=17_408, attention=Attend(24, 4, 256, 64, True), formats=[Q4_K]),
         Matmul(Q4_K, 14_336, 5120),  # gated queries, keys and values

@@ -96,7 +96,7 @@ class Qwen35(Model):
         gated_q, k, v = (part.view(len(part), -1, self.head_size) for part in projected)
         q, gate = gated_q[:, 0::2], gated_q[:, 1::2]  # each head's query is followed by its gate
         mixed = self.ops.attend(q, k, v, mixer.attention, pools[self.cache, index], layout)
-        return self.kernels.sigmoid_gate(mixed, gate)
+        return self.ops.sigmoid_gate(mixed, gate)
 
     def _feed_forward(self, ffn: FeedForward, u: Operand, residual: Tensor | None = None) -> Tensor:
         gate, up = self.ops.matmul(u, ffn.gate_up).chunk(2, 1)

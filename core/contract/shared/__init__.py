@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from lanewise.core.contract.cases import Case
 from lanewise.core.contract.shared.attention import ATTEND, Attend
 from lanewise.core.contract.shared.blocks import ATTEND_BLOCK, REMEMBER, AttendBlock, Remember
+from lanewise.core.contract.shared.convolution import CONVOLVE, Convolve
 from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
 from lanewise.core.contract.shared.draws import DRAW, Draw
 from lanewise.core.contract.shared.experts import COMBINE, EXPERT_MATMUL, ROUTE, Combine, ExpertMatmul, Route
 from lanewise.core.contract.shared.matmul import MATMUL, Matmul
-from lanewise.core.contract.shared.rows import NORM, OPERAND, SWIGLU, Norm, Plain, Swiglu
+from lanewise.core.contract.shared.rows import NORM, OPERAND, SIGMOID_GATE, SWIGLU, Norm, Plain, SigmoidGate, Swiglu
 from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, Embed
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.weights.formats import F32, Format
 
-__all__ = ["SHARED", "Attend", "Matmul", "Route", "decoder", "dflash", "mixture"]
+__all__ = ["SHARED", "Attend", "Matmul", "Route", "SigmoidGate", "decoder", "dflash", "dflash2", "mixture"]
 
 SHARED = (
-    *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, ROUTE, EXPERT_MATMUL, COMBINE),
-    *(ATTEND, ATTEND_BLOCK, REMEMBER, DRAW, TAKE, MOVE),
+    *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
+    *(ATTEND, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE),
 )
 
 

@@ -67,6 +67,22 @@ class Swiglu(Rowwise):
         return bounds.operand(rig, reference.swiglu(gate, up), bounds.sigmoid_steps(gate) + 1)
 
 
+@dataclass(frozen=True)
+class SigmoidGate(Rowwise):
+    heads: int
+    size: int
+
+    def make(self, values: Values) -> Inputs:
+        return Inputs((values.outliers(self.heads * self.size), 4 * values.rows(self.heads, self.size)))
+
+    def launch(self, ops: Ops, shared: None, x: Tensor, gate: Tensor) -> Operand:
+        return ops.sigmoid_gate(x, gate)
+
+    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
+        x, gate = inputs.rows
+        return bounds.operand(rig, reference.sigmoid_gate(x, gate), bounds.sigmoid_steps(gate.flatten(1)) + 1)
+
+
 _SCALED = "chunks[index] * inverse"
 _STORE = "store_operand(values, scales, products"
 
@@ -113,4 +129,11 @@ SWIGLU = Operation(
         )
     ],
     gpu=[kernel(_GPU, "swiglu", Control(Gate.MEMORY, "works in place", _STORE, f"tl.store(up, 0.0); {_STORE}"))],
+)
+
+SIGMOID_GATE = Operation(
+    "sigmoid_gate",
+    edges=[SigmoidGate(23, 48)],
+    cpu=[kernel(_CPU, "sigmoid_gate", Control(Gate.BOUND, "uses SiLU", "* sigmoid(load(", "* silu(load("))],
+    gpu=[kernel(_GPU, "sigmoid_gate", Control(Gate.BOUND, "uses SiLU", "* sigmoid(tl.load(", "* silu(tl.load("))],
 )

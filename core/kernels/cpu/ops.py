@@ -103,6 +103,19 @@ class CpuOps(Ops):
         self.launch(Launch(rowwise.swiglu(gate, up, out), len(gate)))
         return Operand(out)
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
+        out = self.empty(*x.shape)
+        self.launch(Launch(rowwise.sigmoid_gate(x, gate, out), len(x)))
+        return Operand(out)
+
+    def convolve(
+        self, x: Operand, taps: Tensor, changes: Tensor, depths: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        out = self.empty(*x.values.shape)
+        added = out if residual is None else residual
+        self.launch(Launch(rowwise.convolve(x.values, taps, changes, depths, added is residual, added, out), len(out)))
+        return out
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
         queries, out = self.empty(*q.shape), self.empty(*q.shape)
         self.launch(rotate(q, k, v, attention, cache, layout, queries))

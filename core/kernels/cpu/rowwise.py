@@ -2,8 +2,8 @@
 
 from lanewise.core.kernels.cpu.arrays import Array
 from lanewise.core.kernels.cpu.kernel import Kernel
-from lanewise.core.kernels.cpu.maths import copy, read, rms_norm, silu, write
-from lanewise.core.kernels.cpu.vectors import LANES
+from lanewise.core.kernels.cpu.maths import copy, read, rms_norm, sigmoid, silu, write
+from lanewise.core.kernels.cpu.vectors import LANES, load, store
 
 
 @Kernel
@@ -15,6 +15,30 @@ def norm(row: int, x: Array, weight: Array, eps: float, out: Array) -> None:
 def swiglu(row: int, gate: Array, up: Array, out: Array) -> None:
     for start in range(0, out.shape[1], LANES):
         write(out[row], start, silu(read(gate[row], start, 0.0)) * read(up[row], start, 0.0))
+
+
+@Kernel
+def sigmoid_gate(row: int, x: Array, gate: Array, out: Array) -> None:
+    _, heads, size = gate.shape
+    for head in range(heads):
+        for at in range(0, size, LANES):
+            column = head * size + at
+            store(out[row], column, load(x[row], column, LANES) * sigmoid(load(gate[row, head], at, LANES)))
+
+
+@Kernel
+def convolve(
+    row: int, x: Array, taps: Array, changes: Array, depths: Array, adds: bool, residual: Array, out: Array
+) -> None:
+    """The exception: it also reads the rows before it in its own window."""
+    width = out.shape[1]
+    group = width // changes.shape[2]
+    for column in range(width):
+        out[row, column] = residual[row, column] if adds else 0.0
+    for lag in range(min(len(taps), depths[row] + 1)):
+        for index in range(changes.shape[2]):
+            for column in range(index * group, (index + 1) * group):
+                out[row, column] += (taps[lag, column] + changes[row, lag, index]) * x[row - lag, column]
 
 
 @Kernel

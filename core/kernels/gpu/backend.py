@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from lanewise.core.kernels.gpu import attention as attending
-from lanewise.core.kernels.gpu import copies, draws, experts, formats, heads, matmul, rows
+from lanewise.core.kernels.gpu import convolution, copies, draws, experts, formats, heads, matmul, rows
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.tiles import tile_for
 from lanewise.core.kernels.layout import Layout
@@ -86,6 +86,16 @@ class GpuOps(Ops):
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
         return rows.make_operand(self.chip, rows.swiglu, gate, up, up.stride(0))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
+        return rows.make_operand(self.chip, rows.sigmoid_gate, x, gate, *gate.stride()[:2], gate.shape[2])
+
+    def convolve(
+        self, x: Operand, taps: Tensor, changes: Tensor, depths: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        out = self.empty(len(x.values), taps.shape[1])
+        convolution.convolve(self.chip, x, taps, changes, depths, residual, out)
+        return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
         queries = heads.prepare_heads(self.chip, q, k, v, attention, cache, layout)

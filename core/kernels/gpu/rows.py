@@ -16,12 +16,22 @@ from lanewise.core.kernels.ops import Operand
 
 def make_operand(chip: Chip, producer: Kernel, x: Tensor, *args: object) -> Operand:
     """Launch a kernel that takes (values, scales, x, x's stride, *args, WIDTH, CHUNK) and ends in `store_operand`."""
+    operand = empty_operand(x)
+    for_each_row(chip, producer, x, operand.values, operand.scales, x, x.stride(0), *args)
+    return operand
+
+
+def empty_operand(x: Tensor) -> Operand:
     rows, width = x.shape
     values = torch.empty(rows, cdiv(width, STEP.value) * STEP.value, dtype=torch.float16, device=x.device)
-    scales = torch.empty(rows, dtype=torch.float32, device=x.device)
+    return Operand(values, torch.empty(rows, dtype=torch.float32, device=x.device))
+
+
+def for_each_row(chip: Chip, program: Kernel, x: Tensor, *args: object) -> None:
+    """Launch a kernel that takes (*args, WIDTH, CHUNK) over the rows of x."""
+    rows, width = x.shape
     warps = 16 if width > 8192 else 8
-    chip(producer, (rows,), values, scales, x, x.stride(0), *args, width, warps * 128, warps=warps)
-    return Operand(values, scales)
+    chip(program, (rows,), *args, width, warps * 128, warps=warps)
 
 
 @jit
@@ -46,6 +56,18 @@ def store_operand(values: Pointer, scales: Pointer, chunks: Value, WIDTH: conste
     for index in tl.static_range(len(chunks)):
         column = index * CHUNK + tl.arange(0, CHUNK)
         tl.store(values + tl.program_id(0) * padded + column, (chunks[index] * inverse).to(tl.float16), column < padded)
+
+
+@jit
+def rms_norm(chunks: Value, weights: Value, eps: Value, WIDTH: constexpr, CHUNK: constexpr) -> Value:
+    squares = tl.zeros((CHUNK,), tl.float32)
+    for index in tl.static_range(len(chunks)):
+        squares = tl.fma(chunks[index], chunks[index], squares)
+    factor = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+    normed: Value = ()
+    for index in tl.static_range(len(chunks)):
+        normed += (chunks[index] * factor * weights[index],)
+    return normed
 
 
 @jit
@@ -81,14 +103,7 @@ def norm(
     weights = load_chunks(weight, WIDTH, CHUNK)
     await_inputs(PTX)
     chunks = load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK)
-    squares = tl.zeros((CHUNK,), tl.float32)
-    for index in tl.static_range(len(chunks)):
-        squares = tl.fma(chunks[index], chunks[index], squares)
-    factor = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
-    normed: Value = ()
-    for index in tl.static_range(len(chunks)):
-        normed += (chunks[index] * factor * weights[index],)
-    store_operand(values, scales, normed, WIDTH, CHUNK)
+    store_operand(values, scales, rms_norm(chunks, weights, eps, WIDTH, CHUNK), WIDTH, CHUNK)
 
 
 @kernel()
@@ -103,3 +118,18 @@ def swiglu(
     for index in tl.static_range(len(gates)):
         products += (silu(gates[index]) * ups[index],)
     store_operand(values, scales, products, WIDTH, CHUNK)
+
+
+@kernel()
+def sigmoid_gate(
+    values: Pointer, scales: Pointer, x: Pointer, stride: Value, gate: Pointer, gate_row: Value, gate_head: Value,
+    SIZE: constexpr, WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    chunks = load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK)
+    gated: Value = ()
+    for index in tl.static_range(len(chunks)):
+        column = index * CHUNK + tl.arange(0, CHUNK)
+        at = tl.program_id(0) * gate_row + column // SIZE * gate_head + column % SIZE
+        gated += (chunks[index] * sigmoid(tl.load(gate + at, column < WIDTH, 0.0)),)
+    store_operand(values, scales, gated, WIDTH, CHUNK)

@@ -112,19 +112,3 @@ class GatedNorm(Rowwise):
         x, z = inputs.rows
         count = bounds.norm_steps(0 if inputs.exact else self.size) + bounds.sigmoid_steps(z) + 1
         return bounds.operand(rig, reference.gated_norm(x, z, inputs.shared, EPS), count)
-
-
-@dataclass(frozen=True)
-class SigmoidGate(Rowwise):
-    heads: int
-    size: int
-
-    def make(self, values: Values) -> Inputs:
-        return Inputs((values.outliers(self.heads * self.size), 4 * values.rows(self.heads, self.size)))
-
-    def launch(self, ops: Ops, shared: None, x: Tensor, gate: Tensor) -> Operand:
-        return kernels_for(ops).sigmoid_gate(x, gate)
-
-    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
-        x, gate = inputs.rows
-        return bounds.operand(rig, reference.sigmoid_gate(x, gate), bounds.sigmoid_steps(gate.flatten(1)) + 1)

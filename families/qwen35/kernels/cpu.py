@@ -14,7 +14,7 @@ from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.kernels.cpu.arrays import Array, local, span
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.kernel import Kernel
-from lanewise.core.kernels.cpu.maths import copy, fill, rms_norm, sigmoid, silu, sum_of_squares
+from lanewise.core.kernels.cpu.maths import copy, fill, rms_norm, silu, sum_of_squares
 from lanewise.core.kernels.cpu.team import Launch
 from lanewise.core.kernels.cpu.vectors import LANES, Vector, fma, load, splat, store
 from lanewise.core.kernels.layout import Layout
@@ -46,11 +46,6 @@ class CpuKernels(Kernels):
     def gated_norm(self, x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Operand:
         out = self._ops.empty(*x.shape)
         self._ops.launch(Launch(_gated_norm(x, z, weight, float(eps), out), len(x)))
-        return Operand(out)
-
-    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
-        out = self._ops.empty(*x.shape)
-        self._ops.launch(Launch(_sigmoid_gate(x, gate, out), len(x)))
         return Operand(out)
 
 
@@ -170,12 +165,3 @@ def _gated_norm(row: int, x: Array, z: Array, weight: Array, eps: float, out: Ar
         rms_norm(span(x[row], start, size), weight, eps, span(out[row], start, size))
     for at in range(0, x.shape[1], LANES):
         store(out[row], at, load(out[row], at, LANES) * silu(load(z[row], at, LANES)))
-
-
-@Kernel
-def _sigmoid_gate(row: int, x: Array, gate: Array, out: Array) -> None:
-    _, heads, size = gate.shape
-    for head in range(heads):
-        for at in range(0, size, LANES):
-            column = head * size + at
-            store(out[row], column, load(x[row], column, LANES) * sigmoid(load(gate[row, head], at, LANES)))

@@ -52,9 +52,6 @@ class GpuKernels(Kernels):
     def gated_norm(self, x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Operand:
         return make_operand(self._chip, _gated_norm, x, z, z.stride(0), weight, eps, len(weight))
 
-    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
-        return make_operand(self._chip, _sigmoid_gate, x, gate, *gate.stride()[:2], gate.shape[2])
-
 
 @kernel("conv_base")
 def _delta_steps(
@@ -178,19 +175,4 @@ def _gated_norm(
         heads = chunks[index].reshape(CHUNK // SIZE, SIZE)
         normed = heads * tl.rsqrt(tl.sum(heads * heads, 1) / SIZE + eps)[:, None]
         gated += (normed.reshape(CHUNK) * weights * silu(gates[index]),)
-    store_operand(values, scales, gated, WIDTH, CHUNK)
-
-
-@kernel()
-def _sigmoid_gate(
-    values: Pointer, scales: Pointer, x: Pointer, stride: Value, gate: Pointer, gate_row: Value, gate_head: Value,
-    SIZE: constexpr, WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
-) -> None:  # fmt: skip
-    await_inputs(PTX)
-    chunks = load_chunks(x + tl.program_id(0) * stride, WIDTH, CHUNK)
-    gated: Value = ()
-    for index in tl.static_range(len(chunks)):
-        column = index * CHUNK + tl.arange(0, CHUNK)
-        at = tl.program_id(0) * gate_row + column // SIZE * gate_head + column % SIZE
-        gated += (chunks[index] * sigmoid(tl.load(gate + at, column < WIDTH, 0.0)),)
     store_operand(values, scales, gated, WIDTH, CHUNK)

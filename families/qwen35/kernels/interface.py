@@ -57,7 +57,3 @@ class Kernels(ABC):
     @abstractmethod
     def gated_norm(self, x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Operand:
         """The RMS norm of each head of x [rows, heads * size], times weight [size], times silu(z)."""
-
-    @abstractmethod
-    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
-        """x [rows, heads * size] times the sigmoid of gate [rows, heads, size]."""

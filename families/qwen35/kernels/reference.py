@@ -62,7 +62,3 @@ def read(state: Tensor, key: Tensor) -> Tensor:
 
 def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
     return norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1) * silu(z.double())
-
-
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return x.double() * gate.double().flatten(1).sigmoid()

@@ -116,4 +116,4 @@ def test_a_family_without_a_contract_gets_the_shared_kernels():
 def test_a_kernel_that_is_not_registered_is_found(tmp_path):
     launched = launched_by(qwen35.FAMILY, tiny_qwen35(tmp_path), "cpu")
     strangers = {name for _, name in launched - registered(Contract(operations=SHARED), "cpu")}
-    assert strangers == {"_delta_steps", "_delta_recur", "_gated_norm", "_sigmoid_gate"}
+    assert strangers == {"_delta_steps", "_delta_recur", "_gated_norm"}
