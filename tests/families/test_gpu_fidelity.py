@@ -32,11 +32,13 @@ def test_the_error_is_no_larger_than_that_of_transformers_in_bf16(make, tmp_path
 
 @pytest.mark.family("qwen35")
 @pytest.mark.skipif(not FIXTURES.exists(), reason="no fixtures beside the checkout")
-@pytest.mark.parametrize("name", ["tiny-qwen35-bf16", "tiny-qwen35-q4_k_m"])
-def test_the_fixtures_error_is_no_larger_than_with_bf16_activations(name):
+@pytest.mark.parametrize("quant", ["bf16", "q4_k_m"])
+@pytest.mark.parametrize(("architecture", "bound"), [("qwen35", 0.016), ("qwen35moe", 0.085)])
+def test_the_fixtures_error_is_no_larger_than_with_bf16_activations(architecture, bound, quant):
+    name = f"tiny-{architecture}-{quant}"
     expected = np.load(FIXTURES / "qwen35" / f"{name}.expected.npz")
     ours = logits_of(FIXTURES / "qwen35" / f"{name}.gguf", expected["tokens"].tolist()) - torch.tensor(
         expected["logits"]
     )
     print(f"{name}: rms {rms(ours):.4f}, most {ours.abs().max():.3f}")
-    assert rms(ours) <= 0.016  # llama.cpp's on the first of them
+    assert rms(ours) <= bound  # llama.cpp's on the BF16 file

@@ -1,4 +1,4 @@
-"""The forms that a mixture's files take, and what its settings must hold."""
+"""The forms that a mixture's files take, what its settings must hold, and a synthetic one."""
 
 import json
 
@@ -6,11 +6,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.weights.checkpoint import TensorInfo
 from lanewise.core.weights.formats import BF16, F32
+from lanewise.core.weights.routed import Routed
+from lanewise.core.weights.synthetic import synthesize
+from lanewise.families.qwen35.shapes import SYNTHETIC
 from tests.families.qwen35.models import MOE, tiny_qwen35
 from tests.support.files import edited, load, refused, tensors_of, write_safetensors
 from tests.support.models import random_tokens, reference_logits, unstack_experts
+from tests.support.networks import Pair, tapped
 from tests.support.parity import assert_logits_match
 
 SHARED_GATE = "blk.0.ffn_gate_inp_shexp.weight"
@@ -53,6 +58,15 @@ def test_projections_that_are_stacked_may_differ_in_type(tmp_path):
     ffn = load(path).blocks[0].ffn
     assert [len(matrix.parts) for matrix in (ffn.logits, ffn.gate_up, ffn.shared.gate_up)] == [2, 2, 2]
     assert_logits_match(path, tokens, reference_logits(path, tokens))
+
+
+def test_a_synthetic_mixture_spreads_its_rows_over_the_experts(monkeypatch):
+    small = SYNTHETIC["qwen35-35b-a3b"](layers=4, width=128, routed=Routed(256, 8, 32), tied=True, quantised=False)
+    ops, routes = CpuOps(), []
+    monkeypatch.setattr(ops, "route", lambda *given: routes.append(CpuOps.route(ops, *given)) or routes[-1])
+    tapped(Pair(synthesize("small", small, ops.device), ops).target, random_tokens(64), [3])
+    even = 256 * (1 - (1 - 8 / 256) ** 32)
+    assert [len(layer.experts[32:64].unique()) > 0.85 * even for layer in routes] == [True] * 4
 
 
 @pytest.mark.parametrize(
