@@ -26,6 +26,9 @@ class _Split(Checkpoint):
     source: Checkpoint
     places: Mapping[str, tuple[str, int]]  # of each part: the fused tensor, and its first row there
 
+    def _scale(self, name: str) -> float:
+        return self.source._scale(self.places[name][0] if name in self.places else name)
+
     def _read(self, name: str) -> Tensor:
         whole, first = self.places.get(name, (name, 0))
         rows = self.source._read(whole).view(self.source.tensors[whole].rows, -1)
