@@ -21,7 +21,7 @@ from lanewise.core.weights.formats import Format, Stored
 from lanewise.core.weights.quantise import narrowed
 
 T = TypeVar("T")
-Score = Literal["softmax", "sigmoid"]
+Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 EXPERT_ROWS = 64  # each expert's rows are padded to a multiple of this, so that no tile of weights holds two
 
@@ -87,6 +87,7 @@ class Router:
     score: Score = "softmax"  # of the logits
     bias: Tensor | None = None  # float32 [experts]; not with softmax
     scale: float = 1.0
+    table: Tensor | None = None  # int32 [vocab, used]; not with softmax or a bias
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,8 +254,11 @@ class Ops(ABC):
     def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None: ...
 
     @abstractmethod
-    def route(self, logits: Tensor, router: Router, slots: Tensor) -> Routes:
-        """From logits [rows, experts]. A row whose slot is -1 is padding, and causes no expert to be read."""
+    def route(self, logits: Tensor, router: Router, slots: Tensor, tokens: Tensor | None = None) -> Routes:
+        """From logits [rows, experts]. A row whose slot is -1 is padding, and causes no expert to be read.
+
+        Only a router with a table needs the rows' tokens.
+        """
 
     @abstractmethod
     def combine(

@@ -36,7 +36,12 @@ def convolve(x: Tensor, taps: Tensor, changes: Tensor) -> Tensor:
 def route(logits: Tensor, router: Router, tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each row's experts and their weights, both [rows, used]."""
     scores = logits.double().sigmoid() if router.score == "sigmoid" else logits.double()
+    if router.score == "sqrt_softplus":
+        scores = scores.logaddexp(scores.new_zeros(())).sqrt()
     keys = scores if router.bias is None else scores + router.bias
+    if router.table is not None:
+        keys = torch.nn.functional.one_hot(router.table[tokens].long(), logits.shape[1]).sum(1).double()
+        scores = (scores * keys).where(keys > 0, 0)
     experts = keys.where(~keys.isnan(), math.inf).argsort(dim=1, descending=True, stable=True)[:, : router.used]
     scores = scores.gather(1, experts)
     return experts, router.scale * (scores.softmax(1) if router.score == "softmax" else scores / scores.sum(1, True))

@@ -20,6 +20,8 @@ from lanewise.core.kernels.ops import Experts, Ops, Router, Routes, Score
 from lanewise.core.weights.formats import F32, FLOAT_TYPES, FORMATS, Q8_0, Format
 
 _HOST_EXPERTS, _HOST_OUTPUTS = 24, 80  # on the CPU, where neither orders a sum
+_VOCAB = 50
+_LOG_STEPS = 2**7  # log(1 + x) magnifies the sum's rounding by 1 / x, until a series takes over
 
 
 def _slots(rows: Tensor) -> Tensor:
@@ -34,19 +36,24 @@ class Route(Rowwise):
     used: int
     score: Score = "softmax"
     biased: bool = False
+    tabled: bool = False  # the random table repeats experts
 
     def make(self, values: Values) -> Inputs:
         bias = values.integers(0, 3, self.count) / 16 if self.biased else None
         logits = values.plant(values.integers(-12, 12, values.count, self.count) / 4)
-        return Inputs((logits,), Router(self.used, self.score, bias, 2.5))
+        table = values.integers(0, self.count, _VOCAB, self.used).int() if self.tabled else None
+        tokens = values.integers(0, _VOCAB, values.count).int()
+        return Inputs((logits, tokens), Router(self.used, self.score, bias, 2.5, table))
 
-    def launch(self, ops: Ops, router: Router, logits: Tensor) -> Tensor:
-        routes = ops.route(logits, router, _slots(logits))
+    def launch(self, ops: Ops, router: Router, logits: Tensor, tokens: Tensor) -> Tensor:
+        routes = ops.route(logits, router, _slots(logits), tokens)
         return torch.cat([routes.experts.float(), routes.weights], 1)
 
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
-        experts, weights = reference.route(inputs.rows[0], inputs.shared)
+        experts, weights = reference.route(inputs.rows[0], inputs.shared, inputs.rows[1])
         steps = 2 * bounds.sigmoid_steps(2 * inputs.rows[0]).amax(1, keepdim=True) + self.used + CALL + 1
+        if self.score == "sqrt_softplus":
+            steps += _LOG_STEPS
         errors = weights.abs() * bounds.steps(steps) + FLUSHED
         return Expected(torch.cat([experts, weights], 1), torch.cat([0 * experts, errors], 1), loose=True)
 
@@ -151,7 +158,7 @@ _LOWEST, _HIGHEST = (
 
 ROUTE = Operation(
     "route",
-    edges=[Route(70, 5, "sigmoid", biased=True), Route(70, 5), Route(4, 4)],
+    edges=[Route(70, 5, "sigmoid", biased=True), Route(70, 5), Route(4, 4), Route(9, 4, "sqrt_softplus", tabled=True)],
     cpu=[
         kernel(_CPU, "route", Control(Gate.BOUND, "gives ties to the higher id", "] > keys[best]", "] >= keys[best]")),
     ],

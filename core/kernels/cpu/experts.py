@@ -13,19 +13,26 @@ from lanewise.core.kernels.ops import Score
 
 @cache
 def route(score: Score) -> Kernel:
-    is_softmax = score == "softmax"
+    is_softmax, is_sigmoid = score == "softmax", score == "sigmoid"
 
     @Kernel
     def route(
-        row: int, logits: Array, bias: Array, scale: float, slots: Array, scratch: Array, experts: Array, weights: Array
-    ) -> None:
-        """`bias` is empty if there is none."""
+        row: int, logits: Array, bias: Array, table: Array, tokens: Array, scale: float, slots: Array, scratch: Array,
+        experts: Array, weights: Array,
+    ) -> None:  # fmt: skip
+        """`bias` and `table` are empty if there is none."""
         scores, keys, chosen, shares = scratch[row, 0], scratch[row, 1], experts[row], weights[row]
         copy(logits[row], scores)
+        if not (is_softmax or is_sigmoid):
+            for expert in range(len(scores)):
+                logit: float = scores[expert]
+                scores[expert] = math.sqrt(max(logit, 0.0) + math.log1p(math.exp(-abs(logit))))
         for start in range(0, len(scores), LANES):
-            if not is_softmax:
+            if is_sigmoid:
                 write(scores, start, sigmoid(read(scores, start, 0.0)))
             write(keys, start, read(scores, start, 0.0) + read(bias, start, 0.0))
+        if len(table):
+            _count(table[tokens[row]], scores, keys)
         _choose(keys, chosen)
 
         total, top = splat(0.0, LANES), scores[chosen[0]]
@@ -39,6 +46,15 @@ def route(score: Score) -> Kernel:
             fill(chosen, -1)
 
     return route
+
+
+@inline
+def _count(listed: Array, scores: Array, keys: Array) -> None:
+    fill(keys, 0.0)
+    for place in range(len(listed)):
+        keys[listed[place]] += 1
+    for expert in range(len(keys)):
+        scores[expert] = scores[expert] * keys[expert] if keys[expert] else 0.0
 
 
 @inline

@@ -62,11 +62,12 @@ class CpuOps(Ops):
         tile = matmul.tile_for(-(-len(out) // (len(groups.table) - 1)))
         self.launch(matmul.matmul(x.values, weights, None, out, tile, self.threads, groups))
 
-    def route(self, logits: Tensor, router: Router, slots: Tensor) -> Routes:
+    def route(self, logits: Tensor, router: Router, slots: Tensor, tokens: Tensor | None = None) -> Routes:
         (rows, count), bias = logits.shape, self.empty(0) if router.bias is None else router.bias
         chosen, weights = self.empty(rows, router.used, dtype=torch.int32), self.empty(rows, router.used)
         scratch, choose = self.empty(rows, 2, count), experts.route(router.score)
-        self.launch(Launch(choose(logits, bias, float(router.scale), slots, scratch, chosen, weights), rows))
+        listed = (chosen[:0], slots) if router.table is None else (router.table, tokens)
+        self.launch(Launch(choose(logits, bias, *listed, float(router.scale), slots, scratch, chosen, weights), rows))
         order, table = chosen.new_empty(chosen.numel()), chosen.new_empty(1 + min(count, chosen.numel()), 3)
         self.launch(Launch(experts.group(chosen.flatten(), chosen.new_empty(count), order, table), 1))
         return Routes(chosen, weights, (order, table))

@@ -60,8 +60,8 @@ class GpuOps(Ops):
     def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
         experts.matmul(self.chip, x, weights, routes, out)
 
-    def route(self, logits: Tensor, router: Router, slots: Tensor) -> Routes:
-        return experts.route(self.chip, logits, router, slots, self._tickets)
+    def route(self, logits: Tensor, router: Router, slots: Tensor, tokens: Tensor | None = None) -> Routes:
+        return experts.route(self.chip, logits, router, slots, tokens, self._tickets)
 
     def combine(
         self, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None = None

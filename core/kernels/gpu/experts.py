@@ -14,7 +14,7 @@ from lanewise.core.kernels.gpu.formats import DECODERS
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
 from lanewise.core.kernels.gpu.matmul import input_columns, sum_segment
 from lanewise.core.kernels.gpu.planes import TILE
-from lanewise.core.kernels.gpu.rows import sigmoid
+from lanewise.core.kernels.gpu.rows import sigmoid, softplus
 from lanewise.core.kernels.gpu.tiles import pairs_in_a_tile, tile_for
 from lanewise.core.kernels.ops import Operand, Packed, Router, Routes
 
@@ -22,7 +22,7 @@ _INF = constexpr(float("inf"))
 _CHUNK = constexpr(512)  # columns that one program combines
 
 
-def route(chip: Chip, logits: Tensor, router: Router, slots: Tensor, counters: Tensor) -> Routes:
+def route(chip: Chip, logits: Tensor, router: Router, slots: Tensor, tokens: Tensor | None, counters: Tensor) -> Routes:
     """`counters` are int32 zeros, and are left so."""
     (rows, count), height = logits.shape, pairs_in_a_tile(chip, len(logits))
     experts, weights = slots.new_empty(rows, router.used), logits.new_empty(rows, router.used)
@@ -30,7 +30,8 @@ def route(chip: Chip, logits: Tensor, router: Router, slots: Tensor, counters: T
     lists, tiles = slots.new_empty(count, rows), slots.new_empty(1 + most_tiles, 2)
     chip(
         _route, (rows,),
-        logits, logits.stride(0), router.bias, router.scale, slots, experts, weights, counters, lists, tiles, height,
+        logits, logits.stride(0), router.bias, router.table, None if router.table is None else tokens, router.scale,
+        slots, experts, weights, counters, lists, tiles, height,
         count, router.used, router.score, max(next_power_of_2(count), 64), warps=1,
     )  # fmt: skip
     return Routes(experts, weights, (lists, tiles))
@@ -63,8 +64,8 @@ def combine(chip: Chip, y: Tensor, routes: Routes, residual: Tensor, gated: tupl
 
 @kernel("height")
 def _route(
-    logits: Pointer, stride: Value, bias: Pointer, scale: Value, slots: Pointer, experts: Pointer, weights: Pointer,
-    counters: Pointer, lists: Pointer, tiles: Pointer, height: Value,
+    logits: Pointer, stride: Value, bias: Pointer, table: Pointer, tokens: Pointer, scale: Value, slots: Pointer,
+    experts: Pointer, weights: Pointer, counters: Pointer, lists: Pointer, tiles: Pointer, height: Value,
     COUNT: constexpr, USED: constexpr, SCORE: constexpr, BLOCK: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """A program for each row. The last one to finish makes the tiles."""
@@ -72,7 +73,14 @@ def _route(
     row, rows, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
     x = tl.load(logits + row * stride + expert, expert < COUNT, -_INF)
     scores = sigmoid(x) if SCORE == "sigmoid" else x
+    if SCORE == "sqrt_softplus":
+        scores = tl.sqrt(softplus(x))
     keys = scores
+    if table is not None:
+        listed, keys = table + tl.load(tokens + row) * USED, tl.zeros((BLOCK,), tl.float32)
+        for place in tl.static_range(USED):
+            keys += (expert == tl.load(listed + place)).to(tl.float32)
+        scores = tl.where(keys > 0, scores * keys, 0.0)
     if bias is not None:
         keys += tl.load(bias + expert, expert < COUNT, 0.0)
     keys = tl.where(keys == keys, keys, _INF)
