@@ -5,7 +5,7 @@ from typing import Any
 
 from lanewise.core.errors import ModelError
 from lanewise.core.weights.checkpoint import TensorInfo
-from lanewise.core.weights.formats import FORMATS, Format
+from lanewise.core.weights.formats import FORMATS, I32, Format
 from lanewise.core.weights.mapped import Extent, MappedFile
 from lanewise.core.weights.settings import Settings, refusal
 
@@ -18,7 +18,14 @@ _MAX_AXES = 4
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_FORMATS = {form.ggml_id: form for form in FORMATS}
+_FORMATS = {form.ggml_id: form for form in (*FORMATS, I32)}
+_PRIVATE_TYPES = {  # ids that other engines use for layouts which are not published, so even a tensor's size is unknown
+    38: "pulsar's FP8",
+    41: "pulsar's swizzled FP8, or ggml's Q1_0",
+    42: "pulsar's reordered IQ2_XXS, ggml's Q2_0 or Lucebox's TQ3_0",
+    105: "Lucebox's 3 bits with a codebook for each expert",
+    106: "Lucebox's 2 bits with a codebook for each expert",
+}
 
 
 def read_header(file: MappedFile) -> tuple[dict[str, Any], list[Extent]]:
@@ -103,6 +110,8 @@ class _Cursor:
         """Formats that are known but unsupported get this far, so that a refusal can name them."""
         if ggml_id in _FORMATS:
             return _FORMATS[ggml_id]
+        if private := _PRIVATE_TYPES.get(ggml_id):
+            raise refusal(self.path, f"the tensor {name} has the unsupported type {ggml_id} ({private})")
         from gguf import GGML_QUANT_SIZES
 
         for kind, sizes in GGML_QUANT_SIZES.items():
