@@ -50,10 +50,13 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     if is_dflash(target):
         raise target.error("it is a DFlash drafter; give it as --drafter, beside the model that it drafts for")
     family, tokenizer = family_of(target), tokenizer_of(target)
+    load = family.load_rounded if options.cache_rounding else family.load
+    if load is None:
+        raise SetupError(f"--cache-rounding does not apply to {target.name}: the {family.name} family has no rounding")
     drafter = None if options.no_drafts else _open_drafter(options, ops)
 
     with _loading(target, family.name, ops, report):
-        model = family.load(target, ops)
+        model = load(target, ops)
     with _loading(drafter, "drafter", ops, report) if drafter else nullcontext():
         network = None if options.no_drafts else load_network(options, drafter, target, model, tokenizer)
 
@@ -66,6 +69,8 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     report("Preparing kernels; the first start compiles them")
     runner = Runner(model, limits, network.taps if network else ())
     runner.recorder.warm_up()
+    if tokenizer:
+        tokenizer.warm_up()
     drafters: list[Drafter] = [] if options.no_drafts else [CopyDrafter(), ForcedDrafter()]
     if network:
         drafters.append(follower := drafter_type(network)(network, limits, options.budget))
@@ -145,7 +150,7 @@ def _archive(
     """The target's files serve with any drafter, or none."""
     report(f"Hashing the weights, which name the prefixes in {shelf.folder}")
     target, drafter = checkpoints
-    own = identity_of(target, family_of(target).load, ops.device)
+    own = identity_of(target, family_of(target).load, ops.device) + "\nrounded" * options.cache_rounding
     settings = options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
     drafters = f"{own}\n{drafter.fingerprint() if drafter else 'built in'} {settings}"
     return Archive(shelf, dict(zip(stores, (own, drafters), strict=False)))

@@ -37,6 +37,8 @@ class Family:
     synthetic: Mapping[str, Callable[[], Blueprint]] = field(default_factory=dict)
     markup: ChooseMarkup = no_markup  # how its replies hold reasoning and tool calls
     conventions: Conventions = NO_CONVENTIONS  # of its tokenizers
+    # In place of `load`, with the caches rounded as they were in training.
+    load_rounded: Callable[[Checkpoint, Ops], Model] | None = None
     # Given a drafter's checkpoint and the target. None if it holds no drafter, and so may be a small model.
     load_drafter: Callable[[Checkpoint, Model, DrafterSettings], DraftNetwork | None] | None = None
     # Given the target's own checkpoint. None if there is no drafter inside it.

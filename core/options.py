@@ -29,6 +29,7 @@ class Options:
     snapshot_memory: float | None = None  # GiB on the host; by default up to 4
     kv_cache_dir: str | None = None
     kv_cache_budget: int = DEFAULT_DISK_MIB
+    cache_rounding: bool = False  # changes the output
 
     def __post_init__(self) -> None:
         if (self.target is None) == (self.synthetic is None):

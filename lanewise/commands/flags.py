@@ -36,6 +36,9 @@ _MODEL_FLAGS = {
     "device": _model("auto, cpu, cuda or cuda:N.", "NAME"),
     "context": _model("Tokens of prompt plus reply. By default 8192, or the model's limit.", "N"),
     "parallel": _model("Streams in flight.", "N"),
+    "cache_rounding": _switch(
+        "--cache-rounding", "Round and pack the cache as the model's training did. Replies change.", "Model"
+    ),
     "drafter": _drafts("A drafter for the target, or a smaller model with its vocabulary.", "MODEL"),
     "synthetic_drafter": _drafts("Instead of a drafter, random weights such as qwen35-27b-dflash.", "NAME"),
     "no_drafts": _switch("--no-drafts", "Decode one token a round. Replies do not change.", "Drafts"),
