@@ -1,5 +1,7 @@
 """Every family's tiny models give transformers' logits on the CPU, from either container."""
 
+from functools import partial
+
 import pytest
 
 from tests.support.models import random_tokens, reference_logits
@@ -13,10 +15,15 @@ def test_a_family_hands_the_suite_its_models(family):
     assert models_of(family), f"tests/families/{family.name}/models.py must define MODELS: see docs/adding-a-family.md"
 
 
-@pytest.mark.parametrize("gguf", [False, True], ids=["safetensors", "gguf"])
-@pytest.mark.parametrize("make", cases(lambda models: models.makers(models.variants, models.state_variants)))
-def test_a_tiny_model_matches_transformers(tmp_path, make, gguf):
-    path = make(tmp_path, gguf=gguf)
+def in_each_container(models):
+    containers = {"safetensors": False, "gguf": True} if models.safetensors else {"gguf": True}
+    makers = models.makers(models.variants, models.state_variants).items()
+    return {f"{name}-{kind}": partial(make, gguf=gguf) for name, make in makers for kind, gguf in containers.items()}
+
+
+@pytest.mark.parametrize("make", cases(in_each_container))
+def test_a_tiny_model_matches_transformers(tmp_path, make):
+    path = make(tmp_path)
     assert_logits_match(path, TOKENS, reference_logits(path, TOKENS))
 
 

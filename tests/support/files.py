@@ -24,6 +24,8 @@ from tests.support.convert import finish
 class HoldingOps(Ops):
     """Keeps weights as they are stored, and computes nothing."""
 
+    cache_type = torch.float32
+
     def _pack(self, stored, experts=1):
         return Packed(stored.format, stored.rows, stored.columns, (stored.data,))
 

@@ -25,6 +25,7 @@ class Models:
     gpu_variants: Variants = field(default_factory=dict)  # compared with transformers on a GPU
     real: Mapping[str, Maker] = field(default_factory=dict)  # published models: fidelity and equalities on a GPU
     synthetic: Sequence[str] = ()  # get the equalities on a GPU
+    safetensors: bool = True  # whether the family reads them; if not, its makers always write a GGUF
 
     def makers(self, *variants: Variants) -> dict[str, Maker]:
         """Of the tiny model, and of these variants."""
