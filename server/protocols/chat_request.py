@@ -52,14 +52,14 @@ class Reasoning(Fields):
 
     enabled: bool | None = None
     effort: str | None = None
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(default=None, ge=0)
 
 
 class Thinking(Fields):
     """As Anthropic and DeepSeek spell it."""
 
     type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class ChatFields(CommonFields):
