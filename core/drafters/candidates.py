@@ -14,46 +14,79 @@ from lanewise.core.lanes.request import Sampling
 
 WIDTH = 8  # candidates for each token
 _GROUP = 128
+_LARGEST = 1e38  # of a score, so that differences are finite
 _NOISE_WEIGHT = 0.8  # under 1, since the drafter's logits are not quite the target's
 _EDGES = np.array([0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95])
 _MEMORY = 0.995  # of the evidence so far, at each token that is judged
 
+Draw = tuple[Sampling, int]  # the settings and position of a draw that is guessed, whose noise is known beforehand
+
 
 @dataclass(frozen=True)
 class Candidates:
-    """For some tokens of a reply, likeliest first."""
+    """A row holds the candidates for one token of a reply, likeliest first. Row 0 is for the next token."""
 
-    tokens: NDArray[np.int64]  # [tokens, WIDTH]
+    tokens: NDArray[np.int64]  # [rows, WIDTH]
     beliefs: NDArray[np.float64]  # the drafter's own probabilities
+    follows: NDArray[np.int64] | None = None  # the row after each candidate, if that is not simply the next
 
-    def __getitem__(self, rows: slice) -> "Candidates":
+    def __getitem__(self, rows: slice | list[int]) -> "Candidates":
+        """These rows, each followed by the next."""
         return Candidates(self.tokens[rows], self.beliefs[rows])
 
+    def after(self, row: int, rank: int) -> int:
+        """A row past the last stands for none."""
+        return row + 1 if self.follows is None else int(self.follows[row, rank])
 
-def candidates(logits: Tensor, draws: Sequence[tuple[Sampling, int]]) -> Candidates:
-    """Each row guesses a draw with these settings at this position, whose noise is known beforehand."""
-    values, ids = _highest(logits[: len(draws)])
-    tokens, scores = ids.cpu().numpy(), np.nan_to_num(values.cpu().numpy()).astype(np.float64)
+    def along(self, actual: Sequence[int]) -> "Candidates":
+        """The rows that were guesses at these tokens. What was guessed after another token says nothing."""
+        if self.follows is None:
+            return self
+        rows = [0]
+        for token in actual:
+            after = self.follows[rows[-1], self.tokens[rows[-1]] == token]
+            if not len(after) or after[0] >= len(self.tokens):
+                break
+            rows.append(after[0])
+        return self[rows]
+
+
+def candidates(logits: Tensor, draws: Sequence[Draw]) -> Candidates:
+    """Each row of logits guesses one of the draws."""
+    values, ids = highest(logits[: len(draws)], min(WIDTH, logits.shape[1]))
+    tokens = ids.cpu().numpy()
+    return ranked(tokens, values.cpu().numpy() + leanings(tokens, draws))
+
+
+def leanings(tokens: NDArray[np.int64], draws: Sequence[Draw]) -> NDArray[np.float64]:
+    """What each draw's noise adds to the scores of a row of tokens."""
     temperatures = np.array([sampling.temperature for sampling, _ in draws])
-    if temperatures.any():
-        seeds = np.array([sampling.seed % 2**64 for sampling, _ in draws], np.uint64)
-        positions = np.array([position for _, position in draws])
-        scores += _NOISE_WEIGHT * temperatures[:, None] * noise_at(seeds[:, None], positions[:, None], tokens)
-    order = np.argsort(-scores, 1)
-    scores = np.take_along_axis(scores, order, 1)
-    weights = np.exp(scores - scores[:, :1])
-    return Candidates(np.take_along_axis(tokens, order, 1), weights / weights.sum(1, keepdims=True))
+    if not temperatures.any():
+        return np.zeros(tokens.shape)
+    seeds = np.array([sampling.seed % 2**64 for sampling, _ in draws], np.uint64)
+    positions = np.array([position for _, position in draws])
+    return np.asarray(_NOISE_WEIGHT * temperatures[:, None] * noise_at(seeds[:, None], positions[:, None], tokens))
 
 
-def _highest(logits: Tensor) -> tuple[Tensor, Tensor]:
+def ranked(
+    tokens: NDArray[np.int64], scores: NDArray[np.float64], follows: NDArray[np.int64] | None = None
+) -> Candidates:
+    scores = np.nan_to_num(scores, posinf=_LARGEST, neginf=-_LARGEST)
+    order = np.argsort(-scores, 1) + np.arange(0, scores.size, scores.shape[1])[:, None]
+    weights = np.exp(scores.take(order) - scores.take(order[:, :1]))
+    beliefs = weights / weights.sum(1, keepdims=True)
+    return Candidates(tokens.take(order), beliefs, None if follows is None else follows.take(order))
+
+
+def highest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The highest logits lie in the groups with the highest maxima, and those are much quicker to find."""
     rows, vocab = logits.shape
-    if vocab % _GROUP or vocab < WIDTH * _GROUP:
-        values, ids = logits.topk(min(WIDTH, vocab))
+    if vocab % _GROUP or vocab < count * _GROUP:
+        values, ids = logits.topk(count)
         return values, ids
     groups = logits.view(rows, -1, _GROUP)
-    best = groups.amax(2).topk(WIDTH, sorted=False).indices
-    values, places = groups.gather(1, best[..., None].expand(-1, -1, _GROUP)).flatten(1).topk(WIDTH, sorted=False)
+    best = groups.amax(2).topk(count, sorted=False).indices
+    values, places = groups.gather(1, best[..., None].expand(-1, -1, _GROUP)).flatten(1).topk(count, sorted=False)
     return values, best.gather(1, places // _GROUP) * _GROUP + places % _GROUP
 
 
@@ -77,20 +110,18 @@ class Confidence:
         self._came_true = fade * self._came_true + np.bincount(bins, hits.ravel(), len(self._believed))
 
 
-def best_first(tokens: list[list[int]], chances: list[list[float]], budget: int, chained: bool = False) -> list[Node]:
-    """The `budget` likeliest paths through the candidates of each depth, which makes the most expected tokens.
-
-    If `chained`, a depth's candidates were guessed after the first of the depth before, and follow that one alone.
-    """
-    root = Node(-1, 1.0)
-    heap = [(-chances[0][0], 0, 0, 0, root)]
+def best_first(guesses: Candidates, chances: NDArray[np.float64], budget: int, deepest: int) -> list[Node]:
+    """The `budget` likeliest paths of at most `deepest` candidates, which makes the most expected tokens."""
+    root, (rows, width) = Node(-1, 1.0), chances.shape
+    heap = [(-chances.item(0, 0), 0, 1, 0, 0, root)]
     for order in range(1, budget + 1):
         if not heap:
             break
-        negated, _, depth, rank, parent = heapq.heappop(heap)
-        parent.children.append(node := Node(tokens[depth][rank], -negated))
-        if rank + 1 < len(tokens[depth]):
-            heapq.heappush(heap, (-parent.chance * chances[depth][rank + 1], 2 * order + 1, depth, rank + 1, parent))
-        if depth + 1 < len(tokens) and not (chained and rank):
-            heapq.heappush(heap, (negated * chances[depth + 1][0], 2 * order, depth + 1, 0, node))
+        negated, _, depth, row, rank, parent = heapq.heappop(heap)
+        parent.children.append(node := Node(guesses.tokens.item(row, rank), -negated))
+        if rank + 1 < width:
+            sibling = -parent.chance * chances.item(row, rank + 1)
+            heapq.heappush(heap, (sibling, 2 * order + 1, depth, row, rank + 1, parent))
+        if depth < deepest and (below := guesses.after(row, rank)) < rows:
+            heapq.heappush(heap, (negated * chances.item(below, 0), 2 * order, depth + 1, below, 0, node))
     return root.children

@@ -39,7 +39,6 @@ class Follower(Drafter, Generic[N]):
 
     costly = True
     store: Store
-    chained: bool  # each guess builds on the best one before it
 
     def __init__(self, network: N, limits: Limits, budget: int) -> None:
         self.name, self.taps, self.network, self.budget = network.name, network.taps, network, budget
@@ -132,18 +131,14 @@ class Follower(Drafter, Generic[N]):
     def _confidence(self, stream: Stream) -> Confidence:
         return self._confidences[stream.request.sampling.temperature > 0]
 
-    def _tree(self, stream: Stream, guesses: Candidates) -> list[Node]:
+    def _tree(self, stream: Stream, guesses: Candidates, depth: int) -> list[Node]:
         self._shadows[stream].guessed = len(stream.tokens), guesses
-        chances = self._confidence(stream).chances(guesses)
-        return best_first(guesses.tokens.tolist(), chances.tolist(), self.budget, self.chained)
+        return best_first(guesses, self._confidence(stream).chances(guesses), self.budget, depth)
 
     def _judge(self, stream: Stream, start: int, guesses: Candidates) -> None:
         """Learn from the tokens that came, whether or not the guesses got rows."""
         actual = stream.tokens[start:]
-        if self.chained:  # what was guessed after a miss says nothing
-            hits = [token == best for token, best in zip(actual, guesses.tokens[:, 0], strict=False)]
-            actual = actual[: [*hits, False].index(False) + 1]
-        self._confidence(stream).learn(guesses, actual)
+        self._confidence(stream).learn(guesses.along(actual), actual)
 
 
 def _backlog_rows(limits: Limits) -> int:

@@ -1,6 +1,7 @@
 """The networks that drafters run. They are free of the promise: their bits choose rows, and nothing else."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -44,7 +45,7 @@ class DraftNetwork(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class BlockNetwork(DraftNetwork):
+class MaskedNetwork(DraftNetwork):
     """Guesses a whole block of tokens in one pass."""
 
     block_size: int  # rows, the first of which holds the stream's pending token
@@ -54,9 +55,40 @@ class BlockNetwork(DraftNetwork):
     def remember(self, features: Tensor, layout: Layout, pools: Pools) -> None:
         """Write what each row's features add to the state to that row's scratch entries."""
 
+
+@dataclass(frozen=True, eq=False)
+class BlockNetwork(MaskedNetwork):
+    """Each masked row guesses its own token, whatever the others guess."""
+
     @abstractmethod
     def guess(self, layout: Layout, pools: Pools) -> Tensor:
-        """Every window is a block, and is not committed. Logits [outputs, vocab] for the token at each output row."""
+        """Every window is a block, and is not committed. Logits [outputs, vocab] for the token at each output row.
+
+        A network with a drafter of its own may put more beside them.
+        """
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """One draft of every window's chain."""
+
+    logits: Tensor  # [windows, vocab]
+    tokens: Tensor  # int32 [windows]
+    confidence: Tensor  # [windows, 1]: the logit of the chance that it is right, if those before it are
+
+
+@dataclass(frozen=True, eq=False)
+class ChainNetwork(MaskedNetwork):
+    """Each row guesses the token after its own, knowing the guess before, and says how far it trusts it."""
+
+    vocab: int
+
+    @abstractmethod
+    def chain(self, layout: Layout, pools: Pools, draw: Callable[[Tensor, int], Tensor]) -> list[Link]:
+        """Every window is a block, and is not committed. A link for each row of a block.
+
+        `draw` gives the tokens for the logits of the blocks' row of that number: -1 where there is none.
+        """
 
 
 @dataclass(frozen=True, eq=False)

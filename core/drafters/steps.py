@@ -49,8 +49,6 @@ class _Chain:
 class StepDrafter(Follower[StepNetwork]):
     """Each further guess runs the guesses so far again, as drafts, so nothing has to be taken back."""
 
-    chained = True
-
     def __init__(self, network: StepNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
         pools = self.store.pools
@@ -85,7 +83,7 @@ class StepDrafter(Follower[StepNetwork]):
             self._extend(going, *self._step.run(windows)[1])
             elapsed_ms = 1e3 * (time.perf_counter() - start)
             self._step_ms += (0.1 if self._step_ms else 1) * (elapsed_ms - self._step_ms)
-        return {stream: self._tree(stream, _joined(chain.steps)) for stream, chain in chains.items()}
+        return {stream: self._tree(stream, _joined(chain.steps), _DEPTH) for stream, chain in chains.items()}
 
     def _worth_a_step(self, chains: dict[Stream, _Chain], tokens_per_ms: float, prices: Prices) -> dict[Stream, _Chain]:
         """The chains whose next guess should pay for its row, if together they should pay for the step."""
@@ -115,4 +113,8 @@ class StepDrafter(Follower[StepNetwork]):
 
 
 def _joined(steps: list[Candidates]) -> Candidates:
-    return Candidates(np.concatenate([step.tokens for step in steps]), np.concatenate([step.beliefs for step in steps]))
+    """Each step was guessed after the first candidate of the one before, and follows that one alone."""
+    tokens = np.concatenate([step.tokens for step in steps])
+    follows = np.full_like(tokens, len(steps))
+    follows[:, 0] = range(1, len(steps) + 1)
+    return Candidates(tokens, np.concatenate([step.beliefs for step in steps]), follows)

@@ -12,6 +12,8 @@ from lanewise.core.lanes.drafts import walk
 from lanewise.core.lanes.request import Sampling
 from tests.support.kernels import randn
 
+FORKED = Candidates(np.array([[1, 2], [3, 4], [5, 6]]), np.full((3, 2), 0.4), np.array([[2, 1], [3, 3], [3, 3]]))
+
 
 def paths_of(forest):
     paths = {None: ()}
@@ -28,16 +30,18 @@ def test_a_tree_holds_the_likeliest_prefixes(seed, budget):
     prefixes = [path for depth in range(1, 5) for path in itertools.product(range(3), repeat=depth)]
     expected = {path: math.prod(chances[depth][rank] for depth, rank in enumerate(path)) for path in prefixes}
     best = dict(sorted(expected.items(), key=lambda item: -item[1])[:budget])
-    assert paths_of(best_first([[0, 1, 2]] * 4, chances, budget)) == pytest.approx(best)
+    guesses = Candidates(np.array([[0, 1, 2]] * 4), np.array(chances))
+    assert paths_of(best_first(guesses, guesses.beliefs, budget, 9)) == pytest.approx(best)
 
 
-def test_chained_guesses_follow_only_the_best_before_them():
-    assert set(paths_of(best_first([[1, 2], [3, 4]], [[0.5, 0.4]] * 2, 9, chained=True))) == {
-        (1,),
-        (2,),
-        (1, 3),
-        (1, 4),
-    }
+@pytest.mark.parametrize(("deepest", "below"), [(1, set()), (2, {(1, 5), (1, 6), (2, 3), (2, 4)})])
+def test_each_guess_is_followed_by_its_own_row_down_to_a_depth(deepest, below):
+    assert set(paths_of(best_first(FORKED, FORKED.beliefs, 9, deepest))) == {(1,), (2,)} | below
+
+
+@pytest.mark.parametrize(("actual", "rows"), [([1, 5, 7], [0, 2]), ([2, 9], [0, 1]), ([9, 3], [0])])
+def test_only_the_rows_on_a_replys_own_path_are_judged(actual, rows):
+    assert FORKED.along(actual).tokens.tolist() == FORKED.tokens[rows].tolist()
 
 
 def test_the_known_noise_lets_a_drafter_guess_the_same_sample():
