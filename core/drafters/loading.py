@@ -6,6 +6,7 @@ from typing import Any
 
 from lanewise.core.drafters.blocks import BlockDrafter
 from lanewise.core.drafters.dflash import is_dflash
+from lanewise.core.drafters.dflash2 import DFlash2, SelectingDrafter
 from lanewise.core.drafters.follower import Follower
 from lanewise.core.drafters.models import BlockNetwork, DrafterSettings, DraftNetwork, ForeignDrafterError, StepNetwork
 from lanewise.core.drafters.steps import SmallModel, StepDrafter
@@ -57,4 +58,6 @@ def _small_model(drafter: Checkpoint, family: Family, target: Model, tokenizer: 
 
 
 def drafter_type(network: DraftNetwork) -> type[Follower[Any]]:
+    if isinstance(network, DFlash2):
+        return SelectingDrafter
     return BlockDrafter if isinstance(network, BlockNetwork) else StepDrafter

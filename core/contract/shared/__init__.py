@@ -13,6 +13,7 @@ from lanewise.core.contract.shared.matmul import MATMUL, Matmul
 from lanewise.core.contract.shared.rows import NORM, OPERAND, SIGMOID_GATE, SWIGLU, Norm, Plain, SigmoidGate, Swiglu
 from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, Embed
 from lanewise.core.drafters.dflash.sizes import Sizes
+from lanewise.core.drafters.dflash2 import Sizes as Sizes2
 from lanewise.core.weights.formats import F32, Format
 
 __all__ = ["SHARED", "Attend", "Matmul", "Route", "SigmoidGate", "decoder", "dflash", "dflash2", "mixture"]
@@ -68,4 +69,15 @@ def dflash(sizes: Sizes, *, window: int, formats: Sequence[Format]) -> list[Case
         AttendBlock(*heads, normed=True),
         AttendBlock(*heads, normed=True, window=window),
         Attend(*heads, normed=True, window=window),
+    ]
+
+
+def dflash2(sizes: Sizes2, *, window: int, formats: Sequence[Format]) -> list[Case]:
+    """The same for a DFlash2."""
+    width, changes = sizes.stack.width, 2 * sizes.lags * sizes.groups
+    return [
+        *dflash(sizes.stack, window=window, formats=formats),
+        *(Matmul(form, rows, width) for form in formats for rows in (changes, sizes.rank)),
+        Plain(width),
+        Convolve(width, sizes.lags, width // sizes.groups, block=16),
     ]

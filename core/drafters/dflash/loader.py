@@ -23,12 +23,14 @@ def load_dflash(checkpoint: Checkpoint, target: Model, settings: DrafterSettings
         raise checkpoint.error(f"{design} drafters are not supported for this target; use a DFlash one")
     sizes = Sizes.of(checkpoint, dialect)
     config = config_for(checkpoint, sizes, target, settings, defaults)
-    weights = Weights.open(checkpoint, target.ops, sizes.shapes(), dialect)
+    return build_dflash(Weights.open(checkpoint, target.ops, sizes.shapes(), dialect), sizes, config, target)
 
+
+def build_dflash(weights: Weights, sizes: Sizes, config: Config, target: Model) -> DFlash:
     indices, rotary = range(sizes.layers), Rotary(sizes.head_size, config.rope_base)
     caches = caches_for([config.slides(index) for index in indices], sizes.cache_width, config.window)
     return DFlash(
-        name=checkpoint.name,
+        name=weights.checkpoint.name,
         ops=target.ops,
         state=tuple(dict.fromkeys(caches)),
         taps=config.taps,
