@@ -6,28 +6,16 @@ from functools import cache
 
 from lanewise.core.lanes.chats import chat_request, reply_parser
 from lanewise.core.text.chat import Chat, Tool
-from lanewise.core.text.markup import JSON_IN_TAGS, Calls, Markup, Thought
 from lanewise.core.text.parser import joined
 from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
 from lanewise.families.laguna import chat as laguna
 from lanewise.families.llama import chat as llama
 from lanewise.families.qwen3 import chat as qwen3
 from lanewise.families.qwen35 import chat as qwen35
+from lanewise.families.ricursive import chat as ricursive
 from tests.support import chat_templates as templates
 from tests.support.chat_models import CONTROL, MARKERS, chat_tokenizer
 
-RICURSIVE = Markup(Thought("<think>\n", "\n</think>\n"), JSON_IN_TAGS)
-DSML = "\uff5cDSML\uff5c"
-DEEPSEEK = Markup(
-    Thought("<think>", "</think>"),
-    Calls(
-        block=f"<{DSML}tool_calls>\n{{calls}}</{DSML}tool_calls>",
-        call=f'<{DSML}invoke name="{{name}}">\n{{arguments}}</{DSML}invoke>\n',
-        argument=f'<{DSML}parameter name="{{key}}" string="true">{{value}}</{DSML}parameter>\n',
-        json_argument=f'<{DSML}parameter name="{{key}}" string="false">{{value}}</{DSML}parameter>\n',
-        before="\n\n",
-    ),
-)
 _DEEPSEEK_CONTROL = [f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "User", "Assistant", "end▁of▁sentence")]
 _LAGUNA_CONTROL = (*MARKERS[:4], "<assistant>", "</assistant>", "\u3008|EOS|\u3009")  # files differ on the markers
 
@@ -38,7 +26,7 @@ _FORMS = {
     "bare": (templates.BARE, llama.markup, ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"), ()),
     "plain": (templates.PLAIN, llama.markup, CONTROL, ()),
     "qwen35": (templates.REAL_QWEN35, qwen35.markup, CONTROL, MARKERS),
-    "ricursive": ("ricursive/release/chat_template.jinja", lambda _: RICURSIVE, CONTROL, ()),
+    "ricursive": ("ricursive/release/chat_template.jinja", ricursive.markup, CONTROL, ()),
     "laguna": ("laguna/poolside-Laguna-S-2.1.jinja", laguna.markup, _LAGUNA_CONTROL, ()),
     "laguna-xs": (laguna.TEMPLATE, laguna.markup, _LAGUNA_CONTROL[4:], _LAGUNA_CONTROL[:4]),
     "deepseek4": (

@@ -1,0 +1,18 @@
+"""ricursiveAI's Ripple."""
+
+from lanewise.core.family import Family
+from lanewise.families.ricursive.chat import CONVENTIONS, markup
+from lanewise.families.ricursive.drafter import load_drafter
+from lanewise.families.ricursive.loader import load
+from lanewise.families.ricursive.shapes import SYNTHETIC
+
+FAMILY = Family(
+    "ricursive",
+    architectures=("ricursive",),
+    model_types=("ricursive",),
+    load=load,
+    markup=markup,
+    conventions=CONVENTIONS,
+    synthetic=SYNTHETIC,
+    load_drafter=load_drafter,
+)
