@@ -1,11 +1,11 @@
 """This family's own kernels, and the shapes that it serves: the 27B and 35B-A3B with their DFlashes, and the 0.8B."""
 
 from lanewise.core.contract.registry import Contract, Control, Operation, kernel
-from lanewise.core.contract.shared import Attend, Matmul, Route, SigmoidGate, decoder, dflash, mixture
+from lanewise.core.contract.shared import Attend, Matmul, Route, SigmoidGate, decoder, dflash, dflash2, mixture
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.weights.formats import BF16, Q4_K, Q6_K
 from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm
-from lanewise.families.qwen35.shapes import DFLASH_27B, DFLASH_35B
+from lanewise.families.qwen35.shapes import DFLASH2_27B, DFLASH_35B
 
 _CPU, _GPU = "lanewise.families.qwen35.kernels.cpu", "lanewise.families.qwen35.kernels.gpu"
 _BEHIND = "layout.window_behind[window]"
@@ -47,7 +47,7 @@ CONTRACT = Contract(
         DeltaNet(16, 48, 128),
         GatedNorm(48, 128),
         SigmoidGate(24, 256),
-        *dflash(DFLASH_27B, window=2048, formats=[BF16]),
+        *dflash2(DFLASH2_27B, window=2048, formats=[BF16]),
         *decoder(vocab=248_320, width=2048, ffn_width=512, attention=Attend(16, 2, 256, 64, True), formats=[Q4_K]),
         *mixture(Route(256, 8), width=2048, ffn_width=512, formats=[Q4_K, Q6_K], gated=True),
         Matmul(Q4_K, 9216, 2048),

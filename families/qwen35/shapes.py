@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from lanewise.core.drafters import dflash2
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.weights.checkpoint import Shape, TensorInfo
 from lanewise.core.weights.decoder import Decoder
@@ -104,6 +105,15 @@ _35B = partial(
     _27B, layers=40, width=2048, ffn_width=512, heads=16, kv_heads=2, value_heads=32, routed=Routed(256, 8, 512)
 )
 DFLASH_35B = Sizes(width=2048, layers=8, ffn_width=6144, heads=32, kv_heads=4, head_size=128, taps=5)
+DFLASH2_27B = dflash2.Sizes(DFLASH_27B, lags=2, groups=320, rank=256, vocab=248_320)
+_DFLASH2_SETTINGS = {
+    "block_size": 8,
+    "selector_top_k": 16,
+    "target_layers": [6, 20, 34, 48, 62],
+    "attention.causal": False,
+    "attention.sliding_window": 2048,
+    "attention.sliding_window_pattern": [True] * 5,
+}
 
 SYNTHETIC = {
     "qwen35-27b": _27B,
@@ -112,6 +122,7 @@ SYNTHETIC = {
     "qwen35-35b-a3b": _35B,
     "qwen35-35b-a3b-mtp": partial(_35B, mtp=True),
     "qwen35-35b-a3b-dflash": partial(dflash_blueprint, DFLASH_35B, taps=(1, 10, 19, 28, 37)),
+    "qwen35-27b-dflash2": partial(DFLASH2_27B.blueprint, _DFLASH2_SETTINGS),
     "qwen35-0.8b": partial(
         blueprint,
         layers=24,

@@ -131,9 +131,9 @@ def test_a_drafter_for_another_target_is_refused_by_name(pair, tmp_path, form, c
 @pytest.mark.parametrize(
     ("form", "settings", "tensors", "cause"),
     [
-        ("safetensors", {"architectures": ["DFlash2DraftModel"]}, {}, "DFlash2 drafters are not supported"),
-        ("bare", {}, {"candidate_selector.successor_codebook": tensor(384, 8)}, "DFlash2 drafters"),
-        ("llama.cpp", {}, {"selector_hidden.weight": tensor(8, 128)}, "DFlash2 drafters"),
+        ("safetensors", {"architectures": ["DFlash2DraftModel"]}, {}, "attention_conv.base_kernel is missing"),
+        ("bare", {}, {"candidate_selector.successor_codebook": tensor(384, 8)}, "base_kernel is missing"),
+        ("llama.cpp", {}, {"selector_hidden.weight": tensor(8, 128)}, "attn_conv_base is missing"),
         ("llama.cpp", {}, {"markov_w1.weight": tensor(384, 8)}, "DSpark drafters"),
         ("lucebox", {}, {"blk.0.attn_gate.weight": tensor(4, 128)}, "attn_gate.weight cannot be used"),
         ("forks", {}, {"blk.1.post_attention_norm.weight": None}, "blk.1.post_attention_norm.weight is missing"),

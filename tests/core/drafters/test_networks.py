@@ -9,6 +9,7 @@ import torch
 from lanewise import Engine
 from lanewise.core.assembly import assemble
 from lanewise.core.drafters import blocks, steps
+from lanewise.core.drafters.dflash2 import SelectingDrafter
 from lanewise.core.errors import ModelError, SetupError
 from lanewise.core.lanes.drafts import Prices
 from lanewise.core.lanes.request import Request, Sampling
@@ -18,10 +19,13 @@ from lanewise.verify.tracing import difference, replanned, solo, trace
 from tests.families.llama.models import tiny_llama
 from tests.families.qwen35.drafters import tiny_dflash, tiny_qwen35_mtp
 from tests.families.qwen35.models import MOE, tiny_qwen35
+from tests.families.ricursive.models import tiny_ricursive
+from tests.support.dflash2 import tiny_dflash2
 from tests.support.models import FIXTURES, VOCAB, random_tokens
 
 PAIRS = {
     "dflash": lambda folder: (tiny_qwen35(folder / "target"), tiny_dflash(folder / "drafter")),
+    "dflash2": lambda folder: (tiny_ricursive(folder / "target"), tiny_dflash2(folder / "drafter")),
     "mtp": lambda folder: (tiny_qwen35_mtp(folder / "target"), None),
     "moe-dflash": lambda folder: (tiny_qwen35(folder / "target", **MOE), tiny_dflash(folder / "drafter")),
     "moe-mtp": lambda folder: (tiny_qwen35_mtp(folder / "target", **MOE), None),
@@ -43,15 +47,20 @@ def lanes(request, tmp_path_factory, device):
 def guesses(monkeypatch):
     """The logits of the drafter's passes, by the seed and position of the draw that each row guesses."""
     noted, real = {}, blocks.candidates
+    selected = SelectingDrafter._candidates
 
-    def noting(logits, draws):
+    def note(logits, draws):
         noted.update(
             {(sampling.seed, at): row.cpu().clone() for (sampling, at), row in zip(draws, logits, strict=False)}
         )
-        return real(logits, draws)
+
+    def selecting(drafter, guessed, anchors, draws):
+        note(guessed, draws)
+        return selected(drafter, guessed, anchors, draws)
 
     for module in (blocks, steps):
-        monkeypatch.setattr(module, "candidates", noting)
+        monkeypatch.setattr(module, "candidates", lambda *arguments: note(*arguments) or real(*arguments))
+    monkeypatch.setattr(SelectingDrafter, "_candidates", selecting)
     return noted
 
 
