@@ -16,6 +16,17 @@ from lanewise.families.ricursive import chat as ricursive
 from tests.support import chat_templates as templates
 from tests.support.chat_models import CONTROL, MARKERS, chat_tokenizer
 
+DSML = "\uff5cDSML\uff5c"
+DEEPSEEK = Markup(
+    Thought("<think>", "</think>"),
+    Calls(
+        block=f"<{DSML}tool_calls>\n{{calls}}</{DSML}tool_calls>",
+        call=f'<{DSML}invoke name="{{name}}">\n{{arguments}}</{DSML}invoke>\n',
+        argument=f'<{DSML}parameter name="{{key}}" string="true">{{value}}</{DSML}parameter>\n',
+        json_argument=f'<{DSML}parameter name="{{key}}" string="false">{{value}}</{DSML}parameter>\n',
+        before="\n\n",
+    ),
+)
 _DEEPSEEK_CONTROL = [f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "User", "Assistant", "end▁of▁sentence")]
 _LAGUNA_CONTROL = (*MARKERS[:4], "<assistant>", "</assistant>", "\u3008|EOS|\u3009")  # files differ on the markers
 
