@@ -6,6 +6,7 @@ from functools import cache
 
 from lanewise.core.lanes.chats import chat_request, reply_parser
 from lanewise.core.text.chat import Chat, Tool
+from lanewise.core.text.markup import Calls, Markup, Thought
 from lanewise.core.text.parser import joined
 from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
 from lanewise.families.laguna import chat as laguna
