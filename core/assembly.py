@@ -164,4 +164,5 @@ def _costs(lanes: Lanes, network: DraftNetwork | None, stream_drafts: int, repor
     model, limits = lanes.runner.model, lanes.runner.limits
     shapes = [(p.format.name, p.rows, p.columns) for matrix in matrices_of((model, network)) for p in matrix.parts]
     names = lanes.summary.name, lanes.summary.drafters, hardware_name(model.ops.device), build_name(model.ops.device)
-    return cached_costs((names, shapes, limits.streams, limits.drafts, stream_drafts), time_rounds)
+    widths = [kind.width for kind in model.state]
+    return cached_costs((names, shapes, widths, limits.streams, limits.drafts, stream_drafts), time_rounds)

@@ -9,6 +9,8 @@ from lanewise.core.state.kinds import PAGE, Kind, Pages, Ring, Slot, Trail
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.pages import pages_for
 
+_SPARE_PAGES = 64  # for a wide stride, which makes few pages though every kept prefix holds one of its own
+
 
 @dataclass(frozen=True)
 class Extent:
@@ -31,11 +33,12 @@ def reach_of(kinds: Sequence[Kind]) -> int:
 
 
 def extents(kinds: Sequence[Kind], limits: Limits, cache_type: torch.dtype) -> Iterator[tuple[Kind, Extent]]:
-    notes = limits.drafts + limits.streams * reach_of(kinds)
+    notes = min(limits.drafts + limits.streams * reach_of(kinds), limits.rows)
     for kind in kinds:
         match kind:
             case Pages():
                 pages = pages_for(kind, limits.cache_tokens) + limits.streams  # each one's last may be part full
+                pages += _SPARE_PAGES * (kind.stride >= PAGE)
                 yield kind, Extent(limits.rows, 0, limits.rows + pages * PAGE, cache_type)
             case Ring():
                 span = min(kind.window, limits.context)
