@@ -5,10 +5,18 @@ from dataclasses import asdict
 from typing import Any
 
 from lanewise.core.drafters.blocks import BlockDrafter
+from lanewise.core.drafters.chains import ChainDrafter
 from lanewise.core.drafters.dflash import is_dflash
 from lanewise.core.drafters.dflash2 import DFlash2, SelectingDrafter
 from lanewise.core.drafters.follower import Follower
-from lanewise.core.drafters.models import BlockNetwork, DrafterSettings, DraftNetwork, ForeignDrafterError, StepNetwork
+from lanewise.core.drafters.models import (
+    BlockNetwork,
+    ChainNetwork,
+    DrafterSettings,
+    DraftNetwork,
+    ForeignDrafterError,
+    StepNetwork,
+)
 from lanewise.core.drafters.steps import SmallModel, StepDrafter
 from lanewise.core.errors import ModelError, SetupError
 from lanewise.core.family import Family, family_of, tokenizer_of
@@ -60,4 +68,6 @@ def _small_model(drafter: Checkpoint, family: Family, target: Model, tokenizer: 
 def drafter_type(network: DraftNetwork) -> type[Follower[Any]]:
     if isinstance(network, DFlash2):
         return SelectingDrafter
+    if isinstance(network, ChainNetwork):
+        return ChainDrafter
     return BlockDrafter if isinstance(network, BlockNetwork) else StepDrafter

@@ -7,7 +7,7 @@ from typing import Any
 
 from lanewise.bench.simulation import SimulatedDrafter
 from lanewise.bench.workloads import advance
-from lanewise.core.drafters.blocks import BlockDrafter
+from lanewise.core.drafters.blocks import MaskedDrafter
 from lanewise.core.drafters.follower import Follower
 from lanewise.core.errors import GenerationError, SetupError
 from lanewise.core.lanes.loop import Lanes
@@ -71,7 +71,7 @@ def simulated(
 ) -> Iterator[Row]:
     """Every repeat of every count decodes the first requests, whose plain replies are the same in any company."""
     *free, real = lanes.planner.drafters
-    if not isinstance(real, BlockDrafter):
+    if not isinstance(real, MaskedDrafter):
         raise SetupError("--survival needs a block drafter, such as --synthetic-drafter qwen35-27b-dflash")
     for streams in counts:
         chosen = dict(enumerate(requests[:streams]))

@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from lanewise.core.drafters.acceptance import Acceptance
-from lanewise.core.drafters.blocks import BlockDrafter
+from lanewise.core.drafters.blocks import MaskedDrafter
 from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.state.store import Kept
@@ -21,7 +22,7 @@ class SimulatedDrafter(Drafter):
     name = "simulated"
     costly = True
 
-    def __init__(self, real: BlockDrafter, replies: Sequence[Sequence[int]], survival: float, vocab: int) -> None:
+    def __init__(self, real: MaskedDrafter[Any], replies: Sequence[Sequence[int]], survival: float, vocab: int) -> None:
         self._real, self._replies, self._survival, self._vocab = real, replies, survival, vocab
         self.store = real.store
         self._rng, self._acceptance = random.Random(0), Acceptance(0.7, memory=0.98)
@@ -43,7 +44,7 @@ class SimulatedDrafter(Drafter):
         self._real.propose(depths, prices)
         for stream, depth in depths.items():
             truth = self._replies[stream.id][len(stream.tokens) - len(stream.request.prompt) :]
-            guessed = [self._spoil(token) for token in truth[: min(depth, self._real.network.block_size - 1)]]
+            guessed = [self._spoil(token) for token in truth[: min(depth, self._real.guesses)]]
             self._guessed[stream] = len(stream.tokens), guessed
         return {stream: chain(guessed, self._acceptance.rate) for stream, (_, guessed) in self._guessed.items()}
 
