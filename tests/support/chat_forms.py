@@ -6,9 +6,9 @@ from functools import cache
 
 from lanewise.core.lanes.chats import chat_request, reply_parser
 from lanewise.core.text.chat import Chat, Tool
-from lanewise.core.text.markup import Calls, Markup, Thought
 from lanewise.core.text.parser import joined
 from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
+from lanewise.families.deepseek4 import chat as deepseek4
 from lanewise.families.laguna import chat as laguna
 from lanewise.families.llama import chat as llama
 from lanewise.families.qwen3 import chat as qwen3
@@ -17,17 +17,6 @@ from lanewise.families.ricursive import chat as ricursive
 from tests.support import chat_templates as templates
 from tests.support.chat_models import CONTROL, MARKERS, chat_tokenizer
 
-DSML = "\uff5cDSML\uff5c"
-DEEPSEEK = Markup(
-    Thought("<think>", "</think>"),
-    Calls(
-        block=f"<{DSML}tool_calls>\n{{calls}}</{DSML}tool_calls>",
-        call=f'<{DSML}invoke name="{{name}}">\n{{arguments}}</{DSML}invoke>\n',
-        argument=f'<{DSML}parameter name="{{key}}" string="true">{{value}}</{DSML}parameter>\n',
-        json_argument=f'<{DSML}parameter name="{{key}}" string="false">{{value}}</{DSML}parameter>\n',
-        before="\n\n",
-    ),
-)
 _DEEPSEEK_CONTROL = [f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "User", "Assistant", "end▁of▁sentence")]
 _LAGUNA_CONTROL = (*MARKERS[:4], "<assistant>", "</assistant>", "\u3008|EOS|\u3009")  # files differ on the markers
 
@@ -43,9 +32,9 @@ _FORMS = {
     "laguna-xs": (laguna.TEMPLATE, laguna.markup, _LAGUNA_CONTROL[4:], _LAGUNA_CONTROL[:4]),
     "deepseek4": (
         "deepseek4/deepseek-ai-DeepSeek-V4-Flash-0731.jinja",
-        lambda _: DEEPSEEK,
+        deepseek4.markup,
         _DEEPSEEK_CONTROL,
-        ("<think>", "</think>", DSML),
+        ("<think>", "</think>", deepseek4.DSML),
     ),
 }
 REASONING_FORMS = ["tagged", "json", "qwen35", "ricursive", "laguna", "laguna-xs", "deepseek4"]

@@ -1,0 +1,111 @@
+"""The residual's lanes and the limited SwiGLU."""
+
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv
+from triton.language import constexpr
+
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, silu, store_operand
+from lanewise.core.kernels.ops import Operand
+from lanewise.families.deepseek4.kernels.interface import COPIES, Mixing
+
+_COPIES = constexpr(COPIES)
+_COLUMNS = constexpr(512)  # of every lane, that one program spreads
+
+
+def gather(chip: Chip, x: Tensor, logits: Tensor, mixing: Mixing, norm: Tensor | None, eps: float) -> Operand:
+    first = x[:, : x.shape[1] // COPIES]
+    return make_operand(
+        chip, _gather, first, logits, logits.stride(0), mixing.scales, mixing.base, mixing.delta, norm, eps
+    )
+
+
+def spread(chip: Chip, x: Tensor, y: Tensor, logits: Tensor, mixing: Mixing) -> Tensor:
+    out = x.new_empty(x.shape)
+    chip(
+        _spread, (len(x), cdiv(y.shape[1], _COLUMNS.value)),
+        x, x.stride(0), y, y.stride(0), logits, logits.stride(0), mixing.scales, mixing.base, mixing.delta, out,
+        y.shape[1], mixing.rounds, warps=1,
+    )  # fmt: skip
+    return out
+
+
+def limited_swiglu(chip: Chip, gate: Tensor, up: Tensor, limit: float) -> Operand:
+    return make_operand(chip, _limited_swiglu, gate, up, up.stride(0), float(limit))
+
+
+@jit
+def _mixed(logits: Pointer, factors: Pointer, base: Pointer, index: Value) -> Value:
+    return tl.fma(tl.load(logits + index), tl.load(factors + index), tl.load(base + index))
+
+
+@kernel("logit_stride")
+def _gather(
+    values: Pointer, scales: Pointer, x: Pointer, stride: Value, logits: Pointer, logit_stride: Value,
+    factors: Pointer, base: Pointer, delta: Value, norm: Pointer, eps: Value,
+    WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    row = tl.program_id(0)
+    sums: Value = ()
+    squares = tl.zeros((CHUNK,), tl.float32)
+    for first in tl.static_range(0, WIDTH, CHUNK):
+        column, total = first + tl.arange(0, CHUNK), tl.zeros((CHUNK,), tl.float32)
+        for copy in tl.static_range(_COPIES):
+            gate = sigmoid(_mixed(logits + row * logit_stride, factors, base, copy)) + delta
+            total = tl.fma(tl.load(x + row * stride + copy * WIDTH + column, column < WIDTH, 0.0), gate, total)
+        squares = tl.fma(total, total, squares)
+        sums += (total,)
+    if norm is not None:
+        factor, weights = tl.rsqrt(tl.sum(squares) / WIDTH + eps), load_chunks(norm, WIDTH, CHUNK)
+        normed: Value = ()
+        for index in tl.static_range(len(sums)):
+            normed += (sums[index] * factor * weights[index],)
+        sums = normed
+    store_operand(values, scales, sums, WIDTH, CHUNK)
+
+
+@kernel("logit_stride")
+def _spread(
+    x: Pointer, x_stride: Value, y: Pointer, y_stride: Value, logits: Pointer, logit_stride: Value, factors: Pointer,
+    base: Pointer, delta: Value, out: Pointer, WIDTH: constexpr, ROUNDS: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    """Every program works out the row's matrix for itself, in its one warp, while its columns are on their way."""
+    await_inputs(PTX)
+    row, column, lane = tl.program_id(0), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS), tl.arange(0, _COPIES)
+    own = logits + row * logit_stride
+    matrix = _mixed(own, factors, base, (2 + lane[:, None]) * _COPIES + lane[None, :])
+    added = tl.load(y + row * y_stride + column, column < WIDTH)
+    sources: Value = ()
+    for source in tl.static_range(_COPIES):
+        sources += (tl.load(x + row * x_stride + source * WIDTH + column, column < WIDTH),)
+
+    matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
+    matrix = matrix / tl.sum(matrix, 1)[:, None] + delta
+    matrix /= tl.sum(matrix, 0)[None, :] + delta
+    for _ in range(ROUNDS - 1):
+        matrix /= tl.sum(matrix, 1)[:, None] + delta
+        matrix /= tl.sum(matrix, 0)[None, :] + delta
+
+    for to in tl.static_range(_COPIES):
+        total = added * (2 * sigmoid(_mixed(own, factors, base, _COPIES + to)))
+        weights = tl.sum(tl.where(lane[None, :] == to, matrix, 0.0), 1)
+        for source in tl.static_range(_COPIES):
+            total = tl.fma(sources[source], tl.sum(tl.where(lane == source, weights, 0.0)), total)
+        tl.store(out + (row * _COPIES + to) * WIDTH + column, total, column < WIDTH)
+
+
+@kernel()
+def _limited_swiglu(
+    values: Pointer, scales: Pointer, gate: Pointer, gate_stride: Value, up: Pointer, up_stride: Value, limit: Value,
+    WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    gates = load_chunks(gate + tl.program_id(0) * gate_stride, WIDTH, CHUNK)
+    ups = load_chunks(up + tl.program_id(0) * up_stride, WIDTH, CHUNK)
+    products: Value = ()
+    for index in tl.static_range(len(gates)):
+        limited = tl.where(ups[index] > limit, limit, tl.where(ups[index] < -limit, -limit, ups[index]))
+        products += (silu(tl.where(gates[index] > limit, limit, gates[index])) * limited,)
+    store_operand(values, scales, products, WIDTH, CHUNK)

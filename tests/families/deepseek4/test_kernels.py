@@ -1,0 +1,95 @@
+"""What the contract's short streams leave out: rows deep in a context, and the kernels together in a whole model."""
+
+import pytest
+import torch
+
+from lanewise.core.contract.cases import values_of
+from lanewise.core.kernels.devices import ops_for
+from lanewise.core.lanes.batch import Batch
+from lanewise.core.lanes.window import Window
+from lanewise.core.state.kinds import PAGE, Pool
+from lanewise.core.state.store import Seat
+from lanewise.core.weights.source import open_checkpoint
+from lanewise.families.deepseek4.kernels import kernels_for, reference
+from lanewise.families.deepseek4.kernels.codecs import Codec
+from lanewise.families.deepseek4.kernels.interface import Attending, Compressed, Head
+from lanewise.families.deepseek4.loader import load
+from tests.support.models import random_tokens
+from tests.support.networks import LIMITS, Stage, assert_close
+
+pytestmark = [pytest.mark.interpreter, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # padding holds anything
+
+SIZE, RATIO = 128, 4
+
+
+@pytest.fixture(autouse=True)
+def a_slab_for_each_row(ops, monkeypatch):
+    if ops.kind == "gpu":
+        for module in ("indexer", "attention"):
+            monkeypatch.setattr(f"lanewise.families.deepseek4.kernels.gpu.{module}.PARTIAL_BYTES", 1)
+
+
+def integers(seed, *shape):
+    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(seed)).float()
+
+
+def deep_round(ops, keys, counts):
+    """A row for each stream, whose blocks are the first so many keys, in pages that lie backwards."""
+    pages = torch.nn.functional.pad(keys, (0, 0, 0, -len(keys) % PAGE), value=torch.nan).view(-1, PAGE, keys.shape[1])
+    table = (torch.arange(len(pages), dtype=torch.int32).flip(0) * PAGE).repeat(len(counts), 1)
+    batch = Batch(len(counts), 0, LIMITS, 0, ops.device)
+    batch.fill([Window(Seat(slot, 0, length=RATIO * count), [0]) for slot, count in enumerate(counts)])
+    return Pool(pages.flip(0).flatten(0, 1).to(ops.device, ops.cache_type), 0, 0, table.to(ops.device)), batch.layout
+
+
+def test_the_best_blocks_are_found_among_more_than_one_chunk_holds(ops):
+    counts, keys = [70, 4200], integers(0, 4200, SIZE)
+    queries, weights, (pool, layout) = integers(1, 2, 2, SIZE), integers(2, 2, 2) + 2, deep_round(ops, keys, counts)
+    entries = queries.flatten(0, 1).to(ops.device, ops.cache_type)
+    chosen = kernels_for(ops).select(entries, weights.to(ops.device), Codec(SIZE), Compressed(pool, RATIO), 512, layout)
+    seen = torch.arange(len(keys)) < torch.tensor(counts)[:, None]
+    assert chosen.tolist() == reference.select(queries, weights, keys, seen, 512).tolist()
+
+
+@pytest.mark.parametrize(("codec", "most"), [(Codec(SIZE), 2100), (Codec(SIZE, 64, 8), 130), (Codec(SIZE, SIZE, 4), 9)])
+def test_attention_merges_all_the_parts_of_a_long_context(ops, codec, most):
+    kernels, counts, keys, queries = kernels_for(ops), [1, most], integers(0, most, SIZE), integers(1, 2, 2, SIZE)
+    head, entries = Head(codec, torch.zeros(32, device=ops.device)), keys
+    if codec.bits:
+        entries = kernels.turn(keys.view(1, -1).to(ops.device), head, torch.zeros(1, dtype=torch.int32).to(ops.device))
+    pool, layout = deep_round(ops, entries.cpu(), counts)
+    window = Pool(entries[:1].repeat(2, 1).to(pool.data), 2, 1, pool.table)  # a row sees itself, as the first key
+    attending, own = Attending(head, torch.ones(2, device=ops.device), groups=1), queries.flatten(0, 1).to(pool.data)
+    out = kernels.attend(own, attending, window, Compressed(pool, RATIO), layout)
+
+    keys, seen = (
+        reference.stored(torch.cat([keys[:1], keys]), codec),
+        torch.arange(1 + most) <= torch.tensor(counts)[:, None],
+    )
+    expected = reference.weighted(reference.attention_weights(queries, keys, torch.ones(2), seen), keys, seen)
+    torch.testing.assert_close(values_of(out).cpu().double(), expected.flatten(1), rtol=2**-10, atol=2**-11)
+
+
+def test_a_whole_model_on_a_gpu_agrees_with_the_cpu_where_blocks_of_both_ratios_end(ops, tiny):
+    """Both start from the state that the CPU made of the tokens before."""
+    if ops.kind == "cpu":
+        pytest.skip("compares another back end with this one")
+    models, tokens = [load(open_checkpoint(str(tiny)), own) for own in (ops_for("cpu"), ops)], random_tokens(129)
+    stages = [Stage(model.ops, model.state) for model in models]
+    seats = [stage.seat() for stage in stages]
+
+    def logits_of(model, stage, window):
+        layout = stage.lay_out(window)
+        x = model.embed(layout)
+        for index in range(len(model.blocks)):
+            x = model.layer(index, x, layout, stage.pools)
+        return model.head(x)[: len(window.tokens)].cpu()
+
+    logits_of(models[0], stages[0], Window(seats[0], tokens[:126]))
+    stages[1].lay_out(Window(seats[1], tokens[:126]))
+    for stage in stages:
+        stage.commit()
+    for made, copy in zip(*(stage.pools.values() for stage in stages), strict=True):
+        copy.data.copy_(made.data)
+    expected, got = map(logits_of, models, stages, [Window(seat, tokens[126:]) for seat in seats])
+    assert_close(ops, got, expected)
