@@ -40,7 +40,7 @@ class _Gathered(MappedCheckpoint):
 
 
 def is_modelopt(quantization: Settings) -> bool:
-    return quantization.get("quant_method") == "modelopt" and quantization.get("quant_algo") == "NVFP4"
+    return (quantization.get("quant_method"), quantization.get("quant_algo")) == ("modelopt", "NVFP4")
 
 
 def gather_modelopt(checkpoint: MappedCheckpoint) -> Checkpoint:

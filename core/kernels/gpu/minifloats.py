@@ -26,8 +26,8 @@ _DROPS = ((0, 0), (3, 3), (1, 6), (2, 9))
 def _planes(stored: Stored, scale: float) -> list[Tensor]:
     """Codes take on the sign of their scale, which leaves it eight bits."""
     parts = unpack(stored)
-    signs = parts.codes.view(*parts.scales.shape, -1) >> 3 ^ parts.scales.signbit()[..., None]
-    signs, magnitudes = (steps(x, STEP.value).int().chunk(4, 2) for x in (signs.flatten(1), parts.codes & 7))
+    negative = parts.codes.view(*parts.scales.shape, -1) >> 3 ^ parts.scales.signbit()[..., None]
+    signs, magnitudes = (steps(x, STEP.value).int().chunk(4, 2) for x in (negative.flatten(1), parts.codes & 7))
     placed = [signs[n] << 15 - sign | magnitudes[n] << 9 - magnitude for n, (sign, magnitude) in enumerate(_DROPS)]
     scales = (parts.scales * (2**15 / scale)).half().view(torch.int16)  # the levels are twice the codes' values
     return [torch.stack(placed).sum(0, dtype=torch.int32).short(), words(scales >> 7, 8, 8)]

@@ -4,8 +4,15 @@ import json
 
 import pytest
 
+from lanewise.core.assembly import assemble
 from lanewise.core.family import tokenizer_of
+from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.options import Options
+from lanewise.core.text.chat import Tool
+from lanewise.verify.tracing import solo
 from tests.support.chat_forms import Said, as_the_template_writes, asking, parser_for, parts_of
+from tests.support.chat_models import CONTROL, chat_backend, chat_model
+from tests.support.chat_templates import real_template
 from tests.support.files import edited
 
 CALLS = [("weather", {"city": "Zürich </tool_call>", "days": [1]}), ("clock", {})]
@@ -41,3 +48,22 @@ def test_a_gguf_splits_text_as_cl100k_does_adds_no_bos_and_stops_on_both_ids(tin
     }
     tokenizer = tokenizer_of(edited(tiny, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}))
     assert (tokenizer.encode("1234"), tokenizer.stop_ids) == ([5, 3], {7, 8})
+
+
+def test_a_random_model_is_held_to_a_schema_and_to_a_required_call(tmp_path):
+    folder = chat_model(tmp_path, "ricursive", real_template("ricursive/release/chat_template.jinja"))
+    chat_backend(CONTROL, markers=()).save(str(folder / "tokenizer.json"))
+    lanes = assemble(Options(str(folder), device="cpu", context=1024, parallel=1, no_drafts=True))
+    schema = {"type": "object", "properties": {"on": {"const": 1}}, "required": ["on"], "additionalProperties": False}
+
+    def said(**fields):
+        chat = asking(reasoning_budget=6, **fields)
+        request = chat_request(lanes.tokenizer, chat, {"seed": 1, "max_tokens": 200})
+        pieces = map(lanes.tokenizer.piece, solo(lanes, [request])[0].tokens)
+        return Said.of(
+            parts_of(reply_parser(lanes.tokenizer, chat, request), b"".join(pieces).decode(errors="replace"))
+        )
+
+    assert json.loads(said(tools=(), schema=schema).content) == {"on": 1}
+    lamp = Tool("lamp", "", schema, strict=True)
+    assert said(tools=[lamp], tool_choice=lamp, parallel_calls=False).calls == [("lamp", {"on": 1})]
