@@ -44,6 +44,19 @@ def asking(rng, lanes, start, more):
     return Request(prompt, Sampling(rng.getrandbits(32), rng.choice([0, 1])), rng.randint(5, 20), ignore_eos=True)
 
 
+def test_a_prefix_on_disk_is_resumed_after_a_restart(options, tmp_path):
+    """This runs before `lanes` is loaded, since a card may hold only one copy of a model."""
+    rng, options = random.Random(1), replace(options, kv_cache_dir=str(tmp_path), context=512)
+    lanes = assemble(options)
+    before = [past.sequence for past in turns(lanes, [asking(rng, lanes, (), n) for n in (200, 300)], 0, drafted=True)]
+    lanes.close()
+    del lanes
+
+    lanes = assemble(options)
+    found = turns(lanes, [asking(rng, lanes, past, 9) for past in before], 1, drafted=True)
+    assert [now.finish.cached_tokens for now in found] == [len(past) - 1 for past in before]
+
+
 @pytest.mark.parametrize("drafted", [False, True], ids=["plain", "drafted"])
 @pytest.mark.parametrize("streams", [1, 8])
 def test_a_next_turn_computes_only_what_is_new(lanes, streams, drafted):
@@ -63,15 +76,3 @@ def test_a_turn_whose_reply_was_dropped_resumes_from_a_mark(lanes):
     turns(lanes, [first], 0, drafted=True)
     found = turns(lanes, [asking(rng, lanes, first.prompt[:kept], 30) for kept in (64, 190)], 0, drafted=True)
     assert [now.finish.cached_tokens for now in found] == [64, 190]
-
-
-def test_a_prefix_on_disk_is_resumed_after_a_restart(options, tmp_path):
-    rng, options = random.Random(1), replace(options, kv_cache_dir=str(tmp_path), context=512)
-    lanes = assemble(options)
-    before = [past.sequence for past in turns(lanes, [asking(rng, lanes, (), n) for n in (200, 300)], 0, drafted=True)]
-    lanes.close()
-    del lanes
-
-    lanes = assemble(options)
-    found = turns(lanes, [asking(rng, lanes, past, 9) for past in before], 1, drafted=True)
-    assert [now.finish.cached_tokens for now in found] == [len(past) - 1 for past in before]

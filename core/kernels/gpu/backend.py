@@ -121,6 +121,7 @@ class GpuOps(Ops):
         return result, graph.replay
 
     def free_bytes(self) -> int:
+        gc.collect()  # an engine that was dropped lingers in cycles, with all its weights
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
