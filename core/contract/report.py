@@ -55,7 +55,7 @@ def run(plan: Plan, verdict_of: Callable[[Check], Verdict], say: Callable[[str],
             if (gate is Gate.LIMITS) == (rig.device is None)
         )
         cases = len({check.case for check in sound})
-        say(f"{rig.name:<12}{operation.name:<14}{marks}{cases:>4} cases, {sum(caught)} of {len(caught)} controls red")
+        say(f"{rig.name:<12}{operation.name:<16}{marks}{cases:>4} cases, {sum(caught)} of {len(caught)} controls red")
         for check in checks:
             if not held[check]:
                 say(f"    {describe(check, verdicts[check])}")
