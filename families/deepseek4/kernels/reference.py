@@ -63,11 +63,11 @@ def hadamard(x: Tensor) -> Tensor:
 
 def round_groups(x: Tensor, rounding: Rounding) -> Tensor:
     groups = torch.unflatten(x.double(), -1, (-1, rounding.group))
-    scales = (
-        (groups.abs().amax(-1, keepdim=True).clamp(min=rounding.least_peak) / rounding.largest).log2().ceil().exp2()
-    )
-    steps = ((groups / scales).abs().log2().floor().clamp(min=rounding.least_exponent) - rounding.mantissa).exp2()
-    return ((groups / scales / steps).round() * steps * scales).flatten(-2)
+    peaks = groups.abs().amax(-1, keepdim=True).clamp(min=rounding.least_peak)
+    fraction, above = (peaks / torch.full_like(peaks, rounding.largest)).frexp()
+    least = above - (fraction == 0.5).int() + rounding.least_exponent
+    steps = ((groups.frexp().exponent - 1).maximum(least) - rounding.mantissa).double().exp2()
+    return ((groups / steps).round() * steps).where(peaks.isfinite(), math.nan).flatten(-2)
 
 
 def stored(x: Tensor, codec: Codec) -> Tensor:

@@ -1,4 +1,5 @@
-from itertools import count
+import operator
+from itertools import accumulate, count
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from lanewise.families.deepseek4 import shapes
 from lanewise.verify.tracing import difference, replanned, solo, trace
 from tests.families.deepseek4.files import BLOCK, NOISE, TAPS, chains, random_dspark, write_dspark
 from tests.support.files import edited, load, refused
-from tests.support.models import random_tokens
-from tests.support.networks import Pair
+from tests.support.models import VOCAB, random_tokens
+from tests.support.networks import Pair, assert_close, tapped
 
 
 @pytest.fixture(scope="module")
@@ -70,30 +71,41 @@ def test_drafted_equals_plain(lanes, temperature):
     assert all(found.finish.drafted for found in drafted)
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_a_chain_is_drawn_as_the_target_would_draw_it_and_its_chances_are_the_confidences(lanes, temperature):
-    network, seen = lanes.planner.drafters[-1].network, []
+@pytest.fixture(scope="module", params=[0, 1], ids=["greedy", "sampled"])
+def proposals(request, lanes):
+    """The settings of one reply. Then for each of its rounds: its tokens so far, its chain, and the network's links."""
+    seen = []
 
     class Watched(ChainDrafter):
         def propose(self, depths, prices):
-            forests = super().propose(depths, prices)
-            (stream,) = depths
+            ((stream, forest),) = super().propose(depths, prices).items()
             _, links = self._chain.run(self._blocks(depths, outputs=1))
-            drawn = [draw_at(link.logits[:1], stream.seat.length + row, stream) for row, link in enumerate(links)]
-            chances = torch.cat([link.confidence[0] for link in links]).sigmoid().cumprod(0).tolist()
-            seen.append(([node for node, _ in walk(forests[stream])], drawn, chances))
-            return forests
+            own = [(link.logits[0].cpu().clone(), float(link.confidence[0].sigmoid())) for link in links]
+            seen.append((list(stream.tokens), [node for node, _ in walk(forest)], own))
+            return {stream: forest}
 
-    request = Request((1, 2, 3), Sampling(9, temperature), max_tokens=8, ignore_eos=True)
-    trace(replanned(lanes, [Watched(network, lanes.runner.limits, budget=31)]), [request])
-    nodes, drawn, chances = seen[0]
+    drafter, sampling = Watched(lanes.planner.drafters[-1].network, lanes.runner.limits, 31), Sampling(9, request.param)
+    trace(replanned(lanes, [drafter]), [Request(tuple(random_tokens(25)), sampling, max_tokens=9, ignore_eos=True)])
+    return sampling, seen
+
+
+def test_a_chain_is_drawn_with_the_noise_that_the_target_will_draw_with(proposals):
+    sampling, ((tokens, nodes, links), *_) = proposals
+    noises = [noise(sampling.seed, len(tokens) - 1 + row, VOCAB) for row in range(BLOCK)]
+    drawn = [(logits + sampling.temperature * own).argmax() for (logits, _), own in zip(links, noises, strict=True)]
     assert [node.token for node in nodes] == drawn
-    assert [node.chance for node in nodes] == pytest.approx(chances)
 
 
-def draw_at(logits, position, stream):
-    sampling = stream.request.sampling
-    return int((logits[0].cpu() + sampling.temperature * noise(sampling.seed, position, logits.shape[1])).argmax())
+def test_the_planner_is_first_given_the_products_of_the_confidences(proposals):
+    _, ((_, nodes, links), *_) = proposals
+    assert [node.chance for node in nodes] == pytest.approx([*accumulate((own for _, own in links), operator.mul)])
+
+
+def test_a_later_chain_follows_from_the_features_of_all_committed_tokens(lanes, proposals):
+    (_, (first, *_, (tokens, _, links))), network = proposals, lanes.planner.drafters[-1].network
+    context = network.features(tapped(lanes.runner.model, tokens[:-1], network.taps))
+    assert len(tokens) > len(first[0])
+    assert_close(network.ops, links[0][0], chains(network, [context], tokens[-1:])[0][0, 0])
 
 
 @pytest.mark.parametrize(

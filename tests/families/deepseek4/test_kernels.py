@@ -39,34 +39,49 @@ def deep_round(ops, keys, counts):
     table = (torch.arange(len(pages), dtype=torch.int32).flip(0) * PAGE).repeat(len(counts), 1)
     batch = Batch(len(counts), 0, LIMITS, 0, ops.device)
     batch.fill([Window(Seat(slot, 0, length=RATIO * count), [0]) for slot, count in enumerate(counts)])
-    return Pool(pages.flip(0).flatten(0, 1).to(ops.device, ops.cache_type), 0, 0, table.to(ops.device)), batch.layout
+    return Pool(pages.flip(0).flatten(0, 1), 0, 0, table.to(ops.device)), batch.layout
 
 
-def test_the_best_blocks_are_found_among_more_than_one_chunk_holds(ops):
-    counts, keys = [70, 4200], integers(0, 4200, SIZE)
-    queries, weights, (pool, layout) = integers(1, 2, 2, SIZE), integers(2, 2, 2) + 2, deep_round(ops, keys, counts)
-    entries = queries.flatten(0, 1).to(ops.device, ops.cache_type)
-    chosen = kernels_for(ops).select(entries, weights.to(ops.device), Codec(SIZE), Compressed(pool, RATIO), 512, layout)
-    seen = torch.arange(len(keys)) < torch.tensor(counts)[:, None]
-    assert chosen.tolist() == reference.select(queries, weights, keys, seen, 512).tolist()
+def unturned(ops, codec):
+    return Head(codec, torch.zeros(32, device=ops.device))
 
 
-@pytest.mark.parametrize(("codec", "most"), [(Codec(SIZE), 2100), (Codec(SIZE, 64, 8), 130), (Codec(SIZE, SIZE, 4), 9)])
-def test_attention_merges_all_the_parts_of_a_long_context(ops, codec, most):
-    kernels, counts, keys, queries = kernels_for(ops), [1, most], integers(0, most, SIZE), integers(1, 2, 2, SIZE)
-    head, entries = Head(codec, torch.zeros(32, device=ops.device)), keys
-    if codec.bits:
-        entries = kernels.turn(keys.view(1, -1).to(ops.device), head, torch.zeros(1, dtype=torch.int32).to(ops.device))
-    pool, layout = deep_round(ops, entries.cpu(), counts)
-    window = Pool(entries[:1].repeat(2, 1).to(pool.data), 2, 1, pool.table)  # a row sees itself, as the first key
-    attending, own = Attending(head, torch.ones(2, device=ops.device), groups=1), queries.flatten(0, 1).to(pool.data)
-    out = kernels.attend(own, attending, window, Compressed(pool, RATIO), layout)
+def entries_of(ops, x, codec):
+    if not codec.bits:
+        return x.reshape(-1, SIZE).to(ops.device, ops.cache_type)
+    position = torch.zeros(1, dtype=torch.int32, device=ops.device)
+    return kernels_for(ops).turn(x.view(1, -1).to(ops.device), unturned(ops, codec), position)
 
-    keys, seen = (
-        reference.stored(torch.cat([keys[:1], keys]), codec),
-        torch.arange(1 + most) <= torch.tensor(counts)[:, None],
+
+@pytest.mark.parametrize(("codec", "most", "count"), [(Codec(SIZE), 4200, 512), (Codec(SIZE, SIZE, 4), 70, 9)])
+def test_the_best_blocks_are_found_across_pages_and_chunks(ops, codec, most, count):
+    counts, keys, queries, weights = (
+        [7, most],
+        integers(0, most, SIZE),
+        integers(1, 2, 3, SIZE),
+        integers(2, 2, 3) + 0.5,
     )
-    expected = reference.weighted(reference.attention_weights(queries, keys, torch.ones(2), seen), keys, seen)
+    pool, layout = deep_round(ops, entries_of(ops, keys, codec), counts)
+    own = entries_of(ops, queries, codec), weights.to(ops.device)
+    chosen = kernels_for(ops).select(*own, codec, Compressed(pool, RATIO), count, layout)
+
+    queries, keys = (reference.stored(x, codec) for x in (queries, keys))
+    seen = torch.arange(most) < torch.tensor(counts)[:, None]
+    assert chosen.tolist() == reference.select(queries, weights, keys, seen, count).tolist()
+
+
+@pytest.mark.parametrize(("codec", "most"), [(Codec(SIZE), 2100), (Codec(SIZE, 64, 8), 130)])
+def test_attention_merges_all_the_parts_of_a_long_context(ops, codec, most):
+    counts, keys, queries, sinks = [1, most], integers(0, most, SIZE), integers(1, 2, 2, SIZE), torch.ones(2)
+    entries, attending = entries_of(ops, keys, codec), Attending(unturned(ops, codec), sinks.to(ops.device), groups=1)
+    pool, layout = deep_round(ops, entries, counts)
+    window = Pool(entries[:1].repeat(2, 1), 2, 1, pool.table)  # a row sees only itself there, as the first key
+    own = entries_of(ops, queries, Codec(SIZE))
+    out = kernels_for(ops).attend(own, attending, window, Compressed(pool, RATIO), layout)
+
+    keys = reference.stored(torch.cat([keys[:1], keys]), codec)
+    seen = torch.arange(1 + most) <= torch.tensor(counts)[:, None]
+    expected = reference.weighted(reference.attention_weights(queries, keys, sinks, seen), keys, seen)
     torch.testing.assert_close(values_of(out).cpu().double(), expected.flatten(1), rtol=2**-10, atol=2**-11)
 
 

@@ -1,6 +1,7 @@
 """The kernels that make entries. A result is the values that an entry stands for."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from lanewise.core.contract.bounds import CALL, FLUSHED, HALF, HALF_FLOOR, Expected, steps
 from lanewise.core.contract.cases import Case, Inputs, Rowwise
 from lanewise.core.contract.rigs import Rig
-from lanewise.core.contract.rounds import Sequential
+from lanewise.core.contract.rounds import Paths, Sequential, chunk
 from lanewise.core.contract.shared.rows import EPS
 from lanewise.core.contract.values import Values
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.state.kinds import Kind, Pages, Pools, Trail
+from lanewise.core.state.store import Seat
 from lanewise.families.deepseek4.kernels import kernels_for, reference
 from lanewise.families.deepseek4.kernels.cases.rowwise import normed
 from lanewise.families.deepseek4.kernels.codecs import ROUNDINGS, Codec
@@ -86,6 +88,12 @@ class Stateful(Sequential):
     @property
     def room(self) -> int:
         return self.codec.width(torch.float16)
+
+    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Seat, range], way: int, total: int) -> Paths:
+        """Every row takes programs of its own, so the interpreter has no time for trees in gate 1's many streams."""
+        if rig.interpreted and total > sum(self.lengths(rig)) and way != self.ways(rig)[0]:
+            return dict(chunk(seat, ahead[:3]) for seat, ahead in live.items())
+        return super().windows(rig, rng, live, way, total)
 
 
 @dataclass(frozen=True)
