@@ -24,6 +24,7 @@ T = TypeVar("T")
 Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 EXPERT_ROWS = 64  # each expert's rows are padded to a multiple of this, so that no tile of weights holds two
+LARGEST_LIMIT = 256.0  # of a clamp; beyond it, small products would fall among float16's subnormals
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,6 +289,10 @@ class Ops(ABC):
     @abstractmethod
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
         """silu(gate) * up."""
+
+    @abstractmethod
+    def clamped_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
+        """silu(min(gate, limit)) * clip(up, -limit, limit), for a limit up to LARGEST_LIMIT. A NaN stays one."""
 
     @abstractmethod
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:

@@ -20,6 +20,10 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return gate.double() * gate.double().sigmoid() * up.double()
 
 
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+    return swiglu(gate.clamp(max=limit), up.clamp(-limit, limit))
+
+
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return x.double() * gate.double().flatten(1).sigmoid()
 

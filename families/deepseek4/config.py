@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lanewise.core.kernels.ops import LARGEST_LIMIT
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.loading import EMBEDDING, OUTPUT, in_blocks
 from lanewise.core.weights.rotary import Rotary, checked_width
@@ -186,4 +187,7 @@ def _limits(keys: Settings, key: str, count: int) -> list[float]:
     values = keys.get(key) if isinstance(keys.get(key), list) else [keys.get(key)] * count
     if len(values) < count:
         raise keys.error(f"the setting {keys.prefix}{key} has {len(values)} values for {count} layers")
-    return [Settings(keys.model, {keys.prefix + key: value}, keys.prefix).number(key) for value in values[:count]]
+    limits = [Settings(keys.model, {keys.prefix + key: value}, keys.prefix).number(key) for value in values[:count]]
+    if max(limits) > LARGEST_LIMIT:
+        raise keys.error(f"the setting {keys.prefix}{key} must be at most {LARGEST_LIMIT:g}")
+    return limits

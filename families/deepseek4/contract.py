@@ -5,11 +5,11 @@ from lanewise.core.contract.shared import Matmul, Route
 from lanewise.core.contract.shared.copies import Take
 from lanewise.core.contract.shared.draws import Draw
 from lanewise.core.contract.shared.experts import Combine, ExpertMatmul
-from lanewise.core.contract.shared.rows import Norm, Plain
+from lanewise.core.contract.shared.rows import ClampedSwiglu, Norm, Plain
 from lanewise.core.contract.shared.tables import Embed
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.weights.formats import F16, IQ2_XXS, Q2_K, Q8_0
-from lanewise.families.deepseek4.kernels.cases import Attend, Compress, Gather, LimitedSwiglu, Select, Spread, Turn
+from lanewise.families.deepseek4.kernels.cases import Attend, Compress, Gather, Select, Spread, Turn
 from lanewise.families.deepseek4.kernels.codecs import Codec
 
 _CPU_ROWS, _CPU = (f"lanewise.families.deepseek4.kernels.cpu.{name}" for name in ("rowwise", "attention"))
@@ -37,19 +37,6 @@ SPREAD = Operation(
             "_spread",
             Control(Gate.BOUND, "skips a round", "range(ROUNDS - 1)", "range(ROUNDS - 2)"),
             Control(Gate.SUMS, "sums in float16", "0.0)), total)", "0.0)), total.to(tl.float16).to(tl.float32))"),
-        )
-    ],
-)
-
-LIMITED_SWIGLU = Operation(
-    "limited_swiglu",
-    edges=[LimitedSwiglu(1100)],
-    cpu=[kernel(_CPU_ROWS, "limited_swiglu", Control(Gate.BOUND, "has no floor", "-limit, ups)", "ups, ups)"))],
-    gpu=[
-        kernel(
-            _GPU_ROWS,
-            "_limited_swiglu",
-            Control(Gate.NON_FINITE, "limits a NaN", "gates[index] > limit, limit,", "~(gates[index] < limit), limit,"),
         )
     ],
 )
@@ -113,7 +100,7 @@ ATTEND = Operation(
 )
 
 CONTRACT = Contract(
-    operations=[GATHER, SPREAD, LIMITED_SWIGLU, TURN, COMPRESS, SELECT, ATTEND],
+    operations=[GATHER, SPREAD, TURN, COMPRESS, SELECT, ATTEND],
     served=[
         Embed(F16, 129_280, 4096),
         Take(4096),
@@ -144,7 +131,7 @@ CONTRACT = Contract(
         Route(256, 6, "sqrt_softplus", biased=True),
         Route(256, 6, "sqrt_softplus", tabled=True),
         ExpertMatmul(IQ2_XXS, 256, 6, 4096, 4096),
-        LimitedSwiglu(2048),
+        ClampedSwiglu(2048, 10.0),
         ExpertMatmul(Q2_K, 256, 6, 4096, 2048, paired=True),
         Combine(4096, 6),
         Take(16_384),

@@ -78,7 +78,7 @@ class Forward:
         return Compressed(pages, compression.compressor.ratio)
 
     def _mixture(self, mixture: Mixture, u: Operand, layout: Layout) -> Tensor:
-        ops, swiglu = self.ops, self.kernels.limited_swiglu
+        ops, swiglu = self.ops, self.ops.clamped_swiglu
         routes = ops.route(ops.matmul(u, mixture.logits), mixture.router, layout.slots, layout.tokens)
         gate, up = ops.expert_matmul(u, mixture.gate_up, routes).chunk(2, 1)
         routed = ops.expert_matmul(swiglu(gate, up, mixture.limit), mixture.down, routes)

@@ -8,7 +8,7 @@ from lanewise.core.weights.checkpoint import Shape, TensorInfo
 from lanewise.core.weights.formats import F16, F32, I32, IQ2_XXS, Q2_K, Q8_0, Format
 from lanewise.core.weights.loading import EMBEDDING, role
 from lanewise.core.weights.rotary import Rotary
-from lanewise.core.weights.routed import ROUTER, Routed
+from lanewise.core.weights.routed import ROUTER, SPREADING, Routed
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
 from lanewise.core.weights.synthetic import Blueprint
 from lanewise.core.weights.yarn import Yarn
@@ -20,7 +20,6 @@ MARKOV_RANK, TAPS = 256, (40, 41, 42)
 
 _EXPERT_FORMATS = {GATES: IQ2_XXS, UPS: IQ2_XXS, DOWNS: Q2_K}
 _UNQUANTISED = (EMBEDDING, ROUTER, "_fn", "compressor", "indexer", "markov", "conf_proj")
-_SPREADING = {EMBEDDING: 16.0}  # so that tokens outweigh what random blocks add, and rows differ in their experts
 _ZEROS = ("_base.weight", "attn_sinks.weight", BIAS)  # every other vector is of ones
 
 
@@ -63,7 +62,7 @@ def blueprint(config: Config, taps: tuple[int, ...] = ()) -> Blueprint:
     constants = {name: float(not name.endswith(_ZEROS)) for name, info in tensors.items() if len(info.shape) == 1}
     tables = {f"blk.{index}.{TABLE}": layer.experts for index, layer in enumerate(config.layers) if layer.hashed}
     tensors |= dict.fromkeys(tables, TensorInfo(I32, (config.vocab, config.used)))
-    return Blueprint("deepseek4", settings, tensors, constants, deviations=_SPREADING, id_counts=tables)
+    return Blueprint("deepseek4", settings, tensors, constants, deviations=SPREADING, id_counts=tables)
 
 
 def _typed(shapes: Mapping[str, Shape]) -> dict[str, TensorInfo]:

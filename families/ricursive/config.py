@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from lanewise.core.kernels.ops import LARGEST_LIMIT
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.loading import in_blocks, role
 from lanewise.core.weights.rotary import Rotary
 from lanewise.core.weights.settings import Settings
-from lanewise.families.ricursive.kernels.interface import LARGEST_LIMIT
 
 GATE = "attn_gate.weight"
 LAMBDA, OTHER_LAMBDA = "attn_vres_lambda.weight", "attn_value_res.weight"  # converters disagree

@@ -4,10 +4,11 @@ from lanewise.core.contract.registry import Contract, Control, Operation, kernel
 from lanewise.core.contract.shared import Attend, Matmul, SigmoidGate, dflash2
 from lanewise.core.contract.shared.copies import Take
 from lanewise.core.contract.shared.draws import Draw
+from lanewise.core.contract.shared.rows import ClampedSwiglu
 from lanewise.core.contract.shared.tables import Embed
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.weights.formats import BF16, NVFP4_MODELOPT
-from lanewise.families.ricursive.kernels.cases import AddAndCarry, AddAndNorm, ClampedSwiglu, NormAndMix
+from lanewise.families.ricursive.kernels.cases import AddAndCarry, AddAndNorm, NormAndMix
 from lanewise.families.ricursive.shapes import DFLASH2_65B
 
 _CPU, _GPU = "lanewise.families.ricursive.kernels.cpu", "lanewise.families.ricursive.kernels.gpu"
@@ -33,23 +34,10 @@ ADD_AND_CARRY = Operation(
     gpu=[kernel(_GPU, "_add_and_carry", Control(Gate.BOUND, "carries the sum", "WIDTH, carried", "WIDTH, summed"))],
 )
 
-CLAMPED_SWIGLU = Operation(
-    "clamped_swiglu",
-    edges=[ClampedSwiglu(1120, 2.0), ClampedSwiglu(37, 0.125)],
-    cpu=[kernel(_CPU, "_clamped_swiglu", Control(Gate.BOUND, "clips one side", "-_at_most(-_at", "_at_most(_at"))],
-    gpu=[
-        kernel(
-            _GPU,
-            "_clamped_swiglu",
-            Control(Gate.NON_FINITE, "clamps a NaN", "x > limit, limit, x", "x < limit, x, limit"),
-        )
-    ],
-)
-
 _FFN = [(81_920, 5120), (5120, 40_960)]
 
 CONTRACT = Contract(
-    operations=[NORM_AND_MIX, ADD_AND_NORM, ADD_AND_CARRY, CLAMPED_SWIGLU],
+    operations=[NORM_AND_MIX, ADD_AND_NORM, ADD_AND_CARRY],
     served=[
         Embed(BF16, 100_352, 5120),
         NormAndMix(5120),

@@ -56,7 +56,7 @@ class Ricursive(Model):
         h, f = kernels.add_and_norm(h, y, block.post_attention_norm, block.ffn_norm, self.eps)
 
         gates, ups = ops.matmul(f, block.ffn_gate_up).chunk(2, 1)
-        hidden = kernels.clamped_swiglu(gates, ups, block.clamp) if block.clamp else ops.swiglu(gates, ups)
+        hidden = ops.clamped_swiglu(gates, ups, block.clamp) if block.clamp else ops.swiglu(gates, ups)
         return kernels.add_and_carry(h, ops.matmul(hidden, block.ffn_down), e, block.post_ffw_norm, self.eps)
 
     def residual(self, x: Tensor) -> Tensor:

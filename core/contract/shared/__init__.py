@@ -10,7 +10,17 @@ from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
 from lanewise.core.contract.shared.draws import DRAW, Draw
 from lanewise.core.contract.shared.experts import COMBINE, EXPERT_MATMUL, ROUTE, Combine, ExpertMatmul, Route
 from lanewise.core.contract.shared.matmul import MATMUL, Matmul
-from lanewise.core.contract.shared.rows import NORM, OPERAND, SIGMOID_GATE, SWIGLU, Norm, Plain, SigmoidGate, Swiglu
+from lanewise.core.contract.shared.rows import (
+    CLAMPED_SWIGLU,
+    NORM,
+    OPERAND,
+    SIGMOID_GATE,
+    SWIGLU,
+    Norm,
+    Plain,
+    SigmoidGate,
+    Swiglu,
+)
 from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, Embed
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.dflash2 import Sizes as Sizes2
@@ -19,7 +29,7 @@ from lanewise.core.weights.formats import F32, Format
 __all__ = ["SHARED", "Attend", "Matmul", "Route", "SigmoidGate", "decoder", "dflash", "dflash2", "mixture"]
 
 SHARED = (
-    *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
+    *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
     *(ATTEND, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE),
 )
 

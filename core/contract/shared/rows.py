@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lanewise.core.contract import bounds
-from lanewise.core.contract.bounds import Expected
+from lanewise.core.contract.bounds import HALF, SCALED_FLOOR, Expected, steps
 from lanewise.core.contract.cases import Inputs, Rowwise
 from lanewise.core.contract.registry import Control, Operation, kernel
 from lanewise.core.contract.rigs import Rig
@@ -17,6 +17,7 @@ from lanewise.core.kernels.ops import Operand, Ops
 EPS = 0.25  # large, so that leaving it out shows
 
 _CPU, _GPU = "lanewise.core.kernels.cpu.rowwise", "lanewise.core.kernels.gpu.rows"
+_CLAMPS = "lanewise.core.kernels.gpu.clamps"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,27 @@ class Swiglu(Rowwise):
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
         gate, up = inputs.rows
         return bounds.operand(rig, reference.swiglu(gate, up), bounds.sigmoid_steps(gate) + 1)
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu(Rowwise):
+    width: int
+    limit: float
+
+    def make(self, values: Values) -> Inputs:
+        return Inputs((self.limit * values.rows(self.width), self.limit * values.outliers(self.width)))
+
+    def launch(self, ops: Ops, shared: None, gate: Tensor, up: Tensor) -> Operand:
+        return ops.clamped_swiglu(gate, up, self.limit)
+
+    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
+        """On a GPU the scale is that of the largest product that the clamp allows."""
+        gate, up = inputs.rows
+        products, largest = reference.clamped_swiglu(gate, up, self.limit), max(self.limit, 1) ** 2
+        errors = products.abs() * steps(bounds.sigmoid_steps(gate) + 1) + largest * bounds.FLUSHED
+        if rig.kind == "gpu":
+            errors += (products.abs() + errors) * HALF + largest * SCALED_FLOOR
+        return Expected(products, errors)
 
 
 @dataclass(frozen=True)
@@ -129,6 +151,19 @@ SWIGLU = Operation(
         )
     ],
     gpu=[kernel(_GPU, "swiglu", Control(Gate.MEMORY, "works in place", _STORE, f"tl.store(up, 0.0); {_STORE}"))],
+)
+
+CLAMPED_SWIGLU = Operation(
+    "clamped_swiglu",
+    edges=[ClampedSwiglu(1120, 2.0), ClampedSwiglu(37, 0.125)],
+    cpu=[kernel(_CPU, "clamped_swiglu", Control(Gate.BOUND, "clips one side", "-_at_most(-_at", "_at_most(_at"))],
+    gpu=[
+        kernel(
+            _CLAMPS,
+            "_clamped_swiglu",
+            Control(Gate.NON_FINITE, "clamps a NaN", "x > limit, limit, x", "x < limit, x, limit"),
+        )
+    ],
 )
 
 SIGMOID_GATE = Operation(

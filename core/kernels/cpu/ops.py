@@ -104,6 +104,11 @@ class CpuOps(Ops):
         self.launch(Launch(rowwise.swiglu(gate, up, out), len(gate)))
         return Operand(out)
 
+    def clamped_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
+        out = self.empty(*gate.shape)
+        self.launch(Launch(rowwise.clamped_swiglu(gate, up, float(limit), out), len(gate)))
+        return Operand(out)
+
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
         out = self.empty(*x.shape)
         self.launch(Launch(rowwise.sigmoid_gate(x, gate, out), len(x)))

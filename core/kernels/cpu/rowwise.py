@@ -1,9 +1,10 @@
 """Kernels whose task is one row. It reads no other, so its bits cannot depend on them."""
 
 from lanewise.core.kernels.cpu.arrays import Array
+from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.kernel import Kernel
 from lanewise.core.kernels.cpu.maths import copy, read, rms_norm, sigmoid, silu, write
-from lanewise.core.kernels.cpu.vectors import LANES, load, store
+from lanewise.core.kernels.cpu.vectors import LANES, Vector, load, store, where
 
 
 @Kernel
@@ -15,6 +16,18 @@ def norm(row: int, x: Array, weight: Array, eps: float, out: Array) -> None:
 def swiglu(row: int, gate: Array, up: Array, out: Array) -> None:
     for start in range(0, out.shape[1], LANES):
         write(out[row], start, silu(read(gate[row], start, 0.0)) * read(up[row], start, 0.0))
+
+
+@inline
+def _at_most(x: Vector, limit: float) -> Vector:
+    return where(x > limit, limit, x)
+
+
+@Kernel
+def clamped_swiglu(row: int, gate: Array, up: Array, limit: float, out: Array) -> None:
+    for at in range(0, out.shape[1], LANES):
+        clipped = -_at_most(-_at_most(read(up[row], at, 0.0), limit), limit)
+        write(out[row], at, silu(_at_most(read(gate[row], at, 0.0), limit)) * clipped)
 
 
 @Kernel

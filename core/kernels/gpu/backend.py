@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from lanewise.core.kernels.gpu import attention as attending
-from lanewise.core.kernels.gpu import convolution, copies, draws, experts, formats, heads, matmul, rows
+from lanewise.core.kernels.gpu import clamps, convolution, copies, draws, experts, formats, heads, matmul, rows
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.tiles import tile_for
 from lanewise.core.kernels.layout import Layout
@@ -86,6 +86,9 @@ class GpuOps(Ops):
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
         return rows.make_operand(self.chip, rows.swiglu, gate, up, up.stride(0))
+
+    def clamped_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
+        return clamps.clamped_swiglu(self.chip, gate, up, limit)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
         return rows.make_operand(self.chip, rows.sigmoid_gate, x, gate, *gate.stride()[:2], gate.shape[2])

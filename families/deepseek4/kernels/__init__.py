@@ -1,4 +1,4 @@
-"""Residual lanes, compressed attention and the limited SwiGLU, on both back ends."""
+"""Residual lanes and compressed attention, on both back ends."""
 
 from lanewise.core.kernels.ops import Ops
 from lanewise.families.deepseek4.kernels.interface import Kernels

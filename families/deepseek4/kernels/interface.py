@@ -92,10 +92,6 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def limited_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
-        """silu(min(gate, limit)) * clamp(up, -limit, limit)."""
-
-    @abstractmethod
     def turn(self, x: Tensor, head: Head, positions: Tensor, out: Tensor | None = None) -> Tensor:
         """Entries [rows * heads, width] from x [rows, heads * size]. `out` may be a pool's data, for its scratch."""
 

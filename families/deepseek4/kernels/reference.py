@@ -34,10 +34,6 @@ def spread(x: Tensor, y: Tensor, logits: Tensor, mixing: Mixing) -> Tensor:
     return (gains[..., None] * y[:, None] + (matrix[..., None] * x.view(len(x), COPIES, 1, -1)).sum(1)).flatten(1)
 
 
-def limited_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
-    return reference.swiglu(gate.clamp(max=limit), up.clamp(-limit, limit))
-
-
 def rotate(x: Tensor, frequencies: Tensor, positions: Tensor) -> Tensor:
     """x is [rows, heads, size]. An angle is a float32 product."""
     angles, still = (positions.float()[:, None, None] * frequencies).double(), x.shape[2] - 2 * len(frequencies)

@@ -1,4 +1,4 @@
-"""The value residual, the norms on a sublayer's output and the clamp, on both back ends."""
+"""The value residual and the norms on a sublayer's output, on both back ends."""
 
 from lanewise.core.kernels.ops import Ops
 from lanewise.families.ricursive.kernels.interface import Kernels

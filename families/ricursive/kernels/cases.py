@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lanewise.core.contract import bounds
-from lanewise.core.contract.bounds import HALF, SCALED_FLOOR, Expected, steps
+from lanewise.core.contract.bounds import Expected, steps
 from lanewise.core.contract.cases import Inputs, Rowwise, values_of
 from lanewise.core.contract.rigs import Rig
 from lanewise.core.contract.shared.rows import EPS
@@ -93,24 +93,3 @@ class AddAndCarry(_Normed):
 
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
         return _joined(self._sum(inputs, inputs.shared), bounds.exact(inputs.rows[2]))
-
-
-@dataclass(frozen=True)
-class ClampedSwiglu(Rowwise):
-    width: int
-    limit: float
-
-    def make(self, values: Values) -> Inputs:
-        return Inputs((self.limit * values.rows(self.width), self.limit * values.outliers(self.width)))
-
-    def launch(self, ops: Ops, shared: None, gate: Tensor, up: Tensor) -> Operand:
-        return kernels_for(ops).clamped_swiglu(gate, up, self.limit)
-
-    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
-        """On a GPU the scale is that of the largest product that the clamp allows."""
-        gate, up = inputs.rows
-        products, largest = reference.clamped_swiglu(gate, up, self.limit), max(self.limit, 1) ** 2
-        errors = products.abs() * steps(bounds.sigmoid_steps(gate) + 1) + largest * bounds.FLUSHED
-        if rig.kind == "gpu":
-            errors += (products.abs() + errors) * HALF + largest * SCALED_FLOOR
-        return Expected(products, errors)

@@ -6,9 +6,9 @@ from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.kernels.cpu.arrays import Array, span
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.kernel import Kernel
-from lanewise.core.kernels.cpu.maths import copy, read, rms_norm, silu, write
+from lanewise.core.kernels.cpu.maths import copy, read, rms_norm, write
 from lanewise.core.kernels.cpu.team import Launch
-from lanewise.core.kernels.cpu.vectors import LANES, Vector, fma, where
+from lanewise.core.kernels.cpu.vectors import LANES, fma
 from lanewise.core.kernels.ops import Operand, Ops
 from lanewise.families.ricursive.kernels.interface import Kernels
 
@@ -34,11 +34,6 @@ class CpuKernels(Kernels):
         out = self._ops.empty(len(h), 2 * len(weight))
         self._ops.launch(Launch(_add_and_carry(h, y, e, weight, float(eps), out), len(h)))
         return out
-
-    def clamped_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
-        out = self._ops.empty(*gate.shape)
-        self._ops.launch(Launch(_clamped_swiglu(gate, up, float(limit), out), len(gate)))
-        return Operand(out)
 
 
 @Kernel
@@ -70,15 +65,3 @@ def _add_and_carry(row: int, h: Array, y: Array, e: Array, weight: Array, eps: f
     width = len(weight)
     _add_normed(h[row], y[row], weight, eps, span(out[row], 0, width))
     copy(e[row], span(out[row], width, width))
-
-
-@inline
-def _at_most(x: Vector, limit: float) -> Vector:
-    return where(x > limit, limit, x)
-
-
-@Kernel
-def _clamped_swiglu(row: int, gate: Array, up: Array, limit: float, out: Array) -> None:
-    for at in range(0, out.shape[1], LANES):
-        clipped = -_at_most(-_at_most(read(up[row], at, 0.0), limit), limit)
-        write(out[row], at, silu(_at_most(read(gate[row], at, 0.0), limit)) * clipped)

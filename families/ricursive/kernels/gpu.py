@@ -1,19 +1,14 @@
 """This family's kernels on a GPU. A program reads one row, under a launch setting that follows the width alone."""
 
-import math
-
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu import GpuOps
 from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, jit, kernel
-from lanewise.core.kernels.gpu.rows import empty_operand, for_each_row, load_chunks, rms_norm, silu, store_operand
+from lanewise.core.kernels.gpu.rows import empty_operand, for_each_row, load_chunks, rms_norm, store_operand
 from lanewise.core.kernels.ops import Operand, Ops
 from lanewise.families.ricursive.kernels.interface import Kernels
-
-_PIECE = constexpr(1024)  # columns of a row that one program clamps
 
 
 class GpuKernels(Kernels):
@@ -43,17 +38,6 @@ class GpuKernels(Kernels):
     def add_and_carry(self, h: Tensor, y: Tensor, e: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self._ops.empty(len(h), 2 * len(weight))
         for_each_row(self._chip, _add_and_carry, h, h, h.stride(0), y, y.stride(0), e, e.stride(0), weight, eps, out)
-        return out
-
-    def clamped_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
-        """The clamp bounds every product, so all rows can have one scale, and a row can be shared among programs."""
-        out, scale = empty_operand(gate), 2.0 ** (math.frexp(max(limit, 1) ** 2)[1] - 15)
-        rows, padded = out.values.shape
-        self._chip(
-            _clamped_swiglu, (cdiv(padded, _PIECE.value), rows),
-            gate, gate.stride(0), up, up.stride(0), float(limit), scale, 1 / scale, out.values, out.scales,
-            gate.shape[1], padded, warps=4,
-        )  # fmt: skip
         return out
 
 
@@ -116,21 +100,3 @@ def _add_and_carry(
     summed = _add_normed(h + row * h_stride, y + row * y_stride, weights, eps, WIDTH, CHUNK)
     _store_chunks(out + 2 * row * WIDTH, summed, WIDTH, CHUNK)
     _store_chunks(out + (2 * row + 1) * WIDTH, carried, WIDTH, CHUNK)
-
-
-@jit
-def _at_most(x: Value, limit: Value) -> Value:
-    return tl.where(x > limit, limit, x)
-
-
-@kernel()
-def _clamped_swiglu(
-    gate: Pointer, gate_stride: Value, up: Pointer, up_stride: Value, limit: Value, scale: Value, inverse: Value,
-    values: Pointer, scales: Pointer, WIDTH: constexpr, PADDED: constexpr, PTX: constexpr,
-) -> None:  # fmt: skip
-    await_inputs(PTX)
-    row, column = tl.program_id(1), tl.program_id(0) * _PIECE + tl.arange(0, _PIECE)
-    gates = _at_most(tl.load(gate + row * gate_stride + column, column < WIDTH, 0.0), limit)
-    ups = -_at_most(-_at_most(tl.load(up + row * up_stride + column, column < WIDTH, 0.0), limit), limit)
-    tl.store(values + row * PADDED + column, (silu(gates) * ups * inverse).to(tl.float16), column < PADDED)
-    tl.store(scales + row, scale, tl.program_id(0) == 0)

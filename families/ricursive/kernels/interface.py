@@ -6,8 +6,6 @@ from torch import Tensor
 
 from lanewise.core.kernels.ops import Operand
 
-LARGEST_LIMIT = 256.0  # of a clamp; beyond it, small products would fall among float16's subnormals
-
 
 class Kernels(ABC):
     @abstractmethod
@@ -23,7 +21,3 @@ class Kernels(ABC):
     @abstractmethod
     def add_and_carry(self, h: Tensor, y: Tensor, e: Tensor, weight: Tensor, eps: float) -> Tensor:
         """h + N(y; weight), with e beside it: [rows, 2 * width]."""
-
-    @abstractmethod
-    def clamped_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
-        """silu(min(gate, limit)) * clip(up, -limit, limit). A NaN stays one."""

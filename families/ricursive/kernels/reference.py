@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lanewise.core.kernels.reference import norm, swiglu
+from lanewise.core.kernels.reference import norm
 
 
 def mix(e: Tensor, a: Tensor, shares: Tensor) -> Tensor:
@@ -11,7 +11,3 @@ def mix(e: Tensor, a: Tensor, shares: Tensor) -> Tensor:
 
 def add_normed(h: Tensor, y: Tensor, weight: Tensor, eps: float) -> Tensor:
     return h.double() + norm(y, weight, eps)
-
-
-def clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
-    return swiglu(gate.clamp(max=limit), up.clamp(-limit, limit))

@@ -92,6 +92,7 @@ def test_a_pruned_layer_is_one_that_never_chooses_its_last_experts(tiny, tmp_pat
         ("hyper_connection.count", 2, "residual lanes"),
         ("expert_gating_func", 2, "this score of experts"),
         ("expert_used_count", 7, "cannot use 7 of 6"),
+        ("swiglu_clamp_exp", 300.0, "swiglu_clamp_exp must be at most 256"),
         ("swiglu_clamp_exp", [1.0], "1 values for 3 layers"),
         ("swiglu_clamp_exp", [1.0, "x", 1.0], "swiglu_clamp_exp must be a positive number"),
         ("hash_layer_count", 2, "blk.1.ffn_gate_tid2eid.weight is missing"),

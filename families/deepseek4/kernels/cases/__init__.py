@@ -2,6 +2,6 @@
 
 from lanewise.families.deepseek4.kernels.cases.attention import Attend, Select
 from lanewise.families.deepseek4.kernels.cases.heads import Compress, Turn
-from lanewise.families.deepseek4.kernels.cases.rowwise import Gather, LimitedSwiglu, Spread
+from lanewise.families.deepseek4.kernels.cases.rowwise import Gather, Spread
 
-__all__ = ["Attend", "Compress", "Gather", "LimitedSwiglu", "Select", "Spread", "Turn"]
+__all__ = ["Attend", "Compress", "Gather", "Select", "Spread", "Turn"]

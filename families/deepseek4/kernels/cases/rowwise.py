@@ -1,4 +1,4 @@
-"""The residual's lanes and the limited SwiGLU."""
+"""The residual's lanes."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,6 @@ from lanewise.families.deepseek4.kernels import kernels_for, reference
 from lanewise.families.deepseek4.kernels.interface import COPIES, Mixing
 
 _LOGITS = (2 + COPIES) * COPIES
-_LIMIT = 3.0
 
 
 def normed(x: Tensor, errors: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,18 +78,3 @@ class Spread(Rowwise):
         count = 4.0 * CALL if inputs.exact else 4 * (_logit_steps(logits, mixing) + self.rounds * (COPIES + CALL))
         errors = reference.spread(x.abs(), y.abs(), logits, mixing) * count * bounds.STEP + FLUSHED
         return Expected(reference.spread(x, y, logits, mixing), errors, loose=True)
-
-
-@dataclass(frozen=True)
-class LimitedSwiglu(Rowwise):
-    width: int
-
-    def make(self, values: Values) -> Inputs:
-        return Inputs((4 * values.rows(self.width), 4 * values.outliers(self.width)))
-
-    def launch(self, ops: Ops, shared: None, gate: Tensor, up: Tensor) -> Operand:
-        return kernels_for(ops).limited_swiglu(gate, up, _LIMIT)
-
-    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
-        gate, up = inputs.rows
-        return bounds.operand(rig, reference.limited_swiglu(gate, up, _LIMIT), bounds.sigmoid_steps(gate) + 2)

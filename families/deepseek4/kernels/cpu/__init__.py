@@ -36,11 +36,6 @@ class CpuKernels(Kernels):
         self._ops.launch(Launch(rowwise.spread(x, y, logits, mixing, out), len(x)))
         return out
 
-    def limited_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
-        out = self._ops.empty(*gate.shape)
-        self._ops.launch(Launch(rowwise.limited_swiglu(gate, up, float(limit), out), len(gate)))
-        return Operand(out)
-
     def turn(self, x: Tensor, head: Head, positions: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self._ops.empty(x.numel() // head.codec.size, head.codec.width(torch.float32))

@@ -1,4 +1,4 @@
-"""The residual's lanes and the limited SwiGLU. A task is one row, and reads no other."""
+"""The residual's lanes. A task is one row, and reads no other."""
 
 import math
 
@@ -7,8 +7,8 @@ import numpy as np
 from lanewise.core.kernels.cpu.arrays import Array, local, span
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.kernel import Kernel
-from lanewise.core.kernels.cpu.maths import fill, read, rms_norm, silu, write
-from lanewise.core.kernels.cpu.vectors import LANES, fma, where
+from lanewise.core.kernels.cpu.maths import fill, read, rms_norm, write
+from lanewise.core.kernels.cpu.vectors import LANES, fma
 from lanewise.families.deepseek4.kernels.interface import COPIES, Mixing
 
 _CELLS = COPIES**2
@@ -72,11 +72,3 @@ def spread(row: int, x: Array, y: Array, logits: Array, mixing: Mixing, out: Arr
         _add(y[row], 2 / (1 + math.exp(-_mixed(logits[row], mixing, COPIES + to))), result)
         for source in range(COPIES):
             _add(span(x[row], source * width, width), matrix[source * COPIES + to], result)
-
-
-@Kernel
-def limited_swiglu(row: int, gate: Array, up: Array, limit: float, out: Array) -> None:
-    for start in range(0, out.shape[1], LANES):
-        gates, ups = read(gate[row], start, 0.0), read(up[row], start, 0.0)
-        ups = where(ups > limit, limit, where(ups < -limit, -limit, ups))
-        write(out[row], start, silu(where(gates > limit, limit, gates)) * ups)

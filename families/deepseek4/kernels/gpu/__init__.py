@@ -22,9 +22,6 @@ class GpuKernels(Kernels):
     def spread(self, x: Tensor, y: Tensor, logits: Tensor, mixing: Mixing) -> Tensor:
         return rowwise.spread(self._chip, x, y, logits, mixing)
 
-    def limited_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
-        return rowwise.limited_swiglu(self._chip, gate, up, limit)
-
     def turn(self, x: Tensor, head: Head, positions: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             kind = self._ops.cache_type

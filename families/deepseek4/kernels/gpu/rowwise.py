@@ -1,4 +1,4 @@
-"""The residual's lanes and the limited SwiGLU."""
+"""The residual's lanes."""
 
 import triton.language as tl
 from torch import Tensor
@@ -6,7 +6,7 @@ from triton import cdiv
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
-from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, silu, store_operand
+from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, store_operand
 from lanewise.core.kernels.ops import Operand
 from lanewise.families.deepseek4.kernels.interface import COPIES, Mixing
 
@@ -29,10 +29,6 @@ def spread(chip: Chip, x: Tensor, y: Tensor, logits: Tensor, mixing: Mixing) -> 
         y.shape[1], mixing.rounds, warps=1,
     )  # fmt: skip
     return out
-
-
-def limited_swiglu(chip: Chip, gate: Tensor, up: Tensor, limit: float) -> Operand:
-    return make_operand(chip, _limited_swiglu, gate, up, up.stride(0), float(limit))
 
 
 @jit
@@ -94,18 +90,3 @@ def _spread(
         for source in tl.static_range(_COPIES):
             total = tl.fma(sources[source], tl.sum(tl.where(lane == source, weights, 0.0)), total)
         tl.store(out + (row * _COPIES + to) * WIDTH + column, total, column < WIDTH)
-
-
-@kernel()
-def _limited_swiglu(
-    values: Pointer, scales: Pointer, gate: Pointer, gate_stride: Value, up: Pointer, up_stride: Value, limit: Value,
-    WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
-) -> None:  # fmt: skip
-    await_inputs(PTX)
-    gates = load_chunks(gate + tl.program_id(0) * gate_stride, WIDTH, CHUNK)
-    ups = load_chunks(up + tl.program_id(0) * up_stride, WIDTH, CHUNK)
-    products: Value = ()
-    for index in tl.static_range(len(gates)):
-        limited = tl.where(ups[index] > limit, limit, tl.where(ups[index] < -limit, -limit, ups[index]))
-        products += (silu(tl.where(gates[index] > limit, limit, gates[index])) * limited,)
-    store_operand(values, scales, products, WIDTH, CHUNK)
