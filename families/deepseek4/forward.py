@@ -23,7 +23,7 @@ class Forward:
     kernels: Kernels
     eps: float
     ones: Tensor  # the weight of the lanes' norm, which has none
-    ties: Tensor  # zeros [1, groups]: as logits, they route a row to every group in order
+    ties: Tensor  # zeros [groups]: as logits, they route a row to every group in order
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         repeated = torch.arange(COPIES * len(tokens), dtype=torch.int32, device=tokens.device) // COPIES
@@ -47,7 +47,8 @@ class Forward:
         ops, rows = self.ops, len(layout.tokens)
         queries, compressed = self._queries_and_keys(index, attention, u, layout, pools)
         groups = self.kernels.attend(queries, attention.attending, pools[attention.window, index], compressed, layout)
-        routes = ops.route(self.ties.expand(rows, -1), Router(attention.output_a.count), layout.slots)
+        ties = self.ties.as_strided((rows, len(self.ties)), (0, 1))  # `expand` would give a lone row another stride
+        routes = ops.route(ties, Router(attention.output_a.count), layout.slots)
         ranks = ops.expert_matmul(groups, attention.output_a, routes).view(rows, -1)
         return ops.matmul(ops.operand(ranks), attention.output_b)
 

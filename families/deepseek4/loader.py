@@ -27,7 +27,7 @@ def load(checkpoint: Checkpoint, ops: Ops, rounded: bool = False) -> DeepSeek4:
     tables = [_table(checkpoint, config, index).to(ops.device) for index in hashed]
 
     builder = Builder(weights, config, rounded)
-    ones, ties = torch.ones(COPIES * config.width, device=ops.device), torch.zeros(1, config.groups, device=ops.device)
+    ones, ties = torch.ones(COPIES * config.width, device=ops.device), torch.zeros(config.groups, device=ops.device)
     return DeepSeek4(
         ops,
         *weights.embedding_and_output(),

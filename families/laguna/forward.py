@@ -50,7 +50,8 @@ class Laguna(Model):
         ops, block = self.ops, self.blocks[index]
         projected = ops.matmul(ops.norm(x, block.attn_norm, self.eps), block.attn_inputs)
         q, gate, k, v = projected.split_with_sizes(block.attn_inputs.sizes, 1)
-        q, k, v = (part.view(len(part), -1, self.head_size) for part in (q, k, v))
+        # The gates may leave the rows' stride unaligned. `view` would give a lone row another, and so another kernel.
+        q, k, v = (part.unfold(1, self.head_size, self.head_size) for part in (q, k, v))
         mixed = ops.attend(q, k, v, block.attention, pools[block.cache, index], layout)
         x = ops.matmul(self.kernels.softplus_gate(mixed, gate), block.attn_output, residual=x)
 

@@ -8,7 +8,7 @@ from lanewise.core.contract.controls import altered_source
 from lanewise.core.contract.rigs import Rig, rig_for
 from lanewise.core.contract.runner import Runner
 from lanewise.core.family import families
-from tests.support.launches import launched_by, registered
+from tests.support.launches import launched_by, registered, variants_by_rows
 from tests.support.suite import models_of
 
 OPERATIONS = [
@@ -60,3 +60,16 @@ def test_a_model_launches_only_registered_kernels(family, kind, tmp_path):
         launched = launched_by(family, make(tmp_path / name, gguf=True, quant="Q8_0"), kind)
         assert launched
         assert launched - registered(contract_of(family), kind) == set()
+
+
+def test_only_matmuls_are_compiled_differently_for_another_row_count(family, tmp_path):
+    """A stride's alignment picks a block's layout, and with it the order of a sum."""
+    pytest.importorskip("triton")
+    path = models_of(family).tiny(tmp_path / "tiny", gguf=True, quant="Q8_0")
+    alone, *others = (
+        {variant for variant in variants if variant[0] not in ("_matmul", "_dequantise")}
+        for variants in variants_by_rows(family, path, (1, 2, 16, 17)).values()
+    )
+    assert alone
+    for variants in others:
+        assert variants == alone

@@ -16,10 +16,36 @@ def registered(contract, kind):
 def launched_by(family, path, kind):
     """In rounds of every width. A kernel that a function makes goes by that function's name."""
     functions = []
-    ops, watching = (_watched_cpu if kind == "cpu" else _watched_gpu)(functions.append)
+    ops, watching = (_watched_cpu if kind == "cpu" else _watched_gpu)(lambda function, *_: functions.append(function))
     with watching:
         Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, 512, 8)).recorder.warm_up()
     return {(function.__module__, function.__qualname__.partition(".")[0]) for function in functions}
+
+
+def variants_by_rows(family, path, counts):
+    """For a round of each row count, the GPU's kernels with all that Triton would compile them again for."""
+    variants, launches = {}, []
+    ops, watching = _watched_gpu(lambda *launch: launches.append(launch))
+    with watching:
+        runner = Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, 512, 8))
+        for rows in counts:
+            launches.clear()
+            runner._forward(runner.recorder._batch(rows, rows).layout)
+            variants[rows] = {
+                (function.__name__, options["num_warps"], *map(_trait, kernel.params, arguments))
+                for function, kernel, arguments, options in launches
+            }
+    return variants
+
+
+def _trait(parameter, value):
+    if parameter.is_constexpr or value is None:
+        return parameter.name, str(value)
+    if isinstance(value, torch.Tensor):
+        return parameter.name, value.dtype, value.data_ptr() % 16 == 0
+    if isinstance(value, int) and not parameter.do_not_specialize:
+        return parameter.name, value == 1, value % 16 == 0
+    return parameter.name
 
 
 def _watched_cpu(note):
@@ -40,5 +66,8 @@ def _watched_gpu(note):
     from lanewise.core.contract.standins import EagerOps
     from lanewise.core.kernels.gpu.launch import Chip
 
+    def run(chip, kernel, grid, arguments, options):
+        note(kernel.fn, kernel, arguments, options)
+
     hopper = Chip(ptx=90, processors=132, shared_bytes=227 << 10)  # the chip that uses the most kernels
-    return EagerOps(torch.device("cpu"), hopper), patch.object(Chip, "_run", lambda _, kernel, *rest: note(kernel.fn))
+    return EagerOps(torch.device("cpu"), hopper), patch.object(Chip, "_run", run)
