@@ -89,6 +89,7 @@ class Lanes:
             stream = Stream(ticket.stream_id, request, seats, ticket.marks, self.tokenizer)
             self._streams[stream.id] = stream
             self.runner.sampler.open(stream.seat.slot, request.sampling, request.prompt)
+            self.runner.sampler.count(stream.seat.slot, request.given)
             for drafter in self._drafters_of(request):
                 drafter.open(stream)
             self._totals.prompt_tokens += len(request.prompt)

@@ -43,7 +43,7 @@ class Planner:
 
     def finish(self, windows: Mapping[Stream, Window]) -> None:
         """The round is over. Unless it read prompts, its time corrects the costs."""
-        if all(window.seat.length > len(stream.request.prompt) for stream, window in windows.items()):
+        if all(window.seat.length > stream.preset for stream, window in windows.items()):
             elapsed_ms = 1e3 * (self._clock() - self._started) - self._draft_ms
             self.costs.learn_round(len(windows), sum(len(window.tokens) for window in windows.values()), elapsed_ms)
 

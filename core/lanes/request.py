@@ -67,6 +67,7 @@ class Request:
     grammar: str | None = None  # of the whole reply, as llguidance reads it
     thinking: Thinking | None = None
     ends: tuple[str, ...] = ()  # texts with which the model ends its turn; they stop it, but are not the caller's stops
+    given: tuple[int, ...] = ()  # the start of the reply, as another loop gave it; updates bring only the rest
 
     @property
     def drafting(self) -> bool:

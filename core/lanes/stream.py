@@ -21,7 +21,8 @@ class Stream:
         self.id, self.request, self.seats = stream_id, request, seats
         self.seat = next(iter(seats.values()))  # the target's
         self.prompt = np.array(request.prompt, np.int32)
-        self.tokens = list(request.prompt)  # then the reply; those past the seat's length are pending
+        self.tokens = [*request.prompt, *request.given]  # then the reply; those past the seat's length are pending
+        self.preset = len(self.tokens)  # read in chunks, and not drawn
         self.marks = marks  # lengths of the prompt at which the cache keeps its state; none if it is not cached
         self.halts = needs_snapshot(seats)  # at each mark
         self.drafting = request.drafting
@@ -38,7 +39,7 @@ class Stream:
 
     @property
     def decoding(self) -> bool:
-        return len(self.tokens) > len(self.request.prompt)
+        return len(self.tokens) > self.preset
 
     @property
     def room(self) -> int:
@@ -81,6 +82,8 @@ class Stream:
         return update, row
 
     def _emit(self, outcome: Outcome, output: int, update: Update) -> None:
+        if not self.decoding:
+            self._recall()
         token = self._draw(outcome, output)
         self.guide.push(token)
         self.tokens.append(token)
@@ -94,6 +97,12 @@ class Stream:
         if ends_turn or self._text.stopped or not self.room:
             update.text += self._text.flush()
             update.finish = self._finish("stop" if ends_turn or self._text.stopped else "length")
+
+    def _recall(self) -> None:
+        """Bring the guide and the text to where the given tokens left them, with the same text held back."""
+        for token in self.request.given:
+            self.guide.push(token)
+            self._text.push(token)
 
     def _draw(self, outcome: Outcome, output: int) -> int:
         """The free draw stands if it is allowed. So masks are made only for the accepted path, and seldom there."""

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from lanewise.core.assembly import assemble
 from lanewise.core.lanes.request import Request, Sampling
@@ -76,3 +77,18 @@ def test_a_turn_whose_reply_was_dropped_resumes_from_a_mark(lanes):
     turns(lanes, [first], 0, drafted=True)
     found = turns(lanes, [asking(rng, lanes, first.prompt[:kept], 30) for kept in (64, 190)], 0, drafted=True)
     assert [now.finish.cached_tokens for now in found] == [64, 190]
+
+
+@pytest.mark.parametrize("drafted", [False, True])
+def test_a_reply_goes_on_from_given_tokens_with_the_same_logits(lanes, drafted):
+    rng = random.Random(2)
+    requests = [asking(rng, lanes, (), more) for more in (1, 40, 150)]
+    requests[1] = replace(requests[1], sampling=Sampling(3, presence_penalty=1.5, frequency_penalty=1))
+    whole = solo(lanes, requests)
+    cuts = [rng.randrange(1, len(found.tokens)) for found in whole]
+    moved = [replace(found.request, given=tuple(found.tokens[:cut])) for found, cut in zip(whole, cuts, strict=True)]
+    rests = trace(replanned(lanes, lanes.planner.drafters if drafted else (), rows=7, cached=True), moved)
+    for found, cut, rest in zip(whole, cuts, rests, strict=True):
+        assert (rest.tokens, rest.logprobs) == (found.tokens[cut:], found.logprobs[cut:])
+        rows = [found.sequence[:length] for length in range(len(found.request.prompt) + cut, len(found.sequence))]
+        assert all(torch.equal(rest.logits[row], found.logits[row]) for row in rows)

@@ -117,7 +117,8 @@ class ScriptedLanes:
                 update.text += text.flush()
                 reason = "stop" if ended or text.stopped else "length"
                 update.finish = Finish(reason, count, 3, 2, cached, guide.reasoning_tokens, text.stopped)
-            yield update
+            if count > len(request.given):
+                yield update
 
     def _resume(self, request: Request) -> int:
         if not request.cache:

@@ -110,3 +110,12 @@ def test_the_budget_does_not_cut_a_character_in_two(lanes):
     assert guide.allows(last)
     guide.push(last)
     assert guide.forced() == list(rule.closing)
+
+
+def test_a_guided_reply_goes_on_from_any_of_its_tokens(lanes):
+    for found in solo(lanes, [*guided(4, grammar=GRAMMAR)[2:], *guided(1, thinking=thinking(lanes, 5))]):
+        cuts = range(1, min(len(found.tokens), 30))
+        moved = [replace(found.request, given=tuple(found.tokens[:cut])) for cut in cuts]
+        rests = trace(replanned(lanes, lanes.planner.drafters), moved)
+        assert [rest.tokens for rest in rests] == [found.tokens[cut:] for cut in cuts]
+        assert {rest.finish.reasoning_tokens for rest in rests} == {found.finish.reasoning_tokens}

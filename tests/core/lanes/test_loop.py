@@ -123,3 +123,14 @@ def test_the_pulse_counts_what_rounds_did_and_shows_who_runs_and_waits():
     while lanes.busy:
         lanes.advance()
     assert lanes.pulse() == Pulse(totals=Totals(5, 45, 6, 0, 41, 36, 36))
+
+
+def test_text_that_was_held_back_for_a_stop_is_neither_lost_nor_repeated_when_a_reply_moves():
+    reply = continuation((1, 2, 3), 12)
+    stops = (f"{reply[2]}][{reply[3]}]never", f"{reply[8]}][{reply[9]}")
+    (whole,) = run(fake_lanes(tokenizer=numbered()), [request(stop=stops)])
+    assert tokens_of(whole) == reply[:10]
+    for cut in range(1, 10):
+        (rest,) = run(fake_lanes(tokenizer=numbered()), [request(stop=stops, given=tuple(reply[:cut]))])
+        assert [update.text for update in rest] == [update.text for update in whole[cut:]]
+        assert rest[-1].finish.stop == stops[1]
