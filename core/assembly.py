@@ -89,6 +89,7 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
         state_bytes=memory.state_bytes,
         workspace_bytes=memory.workspace_bytes,
         cache_tokens=limits.cache_tokens,
+        arithmetic=f"{build_name(ops.device)} on {hardware_name(ops.device)}",
     )
     stores = [runner.store, *(drafter.store for drafter in drafters if drafter.store)]
     archive = _archive(shelf, stores, (target, drafter), options, ops, report) if shelf else None

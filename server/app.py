@@ -51,8 +51,8 @@ def _routes(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if host.failure:
-            raise HTTPException(503, host.failure)
+        if outage := host.outage:
+            raise HTTPException(503, outage)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

@@ -34,7 +34,7 @@ def fault_of(error: Exception, host: Host) -> Fault:
         case RequestError():
             return Fault(400, error.message, error.field, error.code)
         case GenerationError():
-            return Fault(503 if host.failure else 500, str(error))
+            return Fault(503 if host.outage else 500, str(error))
     kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request failed with %s", kind, extra={"frames": frames})  # its message might quote a prompt
     return Fault(500, f"the server failed with {kind}; its log says where")

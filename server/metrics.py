@@ -45,7 +45,8 @@ class Metrics(Collector):
         for name, meaning in _TOTALS.items():
             yield CounterMetricFamily(f"lanewise_{name}", meaning, totals[name])
         for name, meaning, value in (
-            ("engine_up", "1 while the round loop runs", not self._host.failure),
+            ("engine_up", "1 while requests can be served", not self._host.outage),
+            ("replicas_up", "Round loops that are serving", 0 if self._host.outage else pulse.loops),
             ("streams", "Streams in flight", len(pulse.lanes)),
             ("streams_limit", "The most streams in flight", summary.parallel),
             ("waiting_requests", "Requests that wait for a stream", pulse.waiting),

@@ -45,7 +45,7 @@ def lanes_report(host: Host) -> Json:
         "parallel": summary.parallel,
         "drafters": summary.drafters,
         "cache_tokens": summary.cache_tokens,
-        "failure": host.failure,
+        "failure": host.outage,
         "at": pulse.at if pulse.lanes else time.monotonic(),
         "lanes": [asdict(lane) for lane in pulse.lanes],
         "waiting": pulse.waiting,

@@ -35,6 +35,7 @@ class WebServer(uvicorn.Server):
         config = uvicorn.Config(
             create_app(host, access or Access(), self._limits, self._admission),
             http=cast(type[asyncio.Protocol], connection),
+            loop="asyncio",  # also where another package has installed uvloop
             ws="none",
             lifespan="off",
             proxy_headers=False,

@@ -109,6 +109,11 @@ class Host(ABC):
         self._listeners: dict[int, Callable[[Update], object]] = {}
         self._lock = threading.RLock()  # the garbage collector may cancel a stream on a thread that holds it
 
+    @property
+    def outage(self) -> str | None:
+        """Why no request could be served at this moment. Unlike a failure, it may pass."""
+        return self.failure
+
     def prepare(self, prompt: Prompt, controls: Controls, *, top_logprobs: int = 0, score: bool = False) -> Request:
         """Tokenise and check a request. This is the slow part, and runs on the caller's thread."""
         if isinstance(prompt, Chat):

@@ -1,7 +1,8 @@
 """How the round loop is doing, in a form that can cross to another process."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
 
 from lanewise.core.lanes.costs import CostTable
 
@@ -45,4 +46,17 @@ class Pulse:
     totals: Totals = field(default_factory=Totals)
     cache: CacheUse = CacheUse()
     costs: CostTable | None = None  # as live rounds have corrected it
+    loops: int = 1  # that these figures add up
     at: float = field(default_factory=time.monotonic, compare=False)  # so that totals give rates
+
+
+def combined(pulses: Sequence[Pulse]) -> Pulse:
+    """Of loops that run side by side. Their costs are alike, so one table stands for all."""
+    return Pulse(
+        lanes=tuple(lane for pulse in pulses for lane in pulse.lanes),
+        waiting=sum(pulse.waiting for pulse in pulses),
+        totals=Totals(*map(sum, zip(*(astuple(pulse.totals) for pulse in pulses), strict=True))),
+        cache=CacheUse(*map(sum, zip(*(astuple(pulse.cache) for pulse in pulses), strict=True))),
+        costs=next((pulse.costs for pulse in pulses if pulse.costs), None),
+        loops=sum(pulse.loops for pulse in pulses),
+    )

@@ -20,3 +20,4 @@ class Summary:
     workspace_bytes: int
     cache_tokens: int  # shared by all streams
     costs: CostTable | None = None  # as calibrated; None without drafts, when there is nothing to price
+    arithmetic: str = ""  # the build and the hardware; where they and the model agree, so do the logits

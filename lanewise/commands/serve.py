@@ -1,12 +1,21 @@
 """`lanewise serve`: the HTTP server."""
 
-from typing import Annotated, Any
+import socket
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lanewise.commands import flags
+from lanewise.core.errors import SetupError
 from lanewise.core.options import Options
 from lanewise.server.limits import Limits
+
+if TYPE_CHECKING:
+    from lanewise.core.lanes.host import Host, Report
+
+_ASSEMBLE = "lanewise.core.assembly:assemble"
 
 
 def _access(description: str, metavar: str, envvar: str | None = None) -> Any:
@@ -15,27 +24,53 @@ def _access(description: str, metavar: str, envvar: str | None = None) -> Any:
     )
 
 
+def _cluster(description: str, metavar: str, least: int | None = None) -> Any:
+    return typer.Option(help=description, metavar=metavar, min=least, rich_help_panel="Several machines")
+
+
 @flags.takes_model()
 def serve(
     options: Options,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8080,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="The model's id, as clients see it.")] = None,
     queue: Annotated[int, typer.Option(min=0, metavar="N", help="Requests that may wait for a stream.")] = Limits.queue,
     api_key: Annotated[list[str] | None, _access("A key that clients must send.", "KEY", "LANEWISE_API_KEY")] = None,
     cors: Annotated[list[str] | None, _access("An origin whose pages may use the server, or *.", "ORIGIN")] = None,
     allow_host: Annotated[list[str] | None, _access("Another name that clients call the server by.", "NAME")] = None,
+    replicas: Annotated[int | None, _cluster("Run this many copies of the model on a Ray cluster.", "N", 1)] = None,
+    ray_address: Annotated[
+        str | None, _cluster("Its head node. By default, this machine's cluster.", "ADDRESS")
+    ] = None,
 ) -> None:
     """Answer OpenAI and Anthropic clients over HTTP."""
-    from lanewise.core.lanes.process_host import ProcessHost
     from lanewise.server.access import Access, is_loopback
     from lanewise.server.listener import listen
     from lanewise.server.log import log_to_stderr
     from lanewise.server.web import WebServer
 
+    if ray_address is not None and replicas is None:
+        raise SetupError("--ray-address needs --replicas")
+    if name is not None and not (name.strip() and name.isprintable()):
+        raise SetupError(f"--name must be printable text, not {name!r}")
     with listen(host, port) as listener:
         access = Access(api_key or (), cors or (), allow_host or (), is_loopback(listener.getsockname()[0]))
         logger = log_to_stderr()
         if access.open_to_network:
             logger.warning("Warning: anyone who can reach %s may use this server; --api-key would stop them", host)
-        with ProcessHost("lanewise.core.assembly:assemble", options, logger.info) as loop:
+        with _load(options, replicas, ray_address or "auto", listener, logger.info) as loop:
+            loop.summary = replace(loop.summary, name=name or loop.summary.name)
             WebServer(loop, access, Limits(queue=queue)).serve_until_stopped(listener)
+
+
+def _load(
+    options: Options, replicas: int | None, ray_address: str, listener: socket.socket, report: "Report"
+) -> AbstractContextManager["Host"]:
+    if replicas is None:
+        from lanewise.core.lanes.process_host import ProcessHost
+
+        return ProcessHost(_ASSEMBLE, options, report)
+    from lanewise.cluster.ray_serve import ray_host
+
+    name = f"lanewise-{socket.gethostname()}-{listener.getsockname()[1]}"
+    return ray_host(_ASSEMBLE, options, replicas, ray_address, name, report)

@@ -1,0 +1,106 @@
+"""The round loop in a process of its own, where no busy Python thread can stretch a round."""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import pkgutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+from lanewise.core.errors import GenerationError
+from lanewise.core.lanes.host import Notice, Order, run_loop
+from lanewise.core.options import Options
+
+GRACE_SECONDS = 3.0  # for a loop that was told to end to finish its round
+
+
+class LoopProcess:
+    """Send it options, and then orders. `receive` is called on another thread, last with an error for its death.
+
+    `assemble` is a name, "module:function", so that only the child imports it.
+    """
+
+    def __init__(self, assemble: str, receive: Callable[[Notice], object]) -> None:
+        self._receive = receive
+        spawn = multiprocessing.get_context("spawn")
+        child_orders, orders = spawn.Pipe(duplex=False)
+        notices, child_notices = spawn.Pipe(duplex=False)
+        self._child = spawn.Process(target=_child_main, args=(assemble, child_orders, child_notices), daemon=True)
+        with _deaf_to_interrupts():
+            self._child.start()
+        atexit.register(self._child.kill)  # multiprocessing would send it a SIGTERM, and wait for ever
+        child_orders.close()  # each side now learns of the other's death as the end of a pipe
+        child_notices.close()
+
+        self._outbox: SimpleQueue[Options | Order] = SimpleQueue()
+        self._reader = threading.Thread(target=self._read, args=(notices,), name="lanewise notices", daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._write, args=(orders,), name="lanewise orders", daemon=True).start()
+
+    def send(self, order: Options | Order) -> None:
+        self._outbox.put(order)
+
+    def join(self) -> None:
+        """Wait for a loop that has been told to end."""
+        self._reader.join(GRACE_SECONDS)
+        if self._reader.is_alive():
+            self._child.kill()
+            self._reader.join()
+
+    def _write(self, orders: Connection) -> None:
+        """A long prompt fills the pipe, and no caller should wait for that."""
+        with orders, contextlib.suppress(OSError):
+            while (order := self._outbox.get()) is not None:
+                orders.send(order)
+
+    def _read(self, notices: Connection) -> None:
+        with notices, contextlib.suppress(EOFError, OSError):
+            while True:
+                self._receive(notices.recv())
+        self._child.join()
+        code = self._child.exitcode or 0
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        self._receive(GenerationError(f"the engine's process died: {cause}"))
+
+
+@contextlib.contextmanager
+def _deaf_to_interrupts() -> Iterator[None]:
+    """A terminal's Ctrl-C reaches both processes, and the parent decides. The child inherits this from its birth."""
+    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _child_main(assemble: str, orders: Connection, notices: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # service managers send it to both processes, and the parent drains
+    first: SimpleQueue[Options | None] = SimpleQueue()
+    later: SimpleQueue[Order] = SimpleQueue()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            first.put(orders.recv())
+            while True:
+                later.put(orders.recv())
+        first.put(None)
+        later.put(None)
+        time.sleep(GRACE_SECONDS)
+        os._exit(1)  # the parent is gone, and loading or a round has not let go
+
+    def notify(notice: Notice) -> None:
+        with contextlib.suppress(OSError):
+            notices.send(notice)
+
+    threading.Thread(target=listen, name="lanewise orders", daemon=True).start()
+    function = pkgutil.resolve_name(assemble)
+    if options := first.get():
+        run_loop(function, options, later, notify)

@@ -1,0 +1,92 @@
+"""What runs beside each GPU: it starts a round loop for whoever listens, and passes messages both ways."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+
+from lanewise.core.errors import LanewiseError, SetupError
+from lanewise.core.lanes.host import Notice, Order
+from lanewise.core.lanes.loop_process import LoopProcess
+from lanewise.core.options import Options
+from lanewise.core.text.markup import ChooseMarkup, no_markup
+from lanewise.core.text.vocabulary import Vocabulary, read_vocabulary
+
+_HEARTBEAT_S = 1.0
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the server needs of a model, so that it can do without the files."""
+
+    fingerprint: str
+    vocabulary: Vocabulary | None = None
+    markup: ChooseMarkup = no_markup
+
+
+Bulletin = list[Notice | Card]  # all that has happened since the last; an empty one only shows that the replica lives
+
+
+class Replica:
+    """For one event loop. Between runs it holds no model, so a server that has gone leaves the GPU free."""
+
+    def __init__(self, assemble: str) -> None:
+        self._assemble = assemble
+        self._turn = asyncio.Lock()  # held until a run's memory is free
+        self._lease = ""
+        self._process: LoopProcess | None = None
+
+    async def run(self, lease: str, options: Options) -> AsyncGenerator[Bulletin, None]:
+        """A card, and then the notices of a new round loop. It ends the run before it, and itself with an error."""
+        if self._process:
+            self._process.send(None)
+        async with self._turn:
+            loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Notice | Card]()
+            process = LoopProcess(self._assemble, lambda notice: loop.call_soon_threadsafe(inbox.put_nowait, notice))
+            self._lease, self._process = lease, process
+            loading = asyncio.create_task(_load(process, options, inbox))
+            try:
+                while True:
+                    yield (bulletin := await _next_bulletin(inbox))
+                    if any(isinstance(notice, LanewiseError) for notice in bulletin):
+                        return
+            finally:
+                loading.cancel()
+                process.send(None)
+                await asyncio.to_thread(process.join)
+
+    async def take(self, lease: str, orders: Sequence[Order]) -> None:
+        """Orders that were meant for an earlier run are dropped."""
+        if self._process and lease == self._lease:
+            for order in orders:
+                self._process.send(order)
+
+
+async def _load(process: LoopProcess, options: Options, inbox: asyncio.Queue[Notice | Card]) -> None:
+    """The loop gets its options last, so it finds a hub model in the cache."""
+    try:
+        inbox.put_nowait(await asyncio.to_thread(_card, options))
+        process.send(options)
+    except LanewiseError as error:
+        inbox.put_nowait(error)
+    except Exception as error:
+        inbox.put_nowait(SetupError(f"loading failed: {type(error).__name__}: {error}"))
+
+
+def _card(options: Options) -> Card:
+    if options.target is None:
+        return Card(options.synthetic or "")
+    from lanewise.core.family import family_of
+    from lanewise.core.weights.source import open_checkpoint
+
+    checkpoint = open_checkpoint(options.target)
+    family = family_of(checkpoint)
+    return Card(checkpoint.fingerprint(), read_vocabulary(checkpoint, family.conventions), family.markup)
+
+
+async def _next_bulletin(inbox: asyncio.Queue[Notice | Card]) -> Bulletin:
+    try:
+        async with asyncio.timeout(_HEARTBEAT_S):
+            first = await inbox.get()
+    except TimeoutError:
+        return []
+    return [first, *(inbox.get_nowait() for _ in range(inbox.qsize()))]

@@ -1,0 +1,62 @@
+"""Which replica a request goes to."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
+
+from lanewise.core.lanes.request import Request
+
+R = TypeVar("R")
+Key = tuple[int, bytes]  # a prefix's length and hash
+
+_REMEMBERED = 2048  # turns; far more than the replicas' caches hold
+
+
+class Router(Generic[R]):
+    """A conversation goes back to where its last turn ran, and a new one to the replica with most room.
+
+    A request continues an earlier one only if it starts with all of that one's messages. The longest shared prefix
+    would not do: every conversation of an agent shares its system text, and one replica would get them all.
+    """
+
+    def __init__(self, remembered: int = _REMEMBERED) -> None:
+        self._remembered = remembered
+        self._homes: OrderedDict[Key, R] = OrderedDict()
+
+    def choose(self, request: Request, free: Mapping[R, int]) -> R:
+        """`free` is the streams that each replica could still start; below 0, that many requests wait there."""
+        known = self._keys(request.prompt, sorted({length for length, _ in self._homes})) if request.cache else ()
+        homes = [self._homes[key] for key in known if key in self._homes]
+        turns = Counter(self._homes.values())  # agents rest between turns, so equal room says little
+        chosen = max(free, key=lambda replica: (free[replica], -turns[replica]))
+        if homes and homes[-1] in free and (free[homes[-1]] > 0 or free[chosen] <= 0):
+            chosen = homes[-1]
+        if request.cache:
+            self._remember(request, chosen)
+        return chosen
+
+    def forget(self, replica: R) -> None:
+        """Its cache is gone."""
+        self._homes = OrderedDict((key, home) for key, home in self._homes.items() if home != replica)
+
+    def _remember(self, request: Request, replica: R) -> None:
+        """A chat's last mark is where its reply starts. The last token of other text may merge with what is added."""
+        length = request.marks[-1] if request.marks else len(request.prompt) - 1
+        for key in self._keys(request.prompt, [length] if length else []):
+            self._homes[key] = replica
+            self._homes.move_to_end(key)
+        while len(self._homes) > self._remembered:
+            self._homes.popitem(last=False)
+
+    @staticmethod
+    def _keys(prompt: Sequence[int], lengths: Sequence[int]) -> Iterator[Key]:
+        """In one pass over the prompt, for those of these rising lengths that it has."""
+        tokens, digest, start = array("I", prompt), hashlib.blake2b(digest_size=16), 0
+        for length in lengths:
+            if length > len(tokens):
+                return
+            digest.update(tokens[start:length])
+            start = length
+            yield length, digest.digest()
