@@ -14,6 +14,7 @@ from lanewise.core.drafters.models import DrafterSettings, DraftNetwork
 from lanewise.core.errors import ModelError
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.model import Model
+from lanewise.core.published import Published
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
 from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions
@@ -35,6 +36,7 @@ class Family:
     model_types: tuple[str, ...]  # values of a config.json's model_type
     load: Callable[[Checkpoint, Ops], Model]
     synthetic: Mapping[str, Callable[[], Blueprint]] = field(default_factory=dict)
+    published: Mapping[str, Published] = field(default_factory=dict)  # by short names, in lower case
     markup: ChooseMarkup = no_markup  # how its replies hold reasoning and tool calls
     conventions: Conventions = NO_CONVENTIONS  # of its tokenizers
     # In place of `load`, with the caches rounded as they were in training.

@@ -15,6 +15,7 @@ from lanewise.core.lanes.controls import Controls
 from lanewise.core.lanes.request import Request, Update
 from lanewise.core.lanes.thread_host import ThreadHost
 from lanewise.core.options import DEFAULT_BUDGET, DEFAULT_DISK_MIB, Options
+from lanewise.core.published import resolved
 from lanewise.core.text.chat import Chat, Message, Prompt
 from lanewise.reply import Reply
 
@@ -70,7 +71,7 @@ class Engine:
             kv_cache_dir=None if kv_cache_dir is None else os.fspath(kv_cache_dir),
             kv_cache_budget=kv_cache_budget,
         )
-        self._host = ThreadHost(assemble, options)
+        self._host = ThreadHost(assemble, resolved(options))
         self._close = weakref.finalize(self, self._host.close)
 
     def generate(self, prompt: str | Sequence[int] | Sequence[Message], **controls: Unpack[Controls]) -> Reply:

@@ -1,6 +1,7 @@
 """Qwen3.5 and Qwen3.6, dense or with mixtures of experts, and text only."""
 
 from lanewise.core.family import Family
+from lanewise.core.published import Published
 from lanewise.families.qwen35.chat import markup
 from lanewise.families.qwen35.drafter import load_built_in_drafter, load_drafter
 from lanewise.families.qwen35.loader import load
@@ -13,6 +14,10 @@ FAMILY = Family(
     load=load,
     markup=markup,
     synthetic=SYNTHETIC,
+    published={
+        "qwen3.5-27b": Published("unsloth/Qwen3.5-27B-GGUF/Qwen3.5-27B-Q4_K_M.gguf", "z-lab/Qwen3.5-27B-DFlash"),
+        "qwen3.6-27b": Published("unsloth/Qwen3.6-27B-GGUF/Qwen3.6-27B-Q4_K_M.gguf", "z-lab/Qwen3.6-27B-DFlash"),
+    },
     load_drafter=load_drafter,
     load_built_in_drafter=load_built_in_drafter,
 )

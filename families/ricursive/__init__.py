@@ -1,6 +1,7 @@
 """ricursiveAI's Ripple."""
 
 from lanewise.core.family import Family
+from lanewise.core.published import Published
 from lanewise.families.ricursive.chat import CONVENTIONS, markup
 from lanewise.families.ricursive.drafter import load_drafter
 from lanewise.families.ricursive.loader import load
@@ -14,5 +15,8 @@ FAMILY = Family(
     markup=markup,
     conventions=CONVENTIONS,
     synthetic=SYNTHETIC,
+    published={
+        "ripple-65b": Published("ricursiveAI/Ripple-65B-Preview-NVFP4", "ricursiveAI/Ripple-65B-Preview-DFlash2"),
+    },
     load_drafter=load_drafter,
 )

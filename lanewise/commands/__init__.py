@@ -1,12 +1,15 @@
 """The `lanewise` command. Its modules import torch and the web libraries late, so that `--help` is quick."""
 
+import os
 import sys
 
 import typer
+from typer.core import TyperOption
 
 from lanewise.commands.bench import bench
 from lanewise.commands.chat import chat
 from lanewise.commands.contract import contract
+from lanewise.commands.foreign.translation import HELP, Command, translate
 from lanewise.commands.info import info
 from lanewise.commands.run import run
 from lanewise.commands.serve import serve
@@ -18,7 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": HELP},
 )
 for command in (serve, run, chat, info, bench, verify, contract):
     app.command()(command)
@@ -26,7 +29,20 @@ for command in (serve, run, chat, info, bench, verify, contract):
 
 def main() -> None:
     try:
-        app(prog_name="lanewise")
+        app(_in_our_spelling(sys.argv[1:]), prog_name="lanewise")
     except LanewiseError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         sys.exit(1)
+
+
+def _in_our_spelling(arguments: list[str]) -> list[str]:
+    """The commands that take a model also take other servers' flags."""
+    command = typer.main.get_group(app).commands.get(arguments[0]) if arguments else None
+    options = [parameter for parameter in command.params if isinstance(parameter, TyperOption)] if command else []
+    takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
+    if "--target" not in takes_value:
+        return arguments
+    translation = translate(Command(arguments[0], takes_value), arguments[1:], os.environ)
+    for note in translation.notes:
+        print("note:", *note.splitlines(), file=sys.stderr)
+    return [arguments[0], *translation.arguments]

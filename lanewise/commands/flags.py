@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from lanewise.core.options import DEFAULT_DISK_MIB, Options
+from lanewise.core.published import resolved
 
 
 def _model(description: str, metavar: str | None = None) -> Any:
@@ -31,7 +32,7 @@ def _switch(name: str, description: str, panel: str) -> Any:
 
 
 _MODEL_FLAGS = {
-    "target": _model("A GGUF file, a safetensors file or folder, or a hub name.", "MODEL"),
+    "target": _model("A GGUF file, a safetensors file or folder, a hub name, or a name such as qwen3.6-27b.", "MODEL"),
     "synthetic": _model("Instead of a target, random weights of a shape such as qwen35-27b.", "NAME"),
     "device": _model("auto, cpu, cuda or cuda:N.", "NAME"),
     "context": _model("Tokens of prompt plus reply. By default 8192, or the model's limit.", "N"),
@@ -68,7 +69,7 @@ def takes_model(**fixed: Any) -> Callable[[Callable[..., None]], Callable[..., N
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         def with_options(**values: Any) -> None:
-            command(Options(**{flag.name: values.pop(flag.name) for flag in flags} | fixed), **values)
+            command(resolved(Options(**{flag.name: values.pop(flag.name) for flag in flags} | fixed)), **values)
 
         _, *own = signature(command).parameters.values()
         with_options.__name__, with_options.__doc__ = command.__name__, command.__doc__

@@ -1,0 +1,1 @@
+"""Launch lines that were written for Lucebox, TensorFold or ds4."""

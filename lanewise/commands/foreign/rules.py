@@ -1,0 +1,100 @@
+"""The kinds of thing that another server's flag can mean here."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from lanewise.commands.prompt_file import read_prompt
+from lanewise.core.errors import RequestError
+
+Line = Mapping[str, str | None]  # every flag that was given, as it was spelt, with its last value
+
+
+@dataclass(frozen=True)
+class Meaning:
+    flags: tuple[tuple[str, str | None], ...] = ()  # ours, with their values
+    note: str | None = None  # why it has no effect
+
+
+class Unhonoured(Exception):
+    """Says why."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    read: Callable[[str, Line], Meaning]  # the value is empty if there is none
+    takes: Literal["nothing", "one", "maybe one", "many"] = "one"
+
+
+def alias(flag: str, convert: Callable[[str], str] = str) -> Rule:
+    return Rule(lambda value, line: Meaning(((flag, convert(value)),)))
+
+
+def sets(flag: str, value: str | None = None) -> Rule:
+    return Rule(lambda _, line: Meaning(((flag, value),)), "nothing")
+
+
+def needless(why: str) -> Rule:
+    """Plumbing, tuning that is automatic here, or a request for what happens anyway. No reply depends on it."""
+    return Rule(lambda value, line: Meaning(note=why))
+
+
+def refused(why: str) -> Rule:
+    def read(value: str, line: Line) -> Meaning:
+        raise Unhonoured(why)
+
+    return Rule(read)
+
+
+def bare(rule: Rule) -> Rule:
+    return replace(rule, takes="nothing")
+
+
+def by_value(cases: Mapping[str, Rule], otherwise: Rule) -> Rule:
+    """A case for the empty value makes the value optional."""
+    takes = "maybe one" if "" in cases else otherwise.takes
+    return Rule(lambda value, line: cases.get(value.lower(), otherwise).read(value, line), takes)
+
+
+def unless_given(flag: str, rule: Rule) -> Rule:
+    return replace(rule, read=lambda value, line: Meaning() if flag in line else rule.read(value, line))
+
+
+def gpu(value: str) -> str:
+    """From 1, cuda:1, hip:1 or auto:1. PyTorch calls AMD's cards cuda too."""
+    if not (found := re.fullmatch(r"(?:(?:cuda|hip|auto):)?([0-9]+)", value)):
+        raise Unhonoured("it takes one GPU, such as 1 or cuda:1")
+    return f"cuda:{found[1].lstrip('0') or 0}"
+
+
+def mib_of_gib(value: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", value):
+        raise Unhonoured("it takes a number of GiB")
+    return str(round(float(value) * 2**10))
+
+
+def mib_of_bytes(value: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,18}", value):
+        raise Unhonoured("it takes a number of bytes")
+    return str(max(int(value) >> 20, 1))
+
+
+def keys_in_file(value: str, line: Line) -> Meaning:
+    """A file with no key is refused, since the server would then be open to all."""
+    try:
+        lines = [text.strip() for text in read_prompt(Path(value).expanduser()).split("\n")]
+    except RequestError as error:
+        raise Unhonoured(str(error)) from None
+    if not (keys := [key for key in lines if key and not key.startswith("#")]):
+        raise Unhonoured("the file holds no key")
+    return Meaning(tuple(("--api-key", key) for key in keys))
+
+
+def beside_target(value: str, line: Line) -> Meaning:
+    names = ("--target-gpu", "--target-device", "--target-gpus", "--target-devices", "--device")
+    target = next((device for name, device in reversed(list(line.items())) if name in names and device), "0")
+    if target == "cpu" or gpu(value) != gpu("0" if target in ("auto", "cuda") else target):
+        raise Unhonoured("the drafter runs on the target's device")
+    return Meaning(note="the drafter runs on the target's device anyway")

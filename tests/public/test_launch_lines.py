@@ -1,0 +1,237 @@
+"""Other servers' flags and variables, and short names, as far as the settings that they give."""
+
+import re
+import shlex
+import sys
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from lanewise import Engine
+from lanewise.commands.foreign.table import FLAGS, VARIABLES
+from lanewise.core.family import families
+from lanewise.core.lanes.summary import Summary
+from lanewise.core.options import Options
+from lanewise.server.listener import listen
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+DEFAULTS = asdict(Options("")) | {"host": "127.0.0.1", "port": 8080, "name": "its own", "keys": (), "cors": ()}
+SUMMARY = Summary("its own", "none", "cpu", 0, 0, 0, (), 0, 0, 0, 0, 0)
+QWEN = "unsloth/Qwen3.6-27B-GGUF/Qwen3.6-27B-Q4_K_M.gguf"
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name in (*VARIABLES, "LANEWISE_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def launch(lanewise, monkeypatch):
+    """Runs `serve` or `run` with nothing behind it. Returns the settings that are not the default, and stderr."""
+    seen = {}
+
+    def load(options, *rest):
+        seen.update(asdict(options))
+        return nullcontext(SimpleNamespace(summary=SUMMARY, prepare=prepare))
+
+    def prepare(chat, controls):
+        seen.update({"messages": [message["content"] for message in chat.messages]})
+        seen.update({name: value for name, value in controls.items() if value})
+
+    def listen_anywhere(host, port):
+        seen.update(host=host, port=port)
+        return listen("127.0.0.1", 0)
+
+    def access(keys, cors, hosts, loopback):
+        seen.update(keys=keys, cors=cors)
+        return SimpleNamespace(open_to_network=False)
+
+    def web_server(host, access, limits):
+        seen.update(name=host.summary.name)
+        return SimpleNamespace(serve_until_stopped=lambda listener: None)
+
+    monkeypatch.setattr(sys.modules["lanewise.commands.serve"], "_load", load)
+    monkeypatch.setattr(sys.modules["lanewise.commands.run"], "load", load)
+    monkeypatch.setattr(sys.modules["lanewise.commands.run"], "print_reply", lambda host, request: None)
+    monkeypatch.setattr("lanewise.server.listener.listen", listen_anywhere)
+    monkeypatch.setattr("lanewise.server.web.WebServer", web_server)
+    monkeypatch.setattr("lanewise.server.access.Access", access)
+    monkeypatch.setattr("lanewise.server.log.log_to_stderr", lambda: SimpleNamespace(info=print))
+
+    def call(line, **variables):
+        seen.clear()
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        status, _, errors = lanewise(*shlex.split(line))
+        assert bool(status) != bool(seen), errors
+        return {name: value for name, value in seen.items() if value != DEFAULTS.get(name)} or status, errors
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        (
+            "serve --target Qwen3.6-27B-Q4_K_M.gguf --draft draft/model.safetensors --budget 22 "
+            "--max-ctx 16384 --port 8080",
+            {"target": "Qwen3.6-27B-Q4_K_M.gguf", "drafter": "draft/model.safetensors", "budget": 22, "context": 16384},
+        ),
+        (
+            "serve --target laguna-xs2-Q4_K_M.gguf --max-ctx 16384 --port 8000",
+            {"target": "laguna-xs2-Q4_K_M.gguf", "context": 16384, "port": 8000},
+        ),
+        (
+            "serve 'my models/a.gguf' --ddtree-budget=9 --draft-swa 512 --model-name luce --max-concurrency 3",
+            {"target": "my models/a.gguf", "budget": 9, "drafter_window": 512, "name": "luce", "parallel": 3},
+        ),
+        (
+            "serve -m a -c 4096 --cors --mtp b --kv-disk-dir c --kv-disk-space-mb 7 --cpu",
+            {"target": "a", "context": 4096, "cors": ["*"], "drafter": "b", "device": "cpu"}
+            | {"kv_cache_dir": "c", "kv_cache_budget": 7},
+        ),
+        (
+            "serve a --cors http://b --learn --learn-gib 1.5 --target-device hip:01",
+            {"target": "a", "cors": ["http://b"], "device": "cuda:1"}
+            | {"kv_cache_dir": "~/.cache/lanewise/prefixes", "kv_cache_budget": 1536},
+        ),
+        ("serve a --learn-dir b --learn", {"target": "a", "kv_cache_dir": "b"}),
+        ("serve a --prefix-cache-slots 0 --no-dspark", {"target": "a", "no_prefix_cache": True, "no_drafts": True}),
+        ("serve a --context 5 --ctx 6", {"target": "a", "context": 6}),
+        (
+            "run -m a -sys --daemon -p '--ctx=1 wie spät?' -n 3 --temp 0.5",
+            {"target": "a", "messages": ["--daemon", "--ctx=1 wie spät?"], "max_tokens": 3, "temperature": 0.5}
+            | {"parallel": 1},
+        ),
+        ("run a --system -c --prompt -h", {"target": "a", "messages": ["-c", "-h"], "parallel": 1}),
+    ],
+)
+def test_their_spellings_give_our_settings(launch, line, settings):
+    assert launch(line) == (settings, "")
+
+
+def test_what_has_no_effect_gets_a_note_each(launch):
+    needless = ["--daemon", "--mtp", "--prefill-curve 1:0.5 2:0.2", "--ctk f16", "--parallel auto", "--draft-gpu 1"]
+    settings, notes = launch(f"serve a {' '.join(needless)} --target-gpu 1")
+    assert settings == {"target": "a", "device": "cuda:1"}
+    assert re.findall("note: (.*) has no effect: .+\n", notes) == needless
+
+
+@pytest.mark.parametrize(
+    ("line", "refused"),
+    [
+        (
+            "serve --target T.gguf --draft D --max-ctx 8192 --budget 16 --fa-window 0 --prefill-compression auto "
+            "--prefill-threshold 4096 --prefill-keep-ratio 0.05 --prefill-drafter Qwen3-0.6B-BF16.gguf",
+            ["--prefill-compression auto"],
+        ),
+        ("serve a --target-gpu 1 --draft-gpu 0 --target-cache-slots 2 --port 8000 --daemon", ["--draft-gpu 0"]),
+        (
+            "serve a --target-gpus=0,1 --target-layer-split=1,3 --draft-gpu=0",
+            ["--target-gpus 0,1", "--target-layer-split 1,3", "--draft-gpu 0"],
+        ),
+        ("run a --ctk q8_0 --ctv q4_0 --prompt hello", ["--ctk q8_0", "--ctv q4_0"]),
+        ("serve a --temp 1 --thinking", ["--temp 1", "--thinking"]),
+        ("serve a --daemon=yes --learn-gib lots --max-ctx", ["--daemon yes", "--learn-gib lots", "--max-ctx"]),
+    ],
+)
+def test_all_that_cannot_be_honoured_is_named_in_one_line(launch, line, refused):
+    status, errors = launch(line)
+    (error,) = errors.splitlines()
+    assert (status, re.findall(r"(?:^error: cannot honour |\); )(.*?) \(", error)) == (1, refused)
+
+
+def test_variables_stand_in_for_flags_and_say_so(launch):
+    settings, notes = launch("serve", DFLASH_TARGET="a", LUCE_DRAFT="b", DFLASH_TARGET_GPU="1", DFLASH_DRAFT_GPU="1")
+    assert settings == {"target": "a", "drafter": "b", "device": "cuda:1"}
+    assert "note: LUCE_DRAFT gives --drafter b\n" in notes
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"), [("b", "target"), ("-m b", "target"), ("--target=b", "target"), ("--synthetic b", "synthetic")]
+)
+def test_a_flag_overrides_a_variable(launch, flags, name):
+    settings, notes = launch(f"serve {flags}", DFLASH_TARGET="a")
+    assert ({key: value for key, value in settings.items() if value}, notes) == ({name: "b"}, "")
+
+
+def test_a_variable_is_refused_unless_its_own_flag_overrides_it(launch):
+    status, error = launch("serve a --ctv f16", DFLASH27B_KV_K="q4_0")
+    assert (status, error.startswith("error: cannot honour DFLASH27B_KV_K=q4_0 (")) == (1, True)
+    assert launch("serve a --ctk f16")[0] == {"target": "a"}
+
+
+def test_a_variable_for_another_command_only_gets_a_note(launch):
+    note = "note: DFLASH_DEFAULT_MAX_TOKENS=9 has no effect: `serve` has no --max-tokens\n"
+    assert launch("serve a", DFLASH_DEFAULT_MAX_TOKENS="9") == ({"target": "a"}, note)
+
+
+@pytest.mark.parametrize("flags", ["--no-such-flag", "--drafter", "--no-drafts=1"])
+def test_a_wrong_flag_is_still_the_parsers_to_refuse(launch, flags):
+    assert launch(f"serve {flags}", DFLASH_TARGET="a")[0] == 2
+
+
+def test_a_key_file_gives_its_keys(launch):
+    Path("my keys").write_text("# the team\r\none\r\n\r\n two \r\n", "utf-16", newline="")
+    assert launch("serve a --api-key-file 'my keys'") == ({"target": "a", "keys": ["one", "two"]}, "")
+
+
+@pytest.mark.parametrize("name", ["empty", "missing"])
+def test_a_key_file_without_keys_does_not_leave_the_server_open(launch, name):
+    Path("empty").write_text("# none yet\n")
+    status, error = launch(f"serve a --api-key-file {name}")
+    assert (status, error.startswith(f"error: cannot honour --api-key-file {name} (")) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["", " ", "a\nb"])
+def test_a_name_must_be_printable(launch, name):
+    assert launch(f"serve a --name '{name}'") == (1, f"error: --name must be printable text, not {name!r}\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("", {"drafter": "z-lab/Qwen3.6-27B-DFlash"}),
+        ("--draft mine", {"drafter": "mine"}),
+        ("--no-drafts", {"no_drafts": True}),
+    ],
+)
+def test_a_short_name_brings_a_target_with_its_drafter(launch, flags, settings):
+    assert launch(f"serve --target Qwen3.6-27B {flags}") == ({"target": QWEN} | settings, "")
+
+
+def test_a_folder_comes_before_a_short_name(launch):
+    Path("qwen3.6-27b").mkdir()
+    assert launch("serve qwen3.6-27b") == ({"target": "qwen3.6-27b"}, "")
+
+
+def test_the_engine_takes_short_names(monkeypatch):
+    opened = []
+
+    def host(assemble, options):
+        opened.append(options.target)
+        return SimpleNamespace(close=lambda: None)
+
+    monkeypatch.setattr("lanewise.engine.ThreadHost", host)
+    Engine("qwen3.6-27b").close()
+    assert opened == [QWEN]
+
+
+def test_help_shows_only_our_spellings(lanewise):
+    status, text, _ = lanewise("serve", "--ctk", "q4_0", "--help")
+    shown = set(re.findall(r"--[a-z][\w-]*", re.sub(r"\x1b\[[0-9;]*m", "", text)))
+    assert (status, shown & FLAGS.keys()) == (0, {"--cors", "--parallel", "--drafter-bits"})
+
+
+def test_the_docs_list_every_spelling_and_short_name():
+    listed = set(re.findall(r"`([\w-]+)[ `]", (DOCS / "migrating.md").read_text("utf-8")))
+    assert {name for name in (*FLAGS, *VARIABLES) if not name.startswith("LUCE_")} - listed == set()
+    models = (DOCS / "models.md").read_text("utf-8")
+    for family in families():
+        for name, model in family.published.items():
+            assert f"| `{name}` | `{model.target}` | {f'`{model.drafter}`' if model.drafter else 'none'} |" in models
