@@ -30,13 +30,15 @@ def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out
     decoder, split = DECODERS[weights.format], tile.split and segments > 1
     partials = out.new_empty(segments, rows, weights.rows) if split else out
     added = out if residual is None else residual
+    ragged = weights.rows % 16 != 0  # each result then has an address of its own, and two dots leave no room for those
+    registers = None if ragged and tile.tail else tile.registers
     chip(
         _matmul, (cdiv(rows, tile.rows), cdiv(weights.rows, tile.weights), segments if split else 1),
         x.values, x.scales, weights.tensors, weights.scale, added, added.stride(0), int(residual is not None),
         out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step,
         decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
         bool(decoder.tables), tile.tail,
-        warps=tile.warps, stages=tile.stages, registers=tile.registers,
+        warps=tile.warps, stages=tile.stages, registers=registers,
     )  # fmt: skip
 
 
