@@ -1,11 +1,12 @@
 """Requests that wait for a stream, and where in its prompt each one starts."""
 
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.request import Request
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.state.archive import Fetched
@@ -13,6 +14,8 @@ from lanewise.core.state.cache import Cache
 from lanewise.core.state.kinds import PAGE
 from lanewise.core.state.prefixes import Match, Seats, needs_snapshot, shared_length
 from lanewise.core.state.store import Store
+
+_PAUSE_S = 0.005
 
 
 @dataclass(eq=False)
@@ -22,12 +25,17 @@ class Ticket:
     stores: Sequence[Store]  # the target's, then any drafter's
     room: int
     cache: Cache | None  # None if the request goes without
+    guide: Future[Guide] | None = None  # if it has a grammar, which is compiled on another thread
     marks: set[int] = field(default_factory=set)  # the lengths to keep prefixes at
     leaders: dict[Stream, int] = field(default_factory=dict)  # that it has waited for, each up to a length
     fetching: Future[Fetched | None] | None = None
 
     def __post_init__(self) -> None:
         self.prompt = np.array(self.request.prompt, np.int32)
+
+    @property
+    def compiling(self) -> bool:
+        return self.guide is not None and not self.guide.done()
 
 
 class Admission:
@@ -44,13 +52,21 @@ class Admission:
         self._tickets[ticket.stream_id] = ticket
 
     def drop(self, stream_id: int) -> None:
-        self._tickets.pop(stream_id, None)
+        if (ticket := self._tickets.pop(stream_id, None)) and ticket.guide:
+            ticket.guide.cancel()
+
+    def pause(self) -> None:
+        """With no round to run, wait a moment for a grammar, and leave the interpreter to the thread that has it."""
+        if guides := [ticket.guide for ticket in self._tickets.values() if ticket.guide and ticket.compiling]:
+            wait(guides, _PAUSE_S, FIRST_COMPLETED)
 
     def admit(self, streams: Collection[Stream]) -> Iterator[tuple[Ticket, Seats]]:
         """The caller adds a stream to the others for each of these, before it takes the next."""
         for ticket in list(self._tickets.values()):
             if not ticket.stores[0].has_room(0) or self._stalled == (ticket, len(streams)):
                 return
+            if ticket.compiling:
+                continue
             if any(leader in streams and leader.seat.length < mark for leader, mark in ticket.leaders.items()):
                 continue
             match = ticket.cache.prefixes.find(ticket.prompt, ticket.stores) if ticket.cache else Match()

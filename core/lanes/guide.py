@@ -13,11 +13,15 @@ _LONGEST_CHARACTER = 4  # bytes
 
 
 class Guide:
-    """Any method may raise a `GenerationError`, if the grammar proves too much to follow."""
+    """Making one compiles its grammar, which can take as long as many rounds.
+
+    Any method may then raise a `GenerationError`, if the grammar proves too much to follow.
+    """
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
-        self._request, self._tokenizer = request, tokenizer
-        self._matcher: Matcher | None = None
+        self._matcher = Matcher(tokenizer, request.grammar) if request.grammar and tokenizer else None
+        if self._matcher and request.drafting:
+            self._matcher.forced()  # which has a parser of its own to compile
         self._reasoning = _Reasoning(request.thinking, tokenizer) if request.thinking and tokenizer else None
 
     @property
@@ -27,30 +31,25 @@ class Guide:
     def allows(self, token: int) -> bool:
         if closing := self._closing():
             return token == closing[0]
-        return matcher.allows(token) if (matcher := self._grammar()) else True
+        return self._matcher.allows(token) if self._matcher else True
 
     def allowed(self, vocab: int) -> NDArray[np.bool_]:
         if closing := self._closing():
             return np.asarray(np.arange(vocab) == closing[0])
-        return matcher.allowed(vocab) if (matcher := self._grammar()) else np.ones(vocab, np.bool_)
+        return self._matcher.allowed(vocab) if self._matcher else np.ones(vocab, np.bool_)
 
     def forced(self) -> list[int]:
         """Tokens that are all but sure to come next."""
-        return self._closing() or (matcher.forced() if (matcher := self._grammar()) else [])
+        return self._closing() or (self._matcher.forced() if self._matcher else [])
 
     def push(self, token: int) -> None:
-        if matcher := self._grammar():
-            matcher.push(token)
+        if self._matcher:
+            self._matcher.push(token)
         if self._reasoning:
             self._reasoning.push(token)
 
     def _closing(self) -> list[int]:
         return self._reasoning.closing if self._reasoning else []
-
-    def _grammar(self) -> Matcher | None:
-        if self._matcher is None and self._request.grammar and self._tokenizer:
-            self._matcher = Matcher(self._tokenizer, self._request.grammar)
-        return self._matcher
 
 
 class _Reasoning:

@@ -1,12 +1,14 @@
 """The round loop. Every token of every request comes from `Lanes.advance`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from lanewise.core.lanes.admission import Admission, Ticket
 from lanewise.core.lanes.drafts import Drafter
+from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.planner import Planner
 from lanewise.core.lanes.pulse import CacheUse, Pulse, Totals
 from lanewise.core.lanes.request import Request, Update
@@ -36,6 +38,7 @@ class Lanes:
         self.observer: Observer | None = None  # sees every window's logits, before its stream moves on
         self._archive = cache.archive if cache else None
         self._admission = Admission()
+        self._compilers = ThreadPoolExecutor(4, "lanewise grammars")  # several, so that a large one holds up no other
         self._streams: dict[int, Stream] = {}
         self._totals = Totals()
 
@@ -47,7 +50,8 @@ class Lanes:
         """Queue a request that has passed its `check`."""
         stores = [self.runner.store, *(drafter.store for drafter in self._drafters_of(request) if drafter.store)]
         cache = self.cache if request.cache and not request.score else None
-        self._admission.add(Ticket(stream_id, request, stores, request.room(self.summary.context), cache))
+        guide = self._compilers.submit(Guide, request, self.tokenizer) if request.grammar else None
+        self._admission.add(Ticket(stream_id, request, stores, request.room(self.summary.context), cache, guide))
 
     def cancel(self, stream_id: int) -> None:
         """What the stream has computed stays in the cache."""
@@ -61,6 +65,8 @@ class Lanes:
         self._admit()
         windows = self.planner.plan(list(self._streams.values()))
         updates = self._run(windows) if windows else []
+        if not windows:
+            self._admission.pause()
         if self._archive:
             self._archive.step()
             if not windows:
@@ -68,6 +74,7 @@ class Lanes:
         return updates
 
     def close(self) -> None:
+        self._compilers.shutdown(wait=False, cancel_futures=True)
         for stream_id in list(self._streams):
             self.cancel(stream_id)
         if self._archive:
@@ -86,7 +93,8 @@ class Lanes:
     def _admit(self) -> None:
         for ticket, seats in self._admission.admit(self._streams.values()):
             request = ticket.request
-            stream = Stream(ticket.stream_id, request, seats, ticket.marks, self.tokenizer)
+            guide = ticket.guide.result() if ticket.guide else Guide(request, self.tokenizer)
+            stream = Stream(ticket.stream_id, request, seats, ticket.marks, guide, self.tokenizer)
             self._streams[stream.id] = stream
             self.runner.sampler.open(stream.seat.slot, request.sampling, request.prompt)
             self.runner.sampler.count(stream.seat.slot, request.given)

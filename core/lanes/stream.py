@@ -16,7 +16,7 @@ from lanewise.core.text.tokenizer import Tokenizer
 
 class Stream:
     def __init__(
-        self, stream_id: int, request: Request, seats: Seats, marks: set[int], tokenizer: Tokenizer | None
+        self, stream_id: int, request: Request, seats: Seats, marks: set[int], guide: Guide, tokenizer: Tokenizer | None
     ) -> None:
         self.id, self.request, self.seats = stream_id, request, seats
         self.seat = next(iter(seats.values()))  # the target's
@@ -27,7 +27,7 @@ class Stream:
         self.halts = needs_snapshot(seats)  # at each mark
         self.drafting = request.drafting
         self.duty = Duty()
-        self.guide = Guide(request, tokenizer)
+        self.guide = guide
         self.cached_tokens = self.seat.length
         self._text = ReplyText(tokenizer, request.stop + request.ends)
         self._stop_ids = tokenizer.stop_ids if tokenizer and not request.ignore_eos else frozenset()

@@ -12,11 +12,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from lanewise.core.errors import GenerationError
+from lanewise.core.text.schemas import MAX_KEYS
 
 if TYPE_CHECKING:
     from lanewise.core.text.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
+# Each optional property of an object is four items. Verbose errors quote the reply.
+_LIMITS = LLParserLimits(max_items_in_row=8 * MAX_KEYS, verbose_errors=False)
 _SPECIAL = b"\xff"  # starts the name of a token that has no text; no UTF-8 holds it
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
@@ -26,6 +28,9 @@ class Matcher:
 
     Looking ahead for forced text moves llguidance's parser, and narrows its masks to one way of spelling that text. So
     the parser that judges never looks ahead, and a second one, whose answers are only drafts, does.
+
+    Making one, and the first call of `forced`, each compile the grammar, without the interpreter's lock. A grammar that
+    does not compile fails at its first token.
     """
 
     def __init__(self, tokenizer: Tokenizer, grammar: str) -> None:
@@ -33,7 +38,6 @@ class Matcher:
         self._judge = self._start(_NO_FORCING + grammar)
         self._scout: LLMatcher | None = None
         self._unscouted: list[int] = []
-        self._check()
 
     def allows(self, token: int) -> bool:
         if token in self._tokenizer.stop_ids:

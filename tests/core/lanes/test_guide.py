@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from lanewise.core.assembly import assemble
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.request import Request, Sampling, Thinking
 from lanewise.core.options import Options
+from lanewise.core.text import matcher
 from lanewise.verify.scripted import ScriptedDrafter
 from lanewise.verify.tracing import difference, replanned, solo, trace
 from tests.support.chat_models import chat_model
@@ -71,6 +73,30 @@ def test_a_grammar_that_cannot_be_followed_fails_its_stream_alone(lanes):
     found = trace(replanned(lanes, lanes.planner.drafters), [sound, replace(other, grammar="start: missing")])
     assert (found[0].finish.reason, found[1].finish) == ("stop", None)
     assert re.search("grammar.*missing", found[1].error)
+
+
+def test_others_start_and_finish_while_a_grammar_compiles_and_no_round_compiles(lanes, monkeypatch):
+    slow, other, gone = guided(3, grammar=GRAMMAR)
+    requests = [replace(slow, grammar=GRAMMAR + "\n# slow"), other, replace(gone, grammar=GRAMMAR + "\n# slow")]
+    plain, release, threads, compile_ = solo(lanes, requests[:2]), threading.Event(), set(), matcher.LLMatcher
+
+    def slowly(trie, grammar, **options):
+        threads.add(threading.current_thread())
+        assert not grammar.endswith("slow") or release.wait(10)
+        return compile_(trie, grammar, **options)
+
+    monkeypatch.setattr(matcher, "LLMatcher", slowly)
+    served, tokens = replanned(lanes, lanes.planner.drafters), {}
+    for index, request in enumerate(requests):
+        served.submit(index, request)
+    served.cancel(2)
+    while served.busy:
+        for update in served.advance():
+            tokens.setdefault(update.stream_id, []).extend(update.tokens)
+            if update.finish:
+                release.set()
+    assert list(tokens.items()) == [(1, plain[1].tokens), (0, plain[0].tokens)]
+    assert threading.current_thread() not in threads
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7])

@@ -198,6 +198,11 @@ def test_every_stop_is_allowed_where_the_grammar_may_end_and_no_other_control_to
     assert not any(map(matcher_for("tagged", asking(schema=PRIME)).allows, tokenizer.stop_ids))
 
 
+def test_an_object_may_have_as_many_optional_properties_as_the_limit_allows():
+    schema = closed(**{f"p{n}": {"type": "boolean"} for n in range(1000)}) | {"required": []}
+    assert accepts("plain", asking(tools=[], schema=schema), '{"p0": true, "p999": false}')
+
+
 def test_a_matcher_that_fails_says_so():
     with pytest.raises(GenerationError, match="grammar"):
         Matcher(tokenizer_for("tagged"), 'start: "a"').push(0)
