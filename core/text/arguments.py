@@ -9,6 +9,7 @@ from lanewise.core.text.calls import LONGEST_NAME
 from lanewise.core.text.chat import Schema
 from lanewise.core.text.lark import ANY, ONE_LINE, Rules, Unsupported, literal, without
 from lanewise.core.text.markup import Calls, Marker, between_placeholders
+from lanewise.core.text.matcher import grammar_fault
 from lanewise.core.text.schemas import Typing, own_types, own_values
 
 _KEY = r"/[A-Za-z0-9_$@.:\-\[\] \x80-\xFE]{1,80}/"
@@ -106,7 +107,12 @@ def _raw_string(schema: Schema, closer: Marker) -> str:
     if not terms:
         return _of_length(least, most, closer)
     text = " & ".join(f"({term})" for term in [*terms, _characters(least, most), without(closer.tag)])
-    return f"({text}) {literal(closer.before + closer.tag)}"
+    string = f"({text}) {literal(closer.before + closer.tag)}"
+    if "pattern" in schema:  # a reply would only find out once it had opened the call
+        rules = Rules()
+        if fault := grammar_fault(rules.grammar(rules.shortest(string))):
+            raise Unsupported(f"no string without {closer.tag} can be found for its pattern: {fault}")
+    return string
 
 
 def _of_length(least: int, most: int | None, closer: Marker) -> str:

@@ -14,6 +14,11 @@ class Tool:
     description: str = ""
     parameters: Schema = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False  # its arguments are held to `parameters`
+    narrowed: Schema | None = None  # what they are held to instead, which the model is not shown
+
+    @property
+    def enforced(self) -> Schema:
+        return self.narrowed or self.parameters
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class _Reply:
     def _calls_after_opener(self, form: Calls) -> str:
         opener, after_name, closer = between_placeholders(form.call)
         enforced = [tool for tool in self._chat.callable_tools if tool.strict or self._chat.must_call]
-        if sum(len(json.dumps(tool.parameters)) for tool in enforced) > MAX_ENFORCED_BYTES:
+        if sum(len(json.dumps(tool.enforced)) for tool in enforced) > MAX_ENFORCED_BYTES:
             raise Unsupported(f"their schemas have more than {MAX_ENFORCED_BYTES:,} bytes")
         named = [
             f"{literal(tool.name + after_name)} {self._arguments(form, tool)}" for tool in self._chat.callable_tools
@@ -87,10 +87,11 @@ class _Reply:
     def _arguments(self, form: Calls, tool: Tool) -> str:
         """A call that is forced keeps to its schema too, if that can be enforced."""
         if tool.strict or self._chat.must_call:
-            if not (fault := _arguments_fault(form, json.dumps(tool.parameters))):
-                return arguments_of(self._rules, form, tool.parameters)
+            if not (fault := _arguments_fault(form, json.dumps(tool.enforced))):
+                return arguments_of(self._rules, form, tool.enforced)
             if tool.strict:
-                raise RequestError("tools", f"the schema of the strict tool {tool.name} cannot be enforced: {fault}")
+                subject = "the grammar of the tool" if tool.narrowed else "the schema of the strict tool"
+                raise RequestError("tools", f"{subject} {tool.name} cannot be enforced: {fault}")
         return any_arguments(self._rules, form)
 
     def _up_to(self, tag: str) -> str:

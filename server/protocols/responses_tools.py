@@ -8,7 +8,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Tool
+from lanewise.core.text.lark import Unsupported
+from lanewise.core.text.patterns import pattern_of
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.fields import Fields, Typed, unsupported
 from lanewise.server.protocols.history import paragraphs
@@ -19,8 +22,8 @@ _TAKES_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "r
 
 class InputFormat(Fields):
     type: Literal["text", "grammar"]
-    syntax: str = ""
-    definition: str = ""
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
 
 
 class Custom(Fields):
@@ -30,11 +33,20 @@ class Custom(Fields):
     description: str = ""
     format: InputFormat = InputFormat(type="text")
 
-    def tool(self) -> Tool:
-        syntax, definition = self.format.syntax, self.format.definition
-        grammar = definition and f"The text must follow this {syntax} grammar:\n{definition}"
-        description = paragraphs([self.description, "Give the text as the argument `input`.", grammar])
-        return Tool(self.name, description, _TAKES_TEXT, False)
+    def tool(self, place: str) -> Tool:
+        description = paragraphs([self.description, "Give the text as the argument `input`."])
+        if self.format.type == "text":
+            return Tool(self.name, description, _TAKES_TEXT)
+        syntax, definition, field = self.format.syntax, self.format.definition, f"{place}.format"
+        if syntax is None or definition is None:
+            raise RequestError(field, f"{field} is a grammar, so it needs a syntax and a definition")
+        try:
+            text = {"type": "string", "pattern": pattern_of(syntax, definition)}
+        except Unsupported as error:
+            raise RequestError(f"{field}.definition", f"{field}.definition cannot be enforced: {error}") from None
+        description = paragraphs([description, f"The text must follow this {syntax} grammar:\n{definition}"])
+        narrowed = _TAKES_TEXT | {"properties": {"input": text}, "additionalProperties": False}
+        return Tool(self.name, description, _TAKES_TEXT, strict=True, narrowed=narrowed)
 
 
 class Namespace(Fields):
@@ -101,7 +113,7 @@ class Toolset:
     def _read(self, name: str, value: object, namespace: str | None = None) -> Iterator[tuple[Origin, Tool]]:
         kind = Typed.read(value, name).type
         if kind in ("function", "custom"):
-            tool = (Custom if kind == "custom" else Function).read(value, name).tool()
+            tool = Custom.read(value, name).tool(name) if kind == "custom" else Function.read(value, name).tool()
             yield Origin(tool.name, namespace, kind == "custom"), tool
         elif kind == "namespace" and namespace is None:
             yield from self._read_namespace(name, Namespace.read(value, name))

@@ -1,5 +1,7 @@
 """What is particular to OpenAI's Responses."""
 
+import json
+
 import openai
 import pytest
 from openai.types.responses import ResponseInProgressEvent
@@ -8,11 +10,7 @@ from lanewise.server.protocols.responses import Responses
 from tests.support.wire import ResponsesWire, call, records
 
 PATCH = '*** Begin Patch\n+ "é" \\n\n*** End Patch'
-APPLY = {
-    "type": "custom",
-    "name": "patch",
-    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
-}
+APPLY = {"type": "custom", "name": "patch"}
 SEARCH = {"type": "function", "name": "search", "parameters": {"properties": {"limit": {"type": "integer"}}}}
 IMAGE = {"type": "input_image", "image_url": "https://images.invalid/a.png"}
 
@@ -40,9 +38,34 @@ def test_a_custom_tool_takes_free_text_and_is_replayed_as_written(wire, model):
     body = wire.question("Patch it.") | {"tools": [APPLY]}
     said = wire.send(body)
     assert (said.raw.output[-1].type, said.calls) == ("custom_tool_call", [("patch", PATCH)])
-    assert "start: /.+/" in model.prompt
     wire.send(wire.answered(body, said, "Done."))
     assert script in model.prompt
+
+
+@pytest.mark.parametrize(("syntax", "definition"), [("regex", "[a-c]+"), ("lark", 'start: ("a" | "b" | "c")+')])
+def test_a_custom_tool_is_held_to_its_grammar(chatting, model, syntax, definition):
+    tool = APPLY | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}
+    model.say("</think>" + call("patch", input="cab"), "</think>" + call("patch", input="cad"))
+    right, wrong = (chatting[0].post(ResponsesWire.path, json={"input": "Go.", "tools": [tool]}) for _ in range(2))
+    assert right.json()["output"][0]["input"] == "cab"
+    assert "of the script is not allowed" in wrong.json()["error"]["message"]
+    assert json.dumps(definition)[1:-1] in model.prompt
+    assert "pattern" not in model.prompt
+
+
+@pytest.mark.parametrize(
+    ("given", "field", "cause"),
+    [
+        ({"syntax": "ebnf", "definition": "a"}, "tools[0].format.syntax", "lark"),
+        ({"syntax": "lark"}, "tools[0].format", "needs a syntax and a definition"),
+        ({"syntax": "lark", "definition": "start: missing"}, "tools[0].format.definition", "missing is not defined"),
+        ({"syntax": "regex", "definition": "a</parameter>"}, "tools", "the grammar of the tool patch"),
+    ],
+)
+def test_a_grammar_that_cannot_be_enforced_is_refused_by_name(wire, model, given, field, cause):
+    with pytest.raises(openai.BadRequestError, match=cause) as refusal:
+        wire.ask(tools=[APPLY | {"format": {"type": "grammar", **given}}])
+    assert refusal.value.param == field
 
 
 def test_half_a_custom_call_is_never_done(wire, model):
