@@ -2,10 +2,12 @@
 
 import ast
 import json
+import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -43,21 +45,25 @@ _STEPS = 200_000  # for one value: alternatives within alternatives multiply
 def check_schema(field: str, subject: str, schema: object) -> None:
     if not isinstance(schema, Mapping):
         raise RequestError(field, f"{subject} must be a JSON Schema object")
-    level: list[Any] = [schema]
-    for _ in range(MAX_DEPTH):
-        if any(isinstance(node, dict) and len(node) > MAX_KEYS for node in level):
+    for depth, level in enumerate(_levels(schema)):
+        if depth == MAX_DEPTH:
+            raise RequestError(field, f"{subject} is nested more than {MAX_DEPTH} deep")
+        if any(isinstance(node, Mapping) and len(node) > MAX_KEYS for node in level):
             raise RequestError(field, f"{subject} holds an object with more than {MAX_KEYS:,} keys")
-        inner = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
-        if not (level := [item for item in inner if isinstance(item, dict | list | tuple)]):
-            break
-    else:
-        raise RequestError(field, f"{subject} is nested more than {MAX_DEPTH} deep")
     try:
         size = len(json.dumps(schema, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise RequestError(field, f"{subject} is not JSON: {error}") from None
     if size > MAX_BYTES:
         raise RequestError(field, f"{subject} has {size:,} bytes, and the limit is {MAX_BYTES:,}")
+
+
+def _levels(value: object) -> Iterator[list[Any]]:
+    """Its objects and arrays at each depth."""
+    inner: Iterable[Any] = [value]
+    while level := [item for item in inner if isinstance(item, Mapping | list | tuple)]:
+        yield level
+        inner = [item for node in level for item in (node.values() if isinstance(node, Mapping) else node)]
 
 
 class Typing:
@@ -196,16 +202,30 @@ def _conversions(value: Any) -> Iterator[Any]:
 
 
 def _readings(text: str) -> Iterator[Any]:
-    """What the text means as JSON, or failing that in Python; nothing if it is neither."""
+    """What the text means as JSON, or failing that in Python; nothing if it is neither, or is nested too deeply."""
     text = text.strip()
     try:
         try:
-            value = json.loads(text, strict=False, parse_constant=int)  # NaN and Infinity are no JSON, and no int
+            value = _loads(text)
         except ValueError:
             value = _python(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return
-    yield value
+    if sum(1 for _ in _levels(value)) <= MAX_DEPTH:
+        yield value
+
+
+def _number(kind: Callable[[str], object], text: str) -> object:
+    """One that no double holds stays text: clients could neither read it as a number nor send it back as one."""
+    return kind(text) if math.isfinite(float(text)) else text
+
+
+_loads = json.JSONDecoder(
+    parse_int=partial(_number, int),
+    parse_float=partial(_number, float),
+    parse_constant=int,  # NaN and Infinity are no JSON, and no int
+    strict=False,
+).decode
 
 
 def _python(text: str) -> Any:
@@ -213,7 +233,7 @@ def _python(text: str) -> Any:
         return _PYTHON[text]
     if not text.startswith(("[", "{")) or len(text) > _LONGEST_LITERAL:
         raise ValueError(text)
-    return json.loads(json.dumps(ast.literal_eval(text), allow_nan=False))
+    return _loads(json.dumps(ast.literal_eval(text), allow_nan=False))
 
 
 def _spelt(value: Any, text: str) -> str:

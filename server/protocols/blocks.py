@@ -95,6 +95,6 @@ class Blocks:
 
 def _is_object(arguments: str) -> bool:
     try:
-        return isinstance(json.loads(arguments), dict)
+        return isinstance(json.loads(arguments, parse_constant=int), dict)  # NaN is no JSON, and no int
     except (ValueError, RecursionError):
         return False

@@ -52,6 +52,19 @@ def test_a_reply_cut_off_in_its_reasoning_has_no_content(wire, model):
     assert (said.reasoning, said.content, said.end) == ("Let me think", "", wire.cut)
 
 
+@pytest.mark.parametrize(
+    ("written", "lines"),
+    [('["1", 1e999]', [1, "1e999"]), ("[NaN]", "[NaN]"), (f"[{'9' * 310}]", ["9" * 310])],
+    ids=["exponent", "NaN", "digits"],
+)
+def test_a_number_that_no_double_holds_is_text_and_can_be_sent_back(wire, model, written, lines):
+    model.say(THOUGHT + call("edit", text="a", lines=written), THOUGHT + "Sorry.")
+    body = wire.question("Edit.") | wire.tools(EDIT)
+    said = wire.send(body)
+    assert said.calls == [("edit", {"text": "a", "lines": lines})]
+    assert wire.send(wire.answered(body, said, "Wrong.")).content == "Sorry."
+
+
 def test_calls_follow_content_and_are_typed_by_their_schema(wire, model):
     model.say(THOUGHT + "On it.\n\n" + call("edit", text="007", lines='["10"]') + "\n" + call("clock"))
     said = wire.ask(**wire.tools(EDIT, CLOCK))

@@ -172,6 +172,13 @@ def argument(schema, call, form="tagged"):
         ({"type": "integer"}, "007", 7),
         ({"type": "integer"}, "many", "many"),
         ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "number"}, "1e308", 1e308),
+        ({"type": "integer"}, "9" * 400, "9" * 400),
+        ({"type": "integer"}, "9" * 300, int("9" * 300)),
+        (INTEGERS, f'["1", -1e999, "1e999", {"9" * 5000}]', [1, "-1e999", "1e999", "9" * 5000]),
+        (POINT, "{'x': " + "9" * 400 + "}", {"x": "9" * 400}),
+        ({"type": "array"}, "[" * 200 + "]" * 200, "[" * 200 + "]" * 200),
         ({"type": "boolean"}, "True", True),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"type": ["string", "null"]}, "None", None),
@@ -194,7 +201,13 @@ def test_the_schema_decides_an_arguments_type_at_any_depth(schema, text, value):
 
 @pytest.mark.parametrize(
     ("schema", "text", "value"),
-    [(INTEGERS, '"[1, \\"2\\"]"', [1, 2]), ({"type": "string"}, "12", "12"), (POINT, '{"id": "},"}', {"id": "},"})],
+    [
+        ({"type": "string"}, "1e999", "1e999"),
+        ({"type": "number"}, "-1e999", "-1e999"),
+        (INTEGERS, '"[1, \\"2\\"]"', [1, 2]),
+        ({"type": "string"}, "12", "12"),
+        (POINT, '{"id": "},"}', {"id": "},"}),
+    ],
 )
 def test_arguments_in_json_are_typed_too(schema, text, value):
     call = f'<tool_call>\n{{"name": "f", "arguments": {{"a": {text}}}}}\n</tool_call>'
