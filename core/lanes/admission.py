@@ -55,6 +55,10 @@ class Admission:
         if (ticket := self._tickets.pop(stream_id, None)) and ticket.guide:
             ticket.guide.cancel()
 
+    def forget_drafters(self) -> None:
+        for ticket in self._tickets.values():
+            ticket.stores, ticket.fetching = ticket.stores[:1], None
+
     def pause(self) -> None:
         """With no round to run, wait a moment for a grammar, and leave the interpreter to the thread that has it."""
         if guides := [ticket.guide for ticket in self._tickets.values() if ticket.guide and ticket.compiling]:

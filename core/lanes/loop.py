@@ -1,5 +1,6 @@
 """The round loop. Every token of every request comes from `Lanes.advance`."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,6 +21,8 @@ from lanewise.core.state.cache import Cache
 from lanewise.core.state.store import Kept
 from lanewise.core.text.tokenizer import Tokenizer
 
+logger = logging.getLogger(__name__)
+
 Observer = Callable[[Stream, Window, Outcome], None]
 
 
@@ -36,6 +39,7 @@ class Lanes:
     ) -> None:
         self.runner, self.planner, self.tokenizer, self.summary, self.cache = runner, planner, tokenizer, summary, cache
         self.observer: Observer | None = None  # sees every window's logits, before its stream moves on
+        self.outlives_drafters = False  # when serving; checks and benchmarks must not pass over a drafter's failure
         self._archive = cache.archive if cache else None
         self._admission = Admission()
         self._compilers = ThreadPoolExecutor(4, "lanewise grammars")  # several, so that a large one holds up no other
@@ -63,7 +67,11 @@ class Lanes:
     def advance(self) -> list[Update]:
         """Run one round: a token or more for every decoding stream, for one pass over the weights."""
         self._admit()
-        windows = self.planner.plan(list(self._streams.values()))
+        try:
+            windows = self.planner.plan(list(self._streams.values()))
+        except Exception as error:
+            self._stop_drafting(error)
+            windows = self.planner.plan(list(self._streams.values()))
         updates = self._run(windows) if windows else []
         if not windows:
             self._admission.pause()
@@ -98,8 +106,7 @@ class Lanes:
             self._streams[stream.id] = stream
             self.runner.sampler.open(stream.seat.slot, request.sampling, request.prompt)
             self.runner.sampler.count(stream.seat.slot, request.given)
-            for drafter in self._drafters_of(request):
-                drafter.open(stream)
+            self._tell_drafters(stream, lambda drafter, stream: drafter.open(stream))
             self._totals.prompt_tokens += len(request.prompt)
             self._totals.cached_tokens += stream.cached_tokens
 
@@ -114,8 +121,11 @@ class Lanes:
         paths = dict(zip(windows, self.runner.commit(last_rows), strict=True))
 
         drafting = {stream: kept for stream, kept in paths.items() if stream.drafting}
-        for drafter in self.planner.drafters:
-            drafter.absorb(drafting, outcomes[0].forward.taps)
+        try:
+            for drafter in self.planner.drafters:
+                drafter.absorb(drafting, outcomes[0].forward.taps)
+        except Exception as error:
+            self._stop_drafting(error)
         self.planner.finish(windows)
         self._count(windows.values(), paths.values(), updates.values())
 
@@ -145,16 +155,34 @@ class Lanes:
     def _keep(self, stream: Stream, length: int) -> None:
         """A drafter may need the token after the last that it commits, so one must be pending."""
         if self.cache and stream.marks and stream.cached_tokens < length < len(stream.tokens):
-            for drafter in self._drafters_of(stream.request):
-                drafter.catch_up({stream: length})
+            self._tell_drafters(stream, lambda drafter, stream: drafter.catch_up({stream: length}))
             self.cache.prefixes.keep(np.array(stream.tokens[:length], np.int32), stream.seats, stream.marks)
 
     def _close(self, stream: Stream) -> None:
         del self._streams[stream.id]
-        for drafter in self._drafters_of(stream.request):
-            drafter.close(stream)
+        self._tell_drafters(stream, lambda drafter, stream: drafter.close(stream))
         for store, seat in stream.seats.items():
             store.close(seat)
+
+    def _tell_drafters(self, stream: Stream, tell: Callable[[Drafter, Stream], None]) -> None:
+        try:
+            for drafter in self._drafters_of(stream.request):
+                tell(drafter, stream)
+        except Exception as error:
+            self._stop_drafting(error)
+
+    def _stop_drafting(self, error: Exception) -> None:
+        """Drafters never decide a bit, so replies go on without them. Their state may be torn, so it is not kept."""
+        if not (self.outlives_drafters and self.planner.drafters):
+            raise error
+        logger.error("Drafting failed, and is off until a restart. Replies are the same, but slower", exc_info=error)
+        self.planner.drafters = ()
+        self._admission.forget_drafters()
+        for stream in self._streams.values():
+            for store, seat in stream.seats.items():
+                if seat is not stream.seat:
+                    store.close(seat)
+            stream.seats = {self.runner.store: stream.seat}
 
     def _drafters_of(self, request: Request) -> Sequence[Drafter]:
         return self.planner.drafters if request.drafting else ()
