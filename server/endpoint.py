@@ -31,8 +31,8 @@ T = TypeVar("T")
 class Workers(ThreadPoolExecutor):
     """Threads for parsing and tokenising, which would hold up every stream if the event loop did them."""
 
-    def __init__(self) -> None:
-        super().__init__(4, "lanewise text")
+    def __init__(self, threads: int = 4) -> None:
+        super().__init__(threads, "lanewise text")
 
     async def run(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.submit(work))
@@ -48,6 +48,7 @@ class Service:
     metrics: Metrics
     prompt_workers: Workers = field(default_factory=Workers)
     query_workers: Workers = field(default_factory=Workers)
+    bulk_workers: Workers = field(default_factory=lambda: Workers(1))  # large queries take turns, and hold up no others
 
 
 class Endpoint(ABC):
@@ -98,7 +99,8 @@ class QueryEndpoint(Endpoint):
         """A query takes no place in the queue."""
 
     async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
-        host, workers = self._service.host, self._service.query_workers
+        service, host = self._service, self._service.host
+        workers = service.bulk_workers if len(body) > service.limits.bulk_bytes else service.query_workers
         response = await workers.run(lambda: json_response(self._query(host, parse_json(body))))
         await response(request.scope, request.receive, send)
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _PULSE_SECONDS = 0.25
+_COUNTED_TOKENS = 1 << 17  # that `encode` reads, however small the context
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def _serve(
     lanes = None
     try:
         lanes = assemble(options, notify)
+        lanes.outlives_drafters = True
         notify(lanes.summary)
         next_pulse = 0.0
         while True:
@@ -134,8 +136,8 @@ class Host(ABC):
         return request
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
-        """A prompt's tokens, however many they are."""
-        return encode_prompt(self.tokenizer, prompt)
+        """A prompt's tokens, also past the context. Only a flood of text is refused."""
+        return encode_prompt(self.tokenizer, prompt, self.summary.context, _COUNTED_TOKENS)
 
     def parser(self, prompt: Prompt, request: Request) -> ReplyParser:
         """For the reply to a request that `prepare` made of this prompt."""

@@ -26,25 +26,27 @@ class EncodedChat:
     opening: Opening  # of the reply
 
 
-def encode_prompt(tokenizer: Tokenizer | None, prompt: Prompt, context: int | None = None) -> tuple[int, ...]:
-    """Given a context, text that is far too long for it is refused without being read to its end."""
+def encode_prompt(
+    tokenizer: Tokenizer | None, prompt: Prompt, context: int | None = None, reach: int = 0
+) -> tuple[int, ...]:
+    """Given a context, text that is far beyond both it and `reach` tokens is refused without being read to its end."""
     if isinstance(prompt, Chat):
-        return encode_chat(required(tokenizer, "messages"), prompt, context).tokens
+        return encode_chat(required(tokenizer, "messages"), prompt, context, reach).tokens
     if not isinstance(prompt, str):
         return tuple(prompt)
     tokenizer, text = required(tokenizer, "prompt"), _mended(prompt)
-    _refuse_flood(tokenizer, text, context, "prompt")
+    _refuse_flood(tokenizer, text, context, reach, "prompt")
     return tuple(tokenizer.encode(text))
 
 
-def _refuse_flood(tokenizer: Tokenizer, text: str, context: int | None, field: str) -> None:
+def _refuse_flood(tokenizer: Tokenizer, text: str, context: int | None, reach: int, field: str) -> None:
     """Tokenising takes some hundred bytes of memory for each character, so a huge text is first counted in slices."""
-    if context is None or len(text) < max(_FLOOD * context, 4 * _SLICE):
+    if context is None or len(text) < max(_FLOOD * context, _FLOOD * reach, 4 * _SLICE):
         return
     tokens = 0
     for end in range(_SLICE, len(text), _SLICE):
         tokens += tokenizer.count(text[end - _SLICE : end])
-        if tokens > 2 * context + _SLICE // 64:  # far more than cutting can have added
+        if tokens > 2 * max(context, reach) + _SLICE // 64:  # far more than cutting can have added
             raise too_long(field, f"about {tokens * len(text) // end}", context - 1)
 
 
@@ -54,7 +56,7 @@ def required(tokenizer: Tokenizer | None, name: str) -> Tokenizer:
     return tokenizer
 
 
-def encode_chat(tokenizer: Tokenizer, chat: Chat, context: int | None = None) -> EncodedChat:
+def encode_chat(tokenizer: Tokenizer, chat: Chat, context: int | None = None, reach: int = 0) -> EncodedChat:
     if not tokenizer.chat_template:
         raise RequestError("messages", "this model has no chat template for messages; give it a raw prompt")
     habits, thought = habits_of(tokenizer), tokenizer.markup.thought
@@ -71,7 +73,7 @@ def encode_chat(tokenizer: Tokenizer, chat: Chat, context: int | None = None) ->
     if begun:
         text += opening.framing + _written(begun, thought)
         opening = Opening("content" if begun["content"] else "reasoning")
-    _refuse_flood(tokenizer, text, context, "messages")
+    _refuse_flood(tokenizer, text, context, reach, "messages")
     tokens = tokenizer.encode_quoted(text)
     return EncodedChat(tuple(tokens), find_marks(tokenizer, habits, turns, variables, tokens), opening)
 

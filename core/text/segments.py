@@ -4,13 +4,14 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import tokenizers
 from tokenizers import AddedToken
 
 CAPACITY = 1 << 23  # characters, some two million tokens
 _ENTRY_COST = 256  # in characters, so that short segments are bounded too
+_BATCH = 1 << 17  # characters
 
 
 class Segments:
@@ -30,7 +31,7 @@ class Segments:
         segments = [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
         with self._lock:
             found = {segment: self._known[segment] for segment in segments if segment in self._known}
-        if new := list(set(segments) - found.keys()):
+        for new in _batches(set(segments) - found.keys()):
             encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
             found |= {segment: array("I", encoding.ids) for segment, encoding in zip(new, encodings, strict=True)}
         self._remember(found)
@@ -47,6 +48,20 @@ class Segments:
                 self._known[segment] = ids
             while self._room < 0:
                 self._room += len(self._known.popitem(last=False)[0]) + _ENTRY_COST
+
+
+def _batches(segments: Collection[str]) -> Iterator[list[str]]:
+    """All callers' batches share one pool of threads, so none may be long. A lone segment runs outside that pool."""
+    batch: list[str] = []
+    size = 0
+    for segment in segments:
+        if batch and size + len(segment) > _BATCH:
+            yield batch
+            batch, size = [], 0
+        batch.append(segment)
+        size += len(segment)
+    if batch:
+        yield batch
 
 
 def _parts_text(token: AddedToken, added: Collection[AddedToken]) -> bool:

@@ -85,6 +85,39 @@ def test_queries_and_health_answer_while_every_tokenising_thread_is_busy(usual, 
     assert {answer(connection).status for connection in waiting} == {200}
 
 
+@pytest.mark.parametrize("path", [COUNT_TOKENS, "/tokenize"])
+def test_counting_goes_far_past_the_context_but_refuses_a_flood_from_its_first_part(usual, path, monkeypatch):
+    def count(words):
+        return usual.client.post(path, json=HELLO | {"messages": [{"role": "user", "content": " word" * words}]})
+
+    short, long = (count(words).json() for words in (1, 200_001))
+    assert long.get("count", long.get("input_tokens")) == short.get("count", short.get("input_tokens")) + 200_000
+    monkeypatch.setattr(type(usual.host.tokenizer), "encode_quoted", lambda *_: pytest.fail("it was read whole"))
+    assert (flood := count(3_000_000)).status_code == 400
+    assert flood.json()["error"]["message"].startswith("prompt is too long: about ")
+
+
+def test_large_queries_take_turns_and_hold_up_nothing_else(usual, monkeypatch):
+    release, started, encode = threading.Event(), [], usual.host.encode
+
+    def held(prompt):
+        if isinstance(prompt, str):
+            started.append(prompt)
+            assert release.wait(60)
+        return encode(prompt)
+
+    monkeypatch.setattr(usual.host, "encode", held)
+    try:
+        large = [usual.connect(post("/tokenize", {"prompt": "a", "more": " " * Limits.bulk_bytes})) for _ in range(8)]
+        eventually(lambda: started)
+        assert usual.client.post(COMPLETIONS, json=BRIEF).status_code == 200
+        assert usual.client.post(COUNT_TOKENS, json=HELLO, timeout=5).status_code == 200
+        assert len(started) == 1
+    finally:
+        release.set()
+    assert {answer(connection).status for connection in large} == {200}
+
+
 def test_a_pool_of_clients_with_long_conversations_is_served(usual):
     body = json.dumps({**BRIEF, "history": [{"role": "tool", "content": 'if (a[0]) { b("\\") }\n' * 100}] * 2000})
     assert len(body) > 4_000_000

@@ -41,3 +41,10 @@ def test_only_new_turns_are_tokenised_and_the_oldest_are_forgotten():
         return sorted(text[-1] for call in backend.encode_batch_fast.call_args_list for text in call.args[0] if text)
 
     assert [tokenised(*turns) for turns in ("x", "xy", "xy", "vw", "x")] == [["x"], ["y"], [], ["v", "w"], ["x"]]
+
+
+def test_a_long_conversation_takes_the_shared_threads_a_little_at_a_time():
+    plain = chat_backend(["<a>"], [])
+    backend, text = mock.Mock(Tokenizer, wraps=plain), "".join(f"<a>{n}" + " the" * 10_000 for n in range(10))
+    assert Segments(backend, "<a>").encode(text) == plain.encode(text).ids
+    assert max(sum(map(len, call.args[0])) for call in backend.encode_batch_fast.call_args_list) < len(text) / 3
