@@ -119,4 +119,6 @@ def _is_text(piece: bytes) -> bool:
 
 def _cause(error: str) -> str:
     """One line, without its place in a grammar that the caller never saw."""
-    return re.sub(r"^at \d+\(\d+\): ", "", error.strip().partition("\n")[0])[:300]
+    first, *others = error.strip().split("\n")
+    details = [line.removeprefix("error:") for line in others if line.startswith("error:")]  # of a regular expression
+    return re.sub(r"^at \d+\(\d+\): ", "", "".join([first, *details[:1]]))[:300]

@@ -16,12 +16,13 @@ MAX_PATTERN = 1 << 16  # characters, of a definition and of what its rules expan
 
 _TOKEN = re.compile(
     r"""(?P<blank>[ \t\r]+|(?://|\#)[^\n]*)
-      | "(?:\\.|[^"\\\n])*"(?:i\b)?
-      | /(?:\\.|[^/\\])+/[imsux]*
+      | "(?:\\.|[^"\\\n])*+(?:"(?:i\b)?)?  # one that is not closed is a token too, or the search would be quadratic
+      | /(?:\\.|[^/\\])*+(?:/[imsux]*)?
       | %?[A-Za-z_](?:\w|-(?!>))* | [0-9]+ | -> | \.\. | .""",
     re.VERBOSE | re.ASCII | re.DOTALL,
 )
 _NAME = re.compile(r"[A-Za-z_][\w-]*")
+_REGEX = re.compile(r"/((?:\\.|[^/\\])++)/([imsux]*)", re.DOTALL)
 _AFTER_SEQUENCE = ("|", ")", "]", "->", "\n")
 
 _EXPONENT = "[eE][+-]?[0-9]+"
@@ -62,8 +63,11 @@ def pattern_of(syntax: str, definition: str) -> str:
         raise Unsupported(f"it has more than {MAX_PATTERN:,} characters")
     if re.search(r"[\ud800-\udfff]", definition):
         raise Unsupported("it holds half a surrogate pair")
+    if syntax == "regex":
+        _check(LLMatcher.grammar_from_regex(definition))
+        return f"^{_group(definition)}$"
     try:
-        return f"^{_regex(definition) if syntax == 'regex' else _Lark(definition).start()}$"
+        return f"^{_Lark(definition).start()}$"
     except RecursionError:
         raise Unsupported("it is nested too deeply") from None
 
@@ -74,19 +78,25 @@ class _Lark:
     def __init__(self, definition: str) -> None:
         self._bodies: dict[str, list[str]] = {}  # last token first
         self._patterns: dict[str, str | None] = {}  # None while a rule is being written out
+        self._regexes: set[str] = set()
         self._ignored = ""  # what may follow any terminal in a rule
-        ignored = [body for statement in _statements(definition) if (body := self._declare(statement))]
+        ignored: list[str] = []
+        for statement in _statements(definition):
+            if statement[0] == "%ignore":
+                ignored += ["|", *statement[1:]]
+            else:
+                self._declare(statement)
         if ignored:
-            self._ignored = f"(?:{'|'.join(self._whole(body, in_rule=False) for body in ignored)})*"
+            self._ignored = self._whole(["\n", *reversed(ignored[1:])], in_rule=False) + "*"
 
     def start(self) -> str:
-        return f"(?:{self._ignored}{self._named('start')})"
+        pattern = f"(?:{self._ignored}{self._named('start')})"
+        if self._regexes:
+            _check(f"start: {' | '.join(sorted(self._regexes))}")
+        return pattern
 
-    def _declare(self, statement: list[str]) -> list[str] | None:
-        """Returns the body of an `%ignore`."""
+    def _declare(self, statement: list[str]) -> None:
         match statement:
-            case ["%ignore", *body]:
-                return ["\n", *reversed(body)]
             case ["%import", "common", ".", name]:
                 self._import(name, name)
             case ["%import", "common", ".", name, "->", alias]:
@@ -100,7 +110,6 @@ class _Lark:
                 self._bodies[name] = ["\n", *reversed(body)]
             case _:
                 raise Unsupported(f"this is no plain rule, %ignore or %import from common: {' '.join(statement)!r:.60}")
-        return None
 
     def _import(self, name: str, alias: str) -> None:
         if name not in _COMMON:
@@ -143,8 +152,9 @@ class _Lark:
             if not token.isupper():
                 return self._named(token)
             terminal = self._named(token)
-        elif token[0] == "/" and len(token) > 1:
-            terminal = _regex(*token[1:].rpartition("/")[::2])
+        elif regex := _REGEX.fullmatch(token):
+            self._regexes.add(token)
+            terminal = _group(*regex.groups())
         elif tokens[-1] == "..":
             tokens.pop()
             first, last = _text(token), _text(tokens.pop())
@@ -182,11 +192,16 @@ def _repeated(atom: str, tokens: list[str]) -> str:
     return atom
 
 
-def _regex(source: str, flags: str = "") -> str:
-    """Checked alone, so that it cannot close a group that is not its own."""
-    if fault := LLMatcher.validate_grammar(LLMatcher.grammar_from_regex(f"(?{flags}){source}" if flags else source)):
+def _check(grammar: str) -> None:
+    """Regular expressions are checked apart from the pattern, so that none can close a group that is not its own."""
+    if fault := LLMatcher.validate_grammar(grammar):
         cause = re.split(r"\(in regex\): |\nerror: ", fault)[-1].partition("\n")[0]
-        raise Unsupported(f"the regular expression {source!r:.60} is wrong: {cause:.200}")
+        source = re.search(r'invalid regex (".*?") \(', fault)
+        raise Unsupported(f"the regular expression {source[1] if source else 'given':.60} is wrong: {cause:.200}")
+
+
+def _group(source: str, flags: str = "") -> str:
+    """Without its anchors, which would mean the ends of the whole text."""
     if re.search(r"(?<!\\)(?:\\\\)*\$\Z", source):
         source = source[:-1]
     return f"(?{flags}:{source.removeprefix('^')})"
@@ -197,9 +212,9 @@ def _text(token: str) -> str:
         raise _unexpected(token)
     spelt = re.sub(r"\\x([0-9a-fA-F]{2})|\\.", lambda found: rf"\u00{found[1]}" if found[1] else found[0], token)
     try:
-        return str(json.loads(spelt, strict=False))
+        return str(json.loads(spelt, strict=False).encode().decode())  # which half a surrogate pair fails
     except ValueError:
-        raise Unsupported(f"the string {token!r:.60} is not closed, or has an unknown escape") from None
+        raise Unsupported(f"the string {token!r:.60} is not closed, or has a wrong escape") from None
 
 
 def _escaped(text: str) -> str:

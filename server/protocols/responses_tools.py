@@ -17,6 +17,9 @@ from lanewise.server.protocols.fields import Fields, Typed, unsupported
 from lanewise.server.protocols.history import paragraphs
 from lanewise.server.protocols.toolset import Function, ToolChoice, chosen, log_left_out
 
+MAX_GRAMMARS = 64
+MAX_DEFINED = 1 << 17  # characters, of all of them
+
 _TAKES_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -80,6 +83,7 @@ class Toolset:
     def __init__(self, declared: dict[str, Any]) -> None:
         """Takes each tool under its place in the body."""
         self._left_out: list[str] = []
+        self._grammars: list[int] = []  # their lengths
         found = [entry for name, tool in declared.items() for entry in self._read(name, tool)]
         log_left_out(self._left_out)
         uses = Counter(origin.name for origin, _ in found)
@@ -113,12 +117,21 @@ class Toolset:
     def _read(self, name: str, value: object, namespace: str | None = None) -> Iterator[tuple[Origin, Tool]]:
         kind = Typed.read(value, name).type
         if kind in ("function", "custom"):
-            tool = Custom.read(value, name).tool(name) if kind == "custom" else Function.read(value, name).tool()
+            tool = self._read_custom(name, value) if kind == "custom" else Function.read(value, name).tool()
             yield Origin(tool.name, namespace, kind == "custom"), tool
         elif kind == "namespace" and namespace is None:
             yield from self._read_namespace(name, Namespace.read(value, name))
         else:
             self._left_out.append(kind)
+
+    def _read_custom(self, name: str, value: object) -> Tool:
+        custom = Custom.read(value, name)
+        if custom.format.type == "grammar":
+            self._grammars.append(len(custom.format.definition or ""))
+            if len(self._grammars) > MAX_GRAMMARS or sum(self._grammars) > MAX_DEFINED:
+                limit = f"{MAX_GRAMMARS} grammars, with {MAX_DEFINED:,} characters together"
+                raise RequestError(f"{name}.format", f"{name}.format is beyond the limit of {limit}")
+        return custom.tool(name)
 
     def _read_namespace(self, name: str, space: Namespace) -> Iterator[tuple[Origin, Tool]]:
         """Its description may be an MCP server's whole manual, so only its first tool has that."""

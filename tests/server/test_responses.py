@@ -68,6 +68,15 @@ def test_a_grammar_that_cannot_be_enforced_is_refused_by_name(wire, model, given
     assert refusal.value.param == field
 
 
+@pytest.mark.parametrize(("length", "fitting"), [(1, 64), (60_000, 2)])
+def test_the_grammars_of_a_request_share_a_limit(chatting, length, fitting):
+    held = {"format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a"' + " " * length}}
+    tools = [APPLY | held | {"name": f"patch{n}"} for n in range(200)]
+    error = chatting[0].post(ResponsesWire.path, json={"input": "Go.", "tools": tools}).json()["error"]
+    assert error["param"] == f"tools[{fitting}].format"
+    assert "limit of 64 grammars" in error["message"]
+
+
 def test_half_a_custom_call_is_never_done(wire, model):
     model.say("</think>" + call("patch", input=PATCH).partition("*** End")[0])
     said = wire.ask(tools=[APPLY])

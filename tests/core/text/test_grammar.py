@@ -219,6 +219,7 @@ def nested(depth):
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         ({"type": "strnig"}, "strnig"),
         ({"type": "string", "pattern": "(?=a)"}, "cannot be enforced"),
+        ({"type": "string", "pattern": "a{5,2}"}, "invalid repetition count"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "elsewhere.json"}, "elsewhere"),
         ({"const": float("nan")}, "not JSON"),

@@ -111,7 +111,13 @@ DOUBLING = "start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(6
         ("lark", "start[lazy]: /a+/", "no plain rule"),
         ("lark", "%import common.NOTHING", "no terminal NOTHING"),
         ("lark", "start: " + "(" * 5000, "nested too deeply"),
+        ("lark", "start: /b/ /a)|(b/", r'"a\)\|\(b" is wrong: unopened group'),
+        ("lark", "start: " + "/a/ " * 10_000 + "/[/", "unclosed character class"),
+        ("lark", "start: /a", "'/a' is not supported"),
+        ("lark", "start: " + '"\\' * 30_000, "not closed"),
+        ("lark", "start: " + "/\\" * 30_000, "not supported"),
         ("lark", DOUBLING, "expand to more than"),
+        ("lark", 'A: "' + "." * 9000 + '"' + "\n%ignore A" * 5000, "expand to more than"),
     ],
     ids=lambda value: ascii(value)[:24],
 )
