@@ -8,19 +8,25 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Tool
+from lanewise.core.text.lark import Unsupported
+from lanewise.core.text.patterns import pattern_of
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.fields import Fields, Typed, unsupported
 from lanewise.server.protocols.history import paragraphs
 from lanewise.server.protocols.toolset import Function, ToolChoice, chosen, log_left_out
+
+MAX_GRAMMARS = 64
+MAX_DEFINED = 1 << 17  # characters, of all of them
 
 _TAKES_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class InputFormat(Fields):
     type: Literal["text", "grammar"]
-    syntax: str = ""
-    definition: str = ""
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
 
 
 class Custom(Fields):
@@ -30,11 +36,20 @@ class Custom(Fields):
     description: str = ""
     format: InputFormat = InputFormat(type="text")
 
-    def tool(self) -> Tool:
-        syntax, definition = self.format.syntax, self.format.definition
-        grammar = definition and f"The text must follow this {syntax} grammar:\n{definition}"
-        description = paragraphs([self.description, "Give the text as the argument `input`.", grammar])
-        return Tool(self.name, description, _TAKES_TEXT, False)
+    def tool(self, place: str) -> Tool:
+        description = paragraphs([self.description, "Give the text as the argument `input`."])
+        if self.format.type == "text":
+            return Tool(self.name, description, _TAKES_TEXT)
+        syntax, definition, field = self.format.syntax, self.format.definition, f"{place}.format"
+        if syntax is None or definition is None:
+            raise RequestError(field, f"{field} is a grammar, so it needs a syntax and a definition")
+        try:
+            text = {"type": "string", "pattern": pattern_of(syntax, definition)}
+        except Unsupported as error:
+            raise RequestError(f"{field}.definition", f"{field}.definition cannot be enforced: {error}") from None
+        description = paragraphs([description, f"The text must follow this {syntax} grammar:\n{definition}"])
+        narrowed = _TAKES_TEXT | {"properties": {"input": text}, "additionalProperties": False}
+        return Tool(self.name, description, _TAKES_TEXT, strict=True, narrowed=narrowed)
 
 
 class Namespace(Fields):
@@ -68,6 +83,7 @@ class Toolset:
     def __init__(self, declared: dict[str, Any]) -> None:
         """Takes each tool under its place in the body."""
         self._left_out: list[str] = []
+        self._grammars: list[int] = []  # their lengths
         found = [entry for name, tool in declared.items() for entry in self._read(name, tool)]
         log_left_out(self._left_out)
         uses = Counter(origin.name for origin, _ in found)
@@ -101,12 +117,21 @@ class Toolset:
     def _read(self, name: str, value: object, namespace: str | None = None) -> Iterator[tuple[Origin, Tool]]:
         kind = Typed.read(value, name).type
         if kind in ("function", "custom"):
-            tool = (Custom if kind == "custom" else Function).read(value, name).tool()
+            tool = self._read_custom(name, value) if kind == "custom" else Function.read(value, name).tool()
             yield Origin(tool.name, namespace, kind == "custom"), tool
         elif kind == "namespace" and namespace is None:
             yield from self._read_namespace(name, Namespace.read(value, name))
         else:
             self._left_out.append(kind)
+
+    def _read_custom(self, name: str, value: object) -> Tool:
+        custom = Custom.read(value, name)
+        if custom.format.type == "grammar":
+            self._grammars.append(len(custom.format.definition or ""))
+            if len(self._grammars) > MAX_GRAMMARS or sum(self._grammars) > MAX_DEFINED:
+                limit = f"{MAX_GRAMMARS} grammars, with {MAX_DEFINED:,} characters together"
+                raise RequestError(f"{name}.format", f"{name}.format is beyond the limit of {limit}")
+        return custom.tool(name)
 
     def _read_namespace(self, name: str, space: Namespace) -> Iterator[tuple[Origin, Tool]]:
         """Its description may be an MCP server's whole manual, so only its first tool has that."""
