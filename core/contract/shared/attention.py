@@ -126,6 +126,6 @@ ATTEND = Operation(
             Control(Gate.ROWS, "tiles keys by the row count", "block, keys,", "block, keys >> split,", "attend"),
             Control(Gate.LIMITS, "has the registers of one warp", "warps=warps", "warps=1", "attend"),
         ),
-        kernel(_GPU, "_finish", Control(Gate.MEMORY, "skips a value", "1.0), index < SIZE", "1.0), index < SIZE - 1")),
+        kernel(_GPU, "_finish", Control(Gate.MEMORY, "skips a head", "(own < HEADS)", "(own < HEADS - 1)")),
     ],
 )

@@ -93,7 +93,7 @@ REMEMBER = Operation(
         kernel(
             "lanewise.core.kernels.gpu.heads",
             "_prepare_heads",
-            Control(Gate.BOUND, "skips the keys' norm", "k_head, k_norm,", "k_head, None,"),
+            Control(Gate.BOUND, "skips the keys' norm", "there, k_norm,", "there, None,"),
         )
     ],
 )

@@ -189,7 +189,7 @@ EXPERT_MATMUL = Operation(
             _GPU,
             "_matmul",
             Control(Gate.BOUND, "reads the first expert only", "(start // rows)", "(0 * start)"),
-            Control(Gate.MEMORY, "leaves out a tile", "tile <= tl.load(tiles)", "tile < tl.load(tiles)"),
+            Control(Gate.MEMORY, "leaves out a tile", "tile <= count", "tile < count"),
         )
     ],
 )

@@ -21,6 +21,7 @@ PARTIAL_BYTES = 256 << 20  # the most that is spent on giving each segment a pro
 _SPLIT_ROWS = 256  # a wider round fills the card without that
 
 _SEGMENT = constexpr(256)  # keys, at the least
+_FINISHED = constexpr(4)  # heads that one program finishes
 _PAGE = constexpr(PAGE)
 _NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be subtracted
 _BLOCKS, _WIDEST, _LONGEST = (constexpr(count.value) for count in (Count.BLOCKS, Count.WIDEST, Count.LONGEST))
@@ -46,9 +47,9 @@ def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, causal: boo
     )  # fmt: skip
     out = sums.new_empty(rows, heads * size)
     chip(
-        _finish, (rows, heads),
+        _finish, (rows, cdiv(heads, _FINISHED.value)),
         sums, stats, parts, out, layout.slots, layout.positions, layout.depths, layout.run_ends,
-        size, block, cache.span, split, causal, warps=1,
+        heads, size, block, cache.span, split, causal, warps=_FINISHED.value,
     )  # fmt: skip
     return out
 
@@ -188,20 +189,23 @@ def _attend(
 def _finish(
     sums: Pointer, stats: Pointer, parts: Value, out: Pointer, slots: Pointer, positions: Pointer, depths: Pointer,
     run_ends: Pointer,
-    SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr, PTX: constexpr,
+    HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr,
+    PTX: constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PTX)
-    row, index = tl.program_id(0), tl.arange(0, BLOCK)
-    head = row * tl.num_programs(1) + tl.program_id(1)
+    row, value = tl.program_id(0), tl.arange(0, _FINISHED * BLOCK)
+    own, index = tl.program_id(1) * _FINISHED + value // BLOCK, value % BLOCK
+    head = row * HEADS + tl.minimum(own, HEADS - 1)
     position, live = tl.load(positions + row), tl.load(slots + row) >= 0
     newest = position if CAUSAL else tl.load(positions + tl.load(run_ends + row) - 1, live, 0)
     first, last = 0, 0
     if SPLIT:
         origin = _segment_of(_oldest(position - tl.load(depths + row), SPAN), SPAN)
         first, last = _segment_of(_oldest(position, SPAN), SPAN) - origin, _segment_of(newest, SPAN) - origin
-    peak, mass = tl.full((BLOCK,), _NONE, tl.float32), tl.zeros((BLOCK,), tl.float32)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for part in tl.range(head * parts + first, head * parts + last + live.to(tl.int32), loop_unroll_factor=4):
+    peak, mass = tl.full(head.shape, _NONE, tl.float32), tl.zeros(head.shape, tl.float32)
+    total = tl.zeros(head.shape, tl.float32)
+    for segment in tl.range(first, last + live.to(tl.int32), loop_unroll_factor=4):
+        part = head * parts + segment
         peak, mass, old, new = _merge(peak, mass, tl.load(stats + 2 * part), tl.load(stats + 2 * part + 1))
         total = tl.fma(total, old, tl.load(sums + part * SIZE + index, index < SIZE) * new)
-    tl.store(out + head * SIZE + index, total / tl.where(live, mass, 1.0), index < SIZE)
+    tl.store(out + head * SIZE + index, total / tl.where(live, mass, 1.0), (own < HEADS) & (index < SIZE))

@@ -131,7 +131,7 @@ class GpuOps(Ops):
     def scratch_bytes(self, weights: Matrix, rows: int) -> int:
         if isinstance(weights, Experts):
             return 4 * rows * weights.count  # the router's lists
-        copied = (part for part in weights.parts if tile_for(self.chip, part.format, rows).copy)
+        copied = (part for part in weights.parts if tile_for(self.chip, part, rows).copy)
         return max((2 * part.rows * part.columns for part in copied), default=0)
 
 

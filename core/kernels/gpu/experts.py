@@ -40,7 +40,7 @@ def route(chip: Chip, logits: Tensor, router: Router, slots: Tensor, tokens: Ten
 def matmul(chip: Chip, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
     lists, tiles = routes.groups
     (count, rows), decoder = lists.shape, DECODERS[weights.format]
-    tile = tile_for(chip, weights.format, pairs_in_a_tile(chip, rows))
+    tile = tile_for(chip, weights, pairs_in_a_tile(chip, rows))
     strides = tuple(plane.numel() // count if plane.ndim == 4 else 0 for plane in weights.tensors)  # tables are shared
     chip(
         _matmul, (cdiv(weights.rows, tile.weights), len(tiles) - 1),
@@ -124,10 +124,10 @@ def _matmul(
     """Each row of x is read by `fan` pairs."""
     await_inputs(PTX)
     tile = 1 + tl.program_id(1)
-    if tile <= tl.load(tiles):
-        start, place = tl.load(tiles + 2 * tile), tl.arange(0, ROWS)
-        there = place < tl.load(tiles + 2 * tile + 1)
-        pair = tl.load(lists + start + place, there, 0)
+    count, start, size = tl.load(tiles), tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)  # in one wait
+    if tile <= count:
+        there = tl.arange(0, ROWS) < size
+        pair = tl.load(lists + start + tl.arange(0, ROWS), there, 0)
         own: Value = ()
         for index in tl.static_range(len(planes)):
             own += (planes[index] + (start // rows).to(tl.int64) * strides[index],)

@@ -24,21 +24,19 @@ def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out
     """`tickets` are int32 zeros, and are left so."""
     rows, columns = x.values.shape
     segment = segment_columns(weights, columns)
-    segments, tile = cdiv(columns, segment), tile_for(chip, weights.format, rows)
+    segments, tile = cdiv(columns, segment), tile_for(chip, weights, rows)
     if tile.copy and DECODERS[weights.format] is not DECODERS[F16]:
         weights = dequantise(chip, weights)
     decoder, split = DECODERS[weights.format], tile.split and segments > 1
     partials = out.new_empty(segments, rows, weights.rows) if split else out
     added = out if residual is None else residual
-    ragged = weights.rows % 16 != 0  # each result then has an address of its own, and two dots leave no room for those
-    registers = None if ragged and tile.tail else tile.registers
     chip(
         _matmul, (cdiv(rows, tile.rows), cdiv(weights.rows, tile.weights), segments if split else 1),
         x.values, x.scales, weights.tensors, weights.scale, added, added.stride(0), int(residual is not None),
         out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step,
         decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
         bool(decoder.tables), tile.tail,
-        warps=tile.warps, stages=tile.stages, registers=registers,
+        warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
 
 
@@ -88,6 +86,9 @@ def _matmul(
         total = sum_segment(inputs, planes, tile_step, output, first, segment_steps, steps, DECODE, TABLES, PTX)
 
     live = (output < outputs)[:, None] & (row < rows)[None, :]
+    ends = x_scales, residual, residual_stride, has_residual, rows, outputs
+    if ROWS == 16:  # there are registers to spare, so these arrive while the ticket is drawn
+        row_scales, added = _last_inputs(ends, row, output)
     finish = tl.num_programs(2) == 1
     if SPLIT and not finish:
         partial = partials + row[None, :] * outputs + output[:, None]
@@ -104,10 +105,33 @@ def _matmul(
                     there = live & (group + offset < tl.num_programs(2))
                     total += tl.load(partial + (group + offset) * rows * outputs, there, 0.0, cache_modifier=".cg")
     if finish:
-        total = total * scale * tl.load(x_scales + row, row < rows)[None, :]
-        if has_residual:
-            total += tl.load(residual + row[None, :] * residual_stride + output[:, None], live)
-        tl.store(out + row[None, :].to(tl.int64) * out_stride + output[:, None], total, live)
+        slices = (total,) if SPLIT else _slices(total)
+        for index in tl.static_range(len(slices)):
+            own = tl.program_id(0) * ROWS + index * slices[0].shape[1] + tl.arange(0, slices[0].shape[1])
+            if ROWS > 16:
+                row_scales, added = _last_inputs(ends, own, output)
+            result = slices[index] * scale * row_scales[None, :]
+            result = tl.where(has_residual != 0, result + added, result)
+            there = (output < outputs)[:, None] & (own < rows)[None, :]
+            tl.store(out + own[None, :].to(tl.int64) * out_stride + output[:, None], result, there)
+
+
+@jit
+def _slices(total: Value) -> Value:
+    """Of 64 rows. The addresses of a large tile's results would not all fit in the registers."""
+    if total.shape[1] <= 64:
+        return (total,)
+    else:
+        early, late = total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
+        return _slices(early) + _slices(late)
+
+
+@jit
+def _last_inputs(ends: Value, row: Value, output: Value) -> Value:
+    """The rows' scales, and their residuals if there are any."""
+    x_scales, residual, stride, has_residual, rows, outputs = ends
+    wanted = (output < outputs)[:, None] & (row < rows)[None, :] & (has_residual != 0)
+    return tl.load(x_scales + row, row < rows), tl.load(residual + row[None, :] * stride + output[:, None], wanted)
 
 
 @jit

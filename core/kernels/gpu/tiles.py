@@ -1,7 +1,7 @@
 """How a matmul is cut up. Segments decide its bits; tiles decide only its speed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triton import cdiv
 
@@ -33,7 +33,18 @@ def segment_columns(weights: Packed, columns: int) -> int:
     return int(max(cdiv(steps, wanted << (weights.format in GRID_FORMATS)), _SHORTEST) * STEP.value)
 
 
-def tile_for(chip: Chip, form: Format, rows: int) -> Tile:
+def tile_for(chip: Chip, weights: Packed, rows: int) -> Tile:
+    tile = _listed(chip, weights.format, rows)
+    if tile.copy and segment_columns(weights, weights.columns) >= weights.columns:
+        return _UNFOLDED
+    if tile.copy and weights.format in NVFP4_FORMATS:
+        return _UNCOPIED
+    if tile.tail and weights.rows % 16:  # each result has an address of its own, and two dots leave no room for those
+        return replace(tile, registers=None)
+    return tile
+
+
+def _listed(chip: Chip, form: Format, rows: int) -> Tile:
     table = _HOPPER if chip.ptx == 90 else _SMALL if chip.shared_bytes >= 99 << 10 else _SMALLEST
     if table is _HOPPER and form in GRID_FORMATS:
         table = _HOPPER_GRIDS
@@ -44,7 +55,7 @@ def tile_for(chip: Chip, form: Format, rows: int) -> Tile:
 
 def pairs_in_a_tile(chip: Chip, rows: int) -> int:
     """For a round of so many rows. Of a few hundred experts, each gets a small share of them."""
-    return tile_for(chip, F16, 16 if rows <= 192 else 32 if rows <= 640 else 64).rows
+    return _listed(chip, F16, 16 if rows <= 192 else 32 if rows <= 640 else 64).rows
 
 
 # By the most rows that they serve. Tiles of fewer than 16 rows or 4 warps are left out on purpose: Triton gives them
@@ -58,6 +69,8 @@ _HOPPER = {
     640: Tile(128, 64, warps=4, stages=3),
     math.inf: Tile(128, 128, warps=8, stages=4, split=False, copy=True),
 }
+_UNFOLDED = Tile(256, 128, warps=8, stages=3, split=False, copy=True)  # one segment needs half the registers
+_UNCOPIED = Tile(128, 128, warps=8, stages=3, split=False)  # for a format that is cheaper to decode again than to copy
 _HOPPER_GRIDS = _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}
 _TAILED = {  # between the others, so that a few more rows never double the arithmetic
     48: Tile(64, 64, warps=4, stages=4, tail=16),
