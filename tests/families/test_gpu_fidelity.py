@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from lanewise import Engine
-from tests.support.models import FIXTURES, random_tokens, reference_logits
+from tests.support.models import FIXTURES, reference_logits
 from tests.support.suite import cases
+from tests.support.ties import decisive_tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +23,8 @@ def rms(error):
 
 @pytest.mark.parametrize("make", cases(lambda models: {**models.makers(models.gpu_variants), **models.real}))
 def test_the_error_is_no_larger_than_that_of_transformers_in_bf16(make, tmp_path):
-    path, tokens = make(tmp_path), random_tokens(400)
+    path = make(tmp_path)
+    tokens = decisive_tokens(path, 400, "cuda")
     exact = reference_logits(path, tokens, device="cuda")
     ours, theirs = logits_of(path, tokens) - exact, reference_logits(path, tokens, torch.bfloat16, "cuda") - exact
     print(f"rms {rms(ours):.4f} against {rms(theirs):.4f}, most {ours.abs().max():.3f}, {theirs.abs().max():.3f}")

@@ -41,15 +41,21 @@ def smollm2() -> Path:
     return folder
 
 
-def reference_logits(
-    folder: Path, tokens: Sequence[int], dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
-) -> Tensor:
-    """transformers' logits, as float32 [tokens, vocab] on the host. A tiny model's GGUF stands for its folder."""
+def reference_model(folder: Path, dtype: torch.dtype, device: str | torch.device) -> Any:
+    """transformers' model. A tiny model's GGUF stands for its folder."""
     from transformers import AutoModelForCausalLM
 
     folder = Path(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder if folder.is_dir() else folder.parent, dtype=dtype).to(device)
-    with torch.no_grad():
+    return AutoModelForCausalLM.from_pretrained(folder if folder.is_dir() else folder.parent, dtype=dtype).to(device)
+
+
+def reference_logits(
+    folder: Path, tokens: Sequence[int], dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
+) -> Tensor:
+    """transformers' logits, as float32 [tokens, vocab] on the host."""
+    model = reference_model(folder, dtype, device)
+    mixed = len({parameter.dtype for parameter in model.parameters()}) > 1  # some models keep their norms in float32
+    with torch.no_grad(), torch.autocast(torch.device(device).type, torch.bfloat16, enabled=mixed):
         return model(torch.as_tensor(tokens, device=device)[None], use_cache=False).logits[0].float().cpu()
 
 
