@@ -10,7 +10,7 @@ _ALIGNMENT = 4  # values; Triton compiles a kernel again for a pointer that is n
 class Staging:
     """Named int32 vectors that reach the device in one copy, always at the same addresses."""
 
-    def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
+    def __init__(self, sizes: Mapping[str, int], device: torch.device, blanks: Mapping[str, int] | None = None) -> None:
         spans, end = {}, 0
         for name, size in sizes.items():
             spans[name] = slice(end, end + size)
@@ -19,6 +19,13 @@ class Staging:
         self._device = self._host.to(device)
         self.host = {name: self._host.numpy()[span] for name, span in spans.items()}
         self.device = {name: self._device[span] for name, span in spans.items()}
+        for name, blank in (blanks or {}).items():
+            self.host[name][:] = blank
+        self._whole, self._blank = self._host.numpy(), self._host.numpy().copy()
+
+    def clear(self) -> None:
+        """Each vector holds its blank again, which is 0 unless another was given."""
+        self._whole[:] = self._blank
 
     def upload(self) -> None:
         """The host's side is not pinned, so the driver has read it by the time this returns."""

@@ -24,7 +24,7 @@ class Batch:
         blocks = min(rows, windows + rows // BLOCK)
         ancestors = rows + min(rows, limits.drafts) * (limits.depth + 1)
         sizes |= {"block_firsts": blocks, "block_sizes": blocks, "ancestors": ancestors}
-        self._staging = Staging(sizes | {"counts": len(Count), "outputs": outputs}, device)
+        self._staging = Staging(sizes | {"counts": len(Count), "outputs": outputs}, device, _PADDING)
         self._reach = reach
         self.layout = Layout(**self._staging.device)
         self.fill([])
@@ -45,10 +45,9 @@ class Batch:
             Count.LONGEST: max(table["positions"], default=-1) + 1,
         }
         table["counts"] = [counts[count] for count in Count]
-        for name, vector in self._staging.host.items():
-            values = table[name]
-            vector[: len(values)] = values
-            vector[len(values) :] = _PADDING.get(name, 0)
+        self._staging.clear()
+        for name, values in table.items():
+            self._staging.host[name][: len(values)] = values
         self._staging.upload()
 
     def kept(self, window: Window, last: int) -> Kept:

@@ -111,7 +111,7 @@ class Lanes:
             self._totals.cached_tokens += stream.cached_tokens
 
     def _run(self, windows: Mapping[Stream, Window]) -> list[Update]:
-        outcomes = self.runner.run(list(windows.values()))
+        outcomes = self.runner.run(list(windows.values()), self.planner.learn)
         updates, last_rows = {}, {}
         for (stream, window), outcome in zip(windows.items(), outcomes, strict=True):
             if self.observer:

@@ -24,6 +24,7 @@ class Planner:
         self._limits, self._clock = limits, clock
         self._round = 0
         self._started = self._draft_ms = 0.0
+        self._unlearned: list[tuple[int, int, float]] = []  # a round's streams, rows and milliseconds
 
     def plan(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         """A row for every decoding stream, the drafts that pay, and a share of the oldest prompts."""
@@ -42,10 +43,15 @@ class Planner:
         return windows
 
     def finish(self, windows: Mapping[Stream, Window]) -> None:
-        """The round is over. Unless it read prompts, its time corrects the costs."""
+        """The round is over. Unless it read prompts, its time will correct the costs."""
         if all(window.seat.length > stream.preset for stream, window in windows.items()):
             elapsed_ms = 1e3 * (self._clock() - self._started) - self._draft_ms
-            self.costs.learn_round(len(windows), sum(len(window.tokens) for window in windows.values()), elapsed_ms)
+            self._unlearned.append((len(windows), sum(len(window.tokens) for window in windows.values()), elapsed_ms))
+
+    def learn(self) -> None:
+        """Correct the costs. This can wait until the device is busy with the next round."""
+        while self._unlearned:
+            self.costs.learn_round(*self._unlearned.pop())
 
     def _draft(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         depths = {stream: min(self._limits.depth, stream.room - 1) for stream in streams if stream.drafting}

@@ -68,9 +68,10 @@ class Runner:
         self.recorder = Recorder(model.ops, limits, reach_of(model.state), self._forward)
         self._taps = taps
 
-    def run(self, windows: Sequence[Window]) -> list[Outcome]:
-        """One forward over all windows, with a draw at each output."""
+    def run(self, windows: Sequence[Window], meanwhile: Callable[[], None] = lambda: None) -> list[Outcome]:
+        """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it."""
         self._batch, forward = self.recorder.run(windows)
+        meanwhile()
         tokens, logprobs = forward.draws.tokens.tolist(), forward.draws.logprobs.tolist()
         outcomes, first = [], 0
         for window in windows:

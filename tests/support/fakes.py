@@ -48,7 +48,8 @@ class FakeRunner:
         self.sampler = SimpleNamespace(open=lambda *_: None, count=lambda *_: None)
         self.curve, self.rounds, self.histories, self._clock = curve, [], {}, clock
 
-    def run(self, windows):
+    def run(self, windows, meanwhile):
+        meanwhile()
         self.rounds.append([len(window.tokens) for window in windows])
         self._clock.ms += self.curve(len(windows), sum(self.rounds[-1]))
         outputs = [range(len(window.tokens) - window.outputs, len(window.tokens)) for window in windows]

@@ -1,7 +1,7 @@
 """Tokens on which no choice of the reference is a near tie.
 
-Where a router's or an indexer's last pick barely beats the next, any rounding may swap them and move a row's logits by as
-much as their own size. The largest error would then say only who had the worse luck.
+Where a router's or an indexer's last pick barely beats the next, any rounding may swap them and move a row's logits
+by as much as their own size. The largest error would then say only who had the worse luck.
 """
 
 import random
