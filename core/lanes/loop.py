@@ -66,7 +66,7 @@ class Lanes:
 
     def advance(self) -> list[Update]:
         """Run one round: a token or more for every decoding stream, for one pass over the weights."""
-        self._admit()
+        refusals = self._admit()
         try:
             windows = self.planner.plan(list(self._streams.values()))
         except Exception as error:
@@ -79,7 +79,7 @@ class Lanes:
             self._archive.step()
             if not windows:
                 self._archive.pause()
-        return updates
+        return refusals + updates
 
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
@@ -98,9 +98,16 @@ class Lanes:
         costs = self.planner.costs.table() if self.summary.costs else None
         return Pulse(lanes, len(self._admission), replace(self._totals), use, costs)
 
-    def _admit(self) -> None:
+    def _admit(self) -> list[Update]:
+        """Returns the errors of those that could not start."""
+        refusals = []
         for ticket, seats in self._admission.admit(self._streams.values()):
             request = ticket.request
+            if ticket.guide and (error := ticket.guide.exception()):
+                refusals.append(Update(ticket.stream_id, error=f"the grammar could not be compiled: {error!r}"))
+                for store, seat in seats.items():
+                    store.close(seat)
+                continue
             guide = ticket.guide.result() if ticket.guide else Guide(request, self.tokenizer)
             stream = Stream(ticket.stream_id, request, seats, ticket.marks, guide, self.tokenizer)
             self._streams[stream.id] = stream
@@ -109,6 +116,7 @@ class Lanes:
             self._tell_drafters(stream, lambda drafter, stream: drafter.open(stream))
             self._totals.prompt_tokens += len(request.prompt)
             self._totals.cached_tokens += stream.cached_tokens
+        return refusals
 
     def _run(self, windows: Mapping[Stream, Window]) -> list[Update]:
         outcomes = self.runner.run(list(windows.values()), self.planner.learn)

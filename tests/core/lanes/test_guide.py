@@ -75,6 +75,16 @@ def test_a_grammar_that_cannot_be_followed_fails_its_stream_alone(lanes):
     assert re.search("grammar.*missing", found[1].error)
 
 
+def test_a_crash_of_the_grammars_compiler_fails_its_stream_alone(lanes, monkeypatch):
+    crashing, other = guided(2, grammar=GRAMMAR)
+    requests = [crashing, replace(other, grammar=None)]
+    monkeypatch.setattr(matcher, "LLMatcher", lambda *_, **__: 1 / 0)
+    failed, served = trace(replanned(lanes), requests)
+    assert re.search("grammar.*ZeroDivisionError", failed.error)
+    assert difference(served, *solo(lanes, requests[1:])) is None
+    assert len(lanes.runner.store._free_slots) == lanes.summary.parallel
+
+
 def test_others_start_and_finish_while_a_grammar_compiles_and_no_round_compiles(lanes, monkeypatch):
     slow, other, gone = guided(3, grammar=GRAMMAR)
     requests = [replace(slow, grammar=GRAMMAR + "\n# slow"), other, replace(gone, grammar=GRAMMAR + "\n# slow")]
