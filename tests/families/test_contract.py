@@ -8,7 +8,7 @@ from lanewise.core.contract.controls import altered_source
 from lanewise.core.contract.rigs import Rig, rig_for
 from lanewise.core.contract.runner import Runner
 from lanewise.core.family import families
-from tests.support.launches import launched_by, registered, variants_by_rows
+from tests.support.launches import assert_launches_are_registered, variants_by_rows
 from tests.support.suite import models_of
 
 OPERATIONS = [
@@ -51,15 +51,10 @@ def test_every_control_still_matches_its_kernels_source(family):
                 compile(altered_source(kernel, control), kernel.module, "exec")
 
 
-@pytest.mark.parametrize("kind", ["cpu", "gpu"])
-def test_a_model_launches_only_registered_kernels(family, kind, tmp_path):
-    if kind == "gpu":
-        pytest.importorskip("triton")
+def test_a_model_launches_only_registered_kernels(family, tmp_path):
     models = models_of(family)
     for name, make in models.makers(models.state_variants).items():
-        launched = launched_by(family, make(tmp_path / name, gguf=True, quant="Q8_0"), kind)
-        assert launched
-        assert launched - registered(contract_of(family), kind) == set()
+        assert_launches_are_registered(family.name, make(tmp_path / name, gguf=True, quant="Q8_0"))
 
 
 def test_only_matmuls_are_compiled_differently_for_another_row_count(family, tmp_path):
@@ -73,3 +68,10 @@ def test_only_matmuls_are_compiled_differently_for_another_row_count(family, tmp
     assert alone
     for variants in others:
         assert variants == alone
+
+
+def test_a_longer_context_compiles_no_other_kernel_and_so_needs_no_more_shared_memory(family, tmp_path):
+    pytest.importorskip("triton")
+    path = models_of(family).tiny(tmp_path / "tiny", gguf=True, quant="Q8_0")
+    short, long = (variants_by_rows(family, path, (1,), context) for context in (1 << 17, 1 << 20))
+    assert short == long

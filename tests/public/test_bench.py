@@ -47,7 +47,7 @@ def test_the_json_holds_every_figure_that_was_asked_for(bench, tiny):
 
 def test_the_tables_name_their_sections(bench, tiny):
     lines = bench("--target", tiny[0], "--prefill", "20", "--tokens", "2", "--repeats", "1").stdout.splitlines()
-    assert {"Decode", "Rounds", "Prefill", "Memory", "Untimed rounds"} <= set(lines)
+    assert {"Decode", "Rounds", "Prefill", "Memory", "Round costs in ms, as rows: time", "Untimed rounds"} <= set(lines)
     assert lines[0].startswith("target (real weights) on ")
 
 

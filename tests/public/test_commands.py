@@ -98,6 +98,7 @@ def test_info_shows_the_types_and_the_memory_plan(lanewise, tmp_path):
     status, out, _ = lanewise("info", "--target", path, "--device", "cpu", "--context", 256)
     assert status == 0
     assert all(fact in out for fact in ("GGUF", "llama", "Q8_0", "256 tokens", "Memory on cpu", "workspace"))
+    assert "Round costs in ms" in out
 
 
 def test_serve_reports_a_busy_port_before_it_looks_at_the_model(lanewise):

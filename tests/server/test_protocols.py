@@ -135,4 +135,5 @@ def test_prompts_are_not_logged(client, caplog):
     with caplog.at_level("DEBUG", "lanewise"):
         client.post(COMPLETIONS, json={"prompt": "swordfish", "max_tokens": 3})
     assert "3 reply tokens" in caplog.text
+    assert "3 rounds, 2 of 3 drafts accepted" in caplog.text
     assert "sword" not in caplog.text

@@ -1,10 +1,15 @@
 """Which kernels a model launches, found without running or compiling any."""
 
+from importlib.util import find_spec
 from unittest.mock import patch
 
 import torch
 
+from lanewise.core.assembly import assemble
+from lanewise.core.contract.checks import contract_of
+from lanewise.core.family import families
 from lanewise.core.lanes.runner import Runner
+from lanewise.core.options import Options
 from lanewise.core.state.plan import limits_for
 from lanewise.core.weights.source import open_checkpoint
 
@@ -13,21 +18,33 @@ def registered(contract, kind):
     return {(kernel.module, kernel.name) for operation in contract.operations for kernel in operation.kernels(kind)}
 
 
-def launched_by(family, path, kind):
-    """In rounds of every width. A kernel that a function makes goes by that function's name."""
+def launched_by(path, kind, **options):
+    """In rounds of every width, by the target, its drafter and their stores.
+
+    A kernel that a function makes goes by that function's name.
+    """
     functions = []
     ops, watching = (_watched_cpu if kind == "cpu" else _watched_gpu)(lambda function, *_: functions.append(function))
-    with watching:
-        Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, 512, 8)).recorder.warm_up()
+    ops.free_bytes = lambda: 1 << 40
+    with watching, patch("lanewise.core.assembly.ops_for", lambda device: ops):
+        assemble(Options(str(path), context=3, parallel=2, no_prefix_cache=True, **options))  # too short to calibrate
     return {(function.__module__, function.__qualname__.partition(".")[0]) for function in functions}
 
 
-def variants_by_rows(family, path, counts):
+def assert_launches_are_registered(family, path, **options):
+    contract = contract_of(next(known for known in families() if known.name == family))
+    for kind in ("cpu", "gpu") if find_spec("triton") else ("cpu",):
+        launched = launched_by(path, kind, **options)
+        assert launched
+        assert launched - registered(contract, kind) == set()
+
+
+def variants_by_rows(family, path, counts, context=512):
     """For a round of each row count, the GPU's kernels with all that Triton would compile them again for."""
     variants, launches = {}, []
     ops, watching = _watched_gpu(lambda *launch: launches.append(launch))
     with watching:
-        runner = Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, 512, 8))
+        runner = Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, context, 8))
         for rows in counts:
             launches.clear()
             runner._forward(runner.recorder._batch(rows, rows).layout)

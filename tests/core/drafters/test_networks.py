@@ -21,11 +21,13 @@ from tests.families.qwen35.drafters import tiny_dflash, tiny_qwen35_mtp
 from tests.families.qwen35.models import MOE, tiny_qwen35
 from tests.families.ricursive.models import tiny_ricursive
 from tests.support.dflash2 import tiny_dflash2
+from tests.support.launches import assert_launches_are_registered
 from tests.support.models import FIXTURES, VOCAB, random_tokens
 
 PAIRS = {
     "dflash": lambda folder: (tiny_qwen35(folder / "target"), tiny_dflash(folder / "drafter")),
     "dflash2": lambda folder: (tiny_ricursive(folder / "target"), tiny_dflash2(folder / "drafter")),
+    "qwen-dflash2": lambda folder: (tiny_qwen35(folder / "target"), tiny_dflash2(folder / "drafter")),
     "mtp": lambda folder: (tiny_qwen35_mtp(folder / "target"), None),
     "moe-dflash": lambda folder: (tiny_qwen35(folder / "target", **MOE), tiny_dflash(folder / "drafter")),
     "moe-mtp": lambda folder: (tiny_qwen35_mtp(folder / "target", **MOE), None),
@@ -103,6 +105,13 @@ def test_drafted_equals_plain_with_every_draft_of_the_real_drafter(lanes, stream
     assert sum(found.finish.drafted for found in drafted) > 0
 
 
+@pytest.mark.parametrize("pair", ["dflash", "dflash2", "qwen-dflash2", "moe-mtp"])
+def test_a_drafter_launches_only_registered_kernels(pair, tmp_path):
+    target, drafter = PAIRS[pair](tmp_path)
+    family = "ricursive" if pair == "dflash2" else "qwen35"
+    assert_launches_are_registered(family, target, drafter=drafter and str(drafter))
+
+
 def test_a_reply_can_run_to_the_end_of_the_context(lanes):
     (found,) = trace(replanned(lanes, lanes.planner.drafters), [Request(tuple(random_tokens(500)), Sampling(0))])
     assert len(found.tokens) == 12
@@ -112,8 +121,8 @@ def test_a_model_that_drafts_for_itself_is_right_and_no_tree_outgrows_the_budget
     target = tiny_qwen35(tmp_path)
     lanes, widths = load(device, target, target, budget=5), []
     served = replanned(lanes, lanes.planner.drafters[-1:])
-    served.runner.run = lambda windows, run=served.runner.run: (
-        widths.append(len(windows[0].draft_parents)) or run(windows)
+    served.runner.run = lambda windows, meanwhile, run=served.runner.run: (
+        widths.append(len(windows[0].draft_parents)) or run(windows, meanwhile)
     )
     (found,) = trace(served, [Request((1, 2, 3), Sampling(0, 0), 60)])
     assert max(widths) == 5

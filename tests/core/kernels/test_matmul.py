@@ -58,9 +58,10 @@ def test_bf16_weights_beyond_the_range_of_f16_stay_exact(ops):
 def test_hoppers_tiles_with_a_tail_multiply_every_row(ops, rows, monkeypatch):
     from lanewise.core.kernels.gpu import matmul, tiles
 
+    stored, x = matrix(NVFP4, 136, 704), randn(rows, 704)
+    weights = ops.pack(stored)
     if ops.device.type == "cpu":
         hopper = replace(ops.chip, ptx=90)
         monkeypatch.setattr(matmul, "tile_for", lambda chip, *choice: tiles.tile_for(hopper, *choice))
-        assert matmul.tile_for(ops.chip, NVFP4, rows).tail
-    stored, x = matrix(NVFP4, 136, 704), randn(rows, 704)
-    assert relative_error(product(ops, x, ops.pack(stored)), x.double() @ decode(stored).double().T) < tolerance(ops)
+        assert matmul.tile_for(ops.chip, *weights.parts, rows).tail
+    assert relative_error(product(ops, x, weights), x.double() @ decode(stored).double().T) < tolerance(ops)

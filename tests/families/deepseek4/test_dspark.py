@@ -17,6 +17,7 @@ from lanewise.families.deepseek4 import shapes
 from lanewise.verify.tracing import difference, replanned, solo, trace
 from tests.families.deepseek4.files import BLOCK, NOISE, TAPS, chains, random_dspark, write_dspark
 from tests.support.files import edited, load, refused
+from tests.support.launches import assert_launches_are_registered
 from tests.support.models import VOCAB, random_tokens
 from tests.support.networks import Pair, assert_close, tapped
 
@@ -50,6 +51,11 @@ def test_a_target_without_one_has_no_built_in_drafter_and_no_drafts_leaves_one_u
     plain = assemble(Options(str(written("merged")), device=str(ops.device), context=64, parallel=1, no_drafts=True))
     assert ("DSpark" in lanes.summary.drafters, plain.summary.drafters) == (True, ())
     assert plain.summary.weight_bytes < lanes.summary.weight_bytes
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_it_launches_only_registered_kernels(written, rounded):
+    assert_launches_are_registered("deepseek4", written("merged"), cache_rounding=rounded)
 
 
 def test_a_synthetic_model_holds_a_drafter_that_loads(tiny, ops):

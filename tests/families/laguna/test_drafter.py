@@ -21,6 +21,7 @@ from tests.families.laguna.drafters import FORMS, SETTINGS, WIDTH, dflash_logits
 from tests.families.qwen35 import drafters as qwen
 from tests.support.files import edited, refused
 from tests.support.kernels import randn
+from tests.support.launches import assert_launches_are_registered
 from tests.support.models import random_tokens
 from tests.support.networks import Pair, assert_close, guesses
 
@@ -80,6 +81,10 @@ def test_drafts_run_and_change_no_reply(tiny, files, device):
         drafted, plain = (engine.generate(prompt, max_tokens=30, draft=draft) for draft in (True, False))
     assert drafted.drafted > 0
     assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
+
+
+def test_it_launches_only_registered_kernels(tiny, files):
+    assert_launches_are_registered("laguna", tiny, drafter=str(files["poolside"]))
 
 
 def test_a_leftover_qwen_drafter_is_left_out_with_a_warning(tiny, tmp_path, caplog):
