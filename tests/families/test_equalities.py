@@ -52,13 +52,16 @@ def random_requests(lanes, seed, count):
 def test_drafted_equals_plain(lanes, seed, streams, branches, monkeypatch):
     requests = random_requests(lanes, seed, streams)
     plain = solo(lanes, requests)
-    drafter = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, seed, branches)
     paths, verify = [], Window.verify
     monkeypatch.setattr(Window, "verify", lambda window, draws: paths.append([*verify(window, draws)]) or paths[-1])
-    drafted = trace(replanned(lanes, [drafter]), requests)
-    for got, expected in zip(drafted, plain, strict=True):
-        assert difference(got, expected) is None
-    assert any(path[-1] - path[0] >= len(path) for path in paths) == branches  # one ran down a side branch
+    for script in range(seed, seed + 4):  # one short reply may never leave the trunk
+        drafter = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, script, branches)
+        drafted = trace(replanned(lanes, [drafter]), requests)
+        for got, expected in zip(drafted, plain, strict=True):
+            assert difference(got, expected) is None
+        if (took_a_side_branch := any(path[-1] - path[0] >= len(path) for path in paths)) == branches:
+            break
+    assert took_a_side_branch == branches
     assert 0 < sum(got.finish.accepted for got in drafted) < sum(got.finish.drafted for got in drafted)
 
 

@@ -14,7 +14,6 @@ from lanewise.core.contract.shared import SHARED
 from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
 from lanewise.core.contract.verdicts import Finding, Gate
 from lanewise.core.family import Family
-from lanewise.families import qwen35
 from tests.families.qwen35.models import tiny_qwen35
 from tests.support.launches import launched_by, registered
 
@@ -115,6 +114,6 @@ def test_a_family_without_a_contract_gets_the_shared_kernels():
 
 
 def test_a_kernel_that_is_not_registered_is_found(tmp_path):
-    launched = launched_by(qwen35.FAMILY, tiny_qwen35(tmp_path), "cpu")
+    launched = launched_by(tiny_qwen35(tmp_path), "cpu")
     strangers = {name for _, name in launched - registered(Contract(operations=SHARED), "cpu")}
     assert strangers == {"_delta_steps", "_delta_recur", "_gated_norm"}
