@@ -2,7 +2,8 @@
 
     python benchmarks/by_kernel.py --synthetic qwen35-27b --streams 1,8 --prefill 2048
 
-A kernel starts while the one before it still runs, so each is charged from that one's end to its own.
+A kernel starts while the one before it still runs, so each is charged from that one's end to its own. The profiler
+slows the host, so the wait for it is longer here than when serving.
 """
 
 import json
