@@ -65,3 +65,18 @@ def test_hoppers_tiles_with_a_tail_multiply_every_row(ops, rows, monkeypatch):
         monkeypatch.setattr(matmul, "tile_for", lambda chip, *choice: tiles.tile_for(hopper, *choice))
         assert matmul.tile_for(ops.chip, *weights.parts, rows).tail
     assert relative_error(product(ops, x, weights), x.double() @ decode(stored).double().T) < tolerance(ops)
+
+
+@pytest.mark.gpu
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("columns", "height"), [(256, 256), (704, 128)], ids=["one-segment", "two"])
+def test_hoppers_tallest_tiles_write_every_slice_of_their_rows(ops, columns, height, monkeypatch):
+    from lanewise.core.kernels.gpu import matmul, tiles
+
+    stored, x = matrix(NVFP4, 72, columns), randn(650, columns)
+    weights = ops.pack(stored)
+    if ops.device.type == "cpu":
+        hopper = replace(ops.chip, ptx=90)
+        monkeypatch.setattr(matmul, "tile_for", lambda chip, *choice: tiles.tile_for(hopper, *choice))
+        assert matmul.tile_for(ops.chip, *weights.parts, len(x)).rows == height
+    assert relative_error(product(ops, x, weights), x.double() @ decode(stored).double().T) < tolerance(ops)
