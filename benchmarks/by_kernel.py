@@ -53,15 +53,8 @@ def breakdown(work: Callable[[], object], repeats: int, grids: bool) -> str:
 
 
 def decoding(lanes: Lanes, streams: int, depth: int, grids: bool) -> str:
-    workloads, tokens = Workloads(lanes, 1), Workloads.room_for(streams, ROUNDS, depth, lanes) - depth
-    for stream_id in range(streams):
-        lanes.submit(stream_id, workloads.request(depth, tokens))
-    while sum(bool(update.tokens) for update in advance(lanes)) < streams:
-        pass
-    table = breakdown(lambda: advance(lanes), ROUNDS, grids)
-    for stream_id in range(streams):
-        lanes.cancel(stream_id)
-    return table
+    with Workloads(lanes, 1).decoding(streams, ROUNDS, depth):
+        return breakdown(lambda: advance(lanes), ROUNDS, grids)
 
 
 def prefilling(lanes: Lanes, tokens: int, grids: bool) -> str:

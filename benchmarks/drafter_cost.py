@@ -7,7 +7,7 @@ A drafted round is whole: the drafter proposes, the target verifies so many rows
 
 import time
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import median
 from typing import Annotated
 
@@ -61,12 +61,6 @@ def wider_rounds(lanes: Lanes) -> Iterator[str]:
     yield f"{WIDTHS.step} more rows add {step:.1%} at the most, after {rows}"
 
 
-def measure(lanes: Lanes, prefill: int, repeats: int) -> None:
-    for part in prompts(lanes, prefill, repeats), drafted_rounds(lanes, repeats), wider_rounds(lanes):
-        for line in part:
-            print(line, flush=True)
-
-
 @flags.takes_model(parallel=8, no_drafts=False, **flags.NO_DISK)
 def main(
     options: Options,
@@ -74,7 +68,9 @@ def main(
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each workload.")] = 3,
 ) -> None:
     """Measure prompts and rounds with and without the drafter."""
-    measure(assemble(options, note), prefill, repeats)
+    lanes = assemble(options, note)
+    for line in chain(prompts(lanes, prefill, repeats), drafted_rounds(lanes, repeats), wider_rounds(lanes)):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from statistics import median
 
 from lanewise.core.errors import GenerationError
@@ -25,23 +27,28 @@ class Workloads:
     def __init__(self, lanes: Lanes, repeats: int) -> None:
         self._lanes, self._repeats, self._rng = lanes, repeats, random.Random(0)
 
+    @contextmanager
+    def decoding(self, streams: int, tokens: int, depth: int) -> Iterator[None]:
+        """Within this, all streams are past their prompts and have room for so many more tokens."""
+        for stream_id in range(streams):
+            self._lanes.submit(
+                stream_id, self.request(depth, self.room_for(streams, tokens, depth, self._lanes) - depth)
+            )
+        while sum(bool(update.tokens) for update in advance(self._lanes)) < streams:
+            pass
+        yield
+        for stream_id in range(streams):
+            self._lanes.cancel(stream_id)
+
     def decode_s(self, streams: int, tokens: int, depth: int = DEPTH) -> float:
         """The mean time of a round in which all streams decode; the median over repeats."""
 
         def seconds() -> float:
-            for stream_id in range(streams):
-                self._lanes.submit(
-                    stream_id, self.request(depth, self.room_for(streams, tokens, depth, self._lanes) - depth)
-                )
-            while sum(bool(update.tokens) for update in advance(self._lanes)) < streams:
-                pass
-            start = time.perf_counter()
-            for _ in range(tokens):
-                advance(self._lanes)
-            elapsed = time.perf_counter() - start
-            for stream_id in range(streams):
-                self._lanes.cancel(stream_id)
-            return elapsed / tokens
+            with self.decoding(streams, tokens, depth):
+                start = time.perf_counter()
+                for _ in range(tokens):
+                    advance(self._lanes)
+                return (time.perf_counter() - start) / tokens
 
         return median(seconds() for _ in range(self._repeats))
 

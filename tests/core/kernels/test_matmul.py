@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -52,31 +53,32 @@ def test_bf16_weights_beyond_the_range_of_f16_stay_exact(ops):
     assert torch.equal(ops.embed(table, torch.arange(64, dtype=torch.int32, device=ops.device)).cpu(), values.float())
 
 
+@pytest.fixture
+def hoppers_tile(ops, monkeypatch):
+    """Has the interpreter take Hopper's tiles. Gives the one for a matrix and so many rows."""
+    from lanewise.core.kernels.gpu import matmul, tiles
+
+    choose = partial(tiles.tile_for, replace(ops.chip, ptx=90))
+    if ops.device.type == "cpu":
+        monkeypatch.setattr(matmul, "tile_for", lambda chip, *choice: choose(*choice))
+    return choose
+
+
 @pytest.mark.gpu
 @pytest.mark.interpreter
 @pytest.mark.parametrize("rows", [35, 80, 90])
-def test_hoppers_tiles_with_a_tail_multiply_every_row(ops, rows, monkeypatch):
-    from lanewise.core.kernels.gpu import matmul, tiles
-
+def test_hoppers_tiles_with_a_tail_multiply_every_row(ops, rows, hoppers_tile):
     stored, x = matrix(NVFP4, 136, 704), randn(rows, 704)
     weights = ops.pack(stored)
-    if ops.device.type == "cpu":
-        hopper = replace(ops.chip, ptx=90)
-        monkeypatch.setattr(matmul, "tile_for", lambda chip, *choice: tiles.tile_for(hopper, *choice))
-        assert matmul.tile_for(ops.chip, *weights.parts, rows).tail
+    assert hoppers_tile(*weights.parts, rows).tail
     assert relative_error(product(ops, x, weights), x.double() @ decode(stored).double().T) < tolerance(ops)
 
 
 @pytest.mark.gpu
 @pytest.mark.interpreter
 @pytest.mark.parametrize(("columns", "height"), [(256, 256), (704, 128)], ids=["one-segment", "two"])
-def test_hoppers_tallest_tiles_write_every_slice_of_their_rows(ops, columns, height, monkeypatch):
-    from lanewise.core.kernels.gpu import matmul, tiles
-
+def test_hoppers_tallest_tiles_write_every_slice_of_their_rows(ops, columns, height, hoppers_tile):
     stored, x = matrix(NVFP4, 72, columns), randn(650, columns)
     weights = ops.pack(stored)
-    if ops.device.type == "cpu":
-        hopper = replace(ops.chip, ptx=90)
-        monkeypatch.setattr(matmul, "tile_for", lambda chip, *choice: tiles.tile_for(hopper, *choice))
-        assert matmul.tile_for(ops.chip, *weights.parts, len(x)).rows == height
+    assert hoppers_tile(*weights.parts, len(x)).rows == height
     assert relative_error(product(ops, x, weights), x.double() @ decode(stored).double().T) < tolerance(ops)
