@@ -8,6 +8,16 @@ from lanewise.core.errors import SetupError
 DEFAULT_CONTEXT = 8192
 DEFAULT_BUDGET = 31  # with its root, a tree fills a round of 32 rows
 DEFAULT_DISK_MIB = 16384
+DEFAULT_THRESHOLD = 32000
+DEFAULT_KEEP_RATIO = 0.05
+CACHE_TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "tq3_0")
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "drafter_bits": (4, 8),
+    "cache_type_k": CACHE_TYPES,
+    "cache_type_v": CACHE_TYPES,
+    "prefill_compression": ("off", "auto", "always"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,19 @@ class Options:
     snapshot_memory: float | None = None  # GiB on the host; by default up to 4
     kv_cache_dir: str | None = None
     kv_cache_budget: int = DEFAULT_DISK_MIB
-    cache_rounding: bool = False  # changes the output
+    cache_rounding: bool = False  # changes the output, as do the next four
+    cache_type_k: str | None = None  # by default, the back end's own
+    cache_type_v: str | None = None
+    fa_window: int = 0  # tokens that full-attention layers see; 0 for all
+    prefill_compression: str = "off"
+    prefill_threshold: int = DEFAULT_THRESHOLD  # tokens, from which "auto" compresses
+    prefill_keep_ratio: float = DEFAULT_KEEP_RATIO
+    prefill_drafter: str | None = None  # the model that scores a prompt
+    drafter_context: int | None = None  # the most tokens that any layer of the drafter sees
+    gpu_memory: float | None = None  # GiB on each GPU; by default, all that is free
+    target_gpus: str | None = None  # instead of a device, one for each range of layers: "0,1" or "0,cpu"
+    target_layer_split: str | None = None  # their shares of the layers: "1,3"
+    draft_gpu: str | None = None  # by default, that of the target's last layer
 
     def __post_init__(self) -> None:
         if (self.target is None) == (self.synthetic is None):
@@ -43,14 +65,23 @@ class Options:
             "drafter_window": 0,
             "drafter_mask_token": 0,
             "kv_cache_budget": 1,
+            "fa_window": 0,
+            "prefill_threshold": 1,
+            "drafter_context": 1,
         }.items():
             if (value := getattr(self, name)) is not None and value < least:
-                raise SetupError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
-        if self.snapshot_memory is not None and not 0 < self.snapshot_memory < math.inf:
-            raise SetupError(f"--snapshot-memory must be above 0, not {self.snapshot_memory}")
+                raise SetupError(f"{_flag(name)} must be at least {least}, not {value}")
+        for name, floor in {"snapshot_memory": 0, "gpu_memory": 0, "drafter_rope_base": 1}.items():
+            if (value := getattr(self, name)) is not None and not floor < value < math.inf:
+                raise SetupError(f"{_flag(name)} must be above {floor}, not {value}")
+        for name, (*others, last) in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *others, last):
+                raise SetupError(f"{_flag(name)} must be {', '.join(map(str, others))} or {last}, not {value!r}")
+        if not 0 < self.prefill_keep_ratio <= 1:
+            raise SetupError(f"--prefill-keep-ratio must be above 0 and at most 1, not {self.prefill_keep_ratio}")
         if self.no_prefix_cache and self.kv_cache_dir:
             raise SetupError("--kv-cache-dir keeps the prefix cache on disk, and --no-prefix-cache turns that off")
-        if self.drafter_bits not in (None, 4, 8):
-            raise SetupError(f"--drafter-bits must be 4 or 8, not {self.drafter_bits}")
-        if self.drafter_rope_base is not None and not 1 < self.drafter_rope_base < math.inf:
-            raise SetupError(f"--drafter-rope-base must be above 1, not {self.drafter_rope_base}")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

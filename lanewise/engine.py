@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import fields
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -14,7 +15,7 @@ from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
 from lanewise.core.lanes.request import Request, Update
 from lanewise.core.lanes.thread_host import ThreadHost
-from lanewise.core.options import DEFAULT_BUDGET, DEFAULT_DISK_MIB, Options
+from lanewise.core.options import DEFAULT_BUDGET, DEFAULT_DISK_MIB, DEFAULT_KEEP_RATIO, DEFAULT_THRESHOLD, Options
 from lanewise.core.published import resolved
 from lanewise.core.text.chat import Chat, Message, Prompt
 from lanewise.reply import Reply
@@ -37,40 +38,34 @@ class Engine:
         device: str | torch.device = "auto",
         context: int | None = None,
         parallel: int = 8,
-        cache_rounding: bool = False,
+        gpu_memory: float | None = None,
+        target_gpus: str | Sequence[int | str] | None = None,
+        target_layer_split: str | Sequence[float] | None = None,
+        draft_gpu: int | str | None = None,
         no_drafts: bool = False,
         budget: int = DEFAULT_BUDGET,
         drafter_bits: int | None = None,
         drafter_window: int | None = None,
+        drafter_context: int | None = None,
         drafter_rope_base: float | None = None,
         drafter_mask_token: int | None = None,
         no_prefix_cache: bool = False,
         snapshot_memory: float | None = None,
         kv_cache_dir: str | os.PathLike[str] | None = None,
         kv_cache_budget: int = DEFAULT_DISK_MIB,
+        cache_type_k: str | None = None,
+        cache_type_v: str | None = None,
+        cache_rounding: bool = False,
+        fa_window: int = 0,
+        prefill_compression: str = "off",
+        prefill_threshold: int = DEFAULT_THRESHOLD,
+        prefill_keep_ratio: float = DEFAULT_KEEP_RATIO,
+        prefill_drafter: str | os.PathLike[str] | None = None,
         synthetic: str | None = None,
         synthetic_drafter: str | None = None,
     ) -> None:
-        options = Options(
-            target=None if target is None else os.fspath(target),
-            synthetic=synthetic,
-            drafter=None if drafter is None else os.fspath(drafter),
-            device=str(device),
-            context=context,
-            parallel=parallel,
-            cache_rounding=cache_rounding,
-            no_drafts=no_drafts,
-            synthetic_drafter=synthetic_drafter,
-            budget=budget,
-            drafter_bits=drafter_bits,
-            drafter_window=drafter_window,
-            drafter_rope_base=drafter_rope_base,
-            drafter_mask_token=drafter_mask_token,
-            no_prefix_cache=no_prefix_cache,
-            snapshot_memory=snapshot_memory,
-            kv_cache_dir=None if kv_cache_dir is None else os.fspath(kv_cache_dir),
-            kv_cache_budget=kv_cache_budget,
-        )
+        given = locals() | {"draft_gpu": None if draft_gpu is None else str(draft_gpu)}
+        options = Options(**{field.name: _as_flag(given[field.name]) for field in fields(Options)})
         self._host = ThreadHost(assemble, resolved(options))
         self._close = weakref.finalize(self, self._host.close)
 
@@ -120,6 +115,15 @@ class Engine:
     def _pieces(self, request: Request) -> Generator[str, None, None]:
         with closing(self._host.updates(request)) as updates:
             yield from (update.text for update in updates if update.text)
+
+
+def _as_flag(value: Any) -> Any:
+    """Paths, devices and lists, as a command line would give them."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple | range):
+        return ",".join(map(str, value))
+    return str(value) if isinstance(value, torch.device) else value
 
 
 def _as_prompt(prompt: Any) -> Prompt:

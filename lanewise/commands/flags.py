@@ -7,8 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from lanewise.core.options import DEFAULT_DISK_MIB, Options
+from lanewise.core.options import CACHE_TYPES, DEFAULT_DISK_MIB, Options
 from lanewise.core.published import resolved
+
+_LOSSY = "Savings that change replies"
 
 
 def _model(description: str, metavar: str | None = None) -> Any:
@@ -21,6 +23,14 @@ def _drafts(description: str, metavar: str) -> Any:
 
 def _cache(description: str, metavar: str) -> Any:
     return typer.Option(help=description, metavar=metavar, rich_help_panel="Prefix cache")
+
+
+def _placement(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel="Memory and devices")
+
+
+def _lossy(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel=_LOSSY)
 
 
 def _reply(description: str, metavar: str) -> Any:
@@ -37,15 +47,17 @@ _MODEL_FLAGS = {
     "device": _model("auto, cpu, cuda or cuda:N.", "NAME"),
     "context": _model("Tokens of prompt plus reply. By default 8192, or the model's limit.", "N"),
     "parallel": _model("Streams in flight.", "N"),
-    "cache_rounding": _switch(
-        "--cache-rounding", "Round and pack the cache as the model's training did. Replies change.", "Model"
-    ),
+    "gpu_memory": _placement("The most that Lanewise takes of each GPU. By default, all that is free.", "GIB"),
+    "target_gpus": _placement("Split the layers over these devices, as in 0,1 or 0,cpu.", "LIST"),
+    "target_layer_split": _placement("Each device's share of the layers, as in 1,3. By default, even.", "LIST"),
+    "draft_gpu": _placement("The drafter's device. By default, that of the last layer.", "N"),
     "drafter": _drafts("A drafter for the target, or a smaller model with its vocabulary.", "MODEL"),
     "synthetic_drafter": _drafts("Instead of a drafter, random weights such as qwen35-27b-dflash.", "NAME"),
     "no_drafts": _switch("--no-drafts", "Decode one token a round. Replies do not change.", "Drafts"),
     "budget": _drafts("The most nodes in a drafter's tree.", "N"),
     "drafter_bits": _drafts("Keep the drafter in 8 or 4 bits.", "N"),
     "drafter_window": _drafts("The window of the drafter's sliding layers; 0 for none.", "N"),
+    "drafter_context": _drafts("The most tokens that any of the drafter's layers sees.", "N"),
     "drafter_rope_base": _drafts("The drafter's rotary base, over its file's.", "X"),
     "drafter_mask_token": _drafts("The drafter's mask token, over its file's.", "ID"),
     "no_prefix_cache": _switch(
@@ -54,6 +66,14 @@ _MODEL_FLAGS = {
     "snapshot_memory": _cache("Host memory for snapshots of recurrent and sliding layers. By default up to 4.", "GIB"),
     "kv_cache_dir": _cache("Keep prefixes in this folder too, across restarts.", "DIR"),
     "kv_cache_budget": _cache("The most that the folder may hold.", "MIB"),
+    "cache_type_k": _lossy(f"Keep keys as {', '.join(CACHE_TYPES)}.", "TYPE"),
+    "cache_type_v": _lossy("The same for values.", "TYPE"),
+    "cache_rounding": _switch("--cache-rounding", "Round and pack the cache as the model's training did.", _LOSSY),
+    "fa_window": _lossy("Full-attention layers see only so many tokens; 0 for all.", "N"),
+    "prefill_compression": _lossy("Read only the best parts of a long prompt: off, auto or always.", "WHEN"),
+    "prefill_threshold": _lossy("The prompt length from which auto compresses.", "N"),
+    "prefill_keep_ratio": _lossy("The share of a prompt that is kept.", "X"),
+    "prefill_drafter": _lossy("The small model that scores a prompt.", "MODEL"),
 }
 NO_DISK = {"kv_cache_dir": None, "kv_cache_budget": DEFAULT_DISK_MIB}  # for commands whose prompts nobody wants kept
 
