@@ -25,7 +25,7 @@ KNOWN_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.0e12}
 
 @pytest.fixture(scope="module")
 def bytes_per_s(ops):
-    return KNOWN_BYTES_PER_S.get(hardware_name(ops.device)) or measure_ceilings(ops.device).bytes_per_s
+    return KNOWN_BYTES_PER_S.get(hardware_name(ops.device)) or measure_ceilings(ops).bytes_per_s
 
 
 @pytest.fixture(scope="module")

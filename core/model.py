@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -51,6 +52,36 @@ class Model(ABC):
     @abstractmethod
     def head(self, x: Tensor) -> Tensor:
         """Logits [rows, vocab]."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A range of layers on one device. Its model holds the weights of these, and of the others only the shapes."""
+
+    model: Model
+    layers: range
+
+    @classmethod
+    def whole(cls, model: Model) -> "Stage":
+        return cls(model, range(len(model.blocks)))
+
+    @property
+    def first(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def last(self) -> bool:
+        return self.layers.stop == len(self.model.blocks)
+
+    @property
+    def blocks(self) -> Sequence[object]:
+        return self.model.blocks[self.layers.start : self.layers.stop]
+
+    @cached_property
+    def state(self) -> dict[Kind, Kind]:
+        """Each of the model's kinds, and the same for these layers alone."""
+        owned = {kind: tuple(layer for layer in kind.layers if layer in self.layers) for kind in self.model.state}
+        return {kind: kind if own == kind.layers else replace(kind, layers=own) for kind, own in owned.items()}
 
 
 def _walk(value: object) -> Iterator[object]:

@@ -22,7 +22,7 @@ class MaskedDrafter(Follower[M]):
 
     def __init__(self, network: M, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
-        pools, self._block_limits = self.store.pools, replace(self._limits, rows=self._limits.outputs)
+        pools, self._block_limits = self._pools, replace(self._limits, rows=self._limits.outputs)
         self._remember = self._recorder(
             lambda layout: network.remember(self._features[: len(layout.tokens)], layout, pools)
         )
@@ -51,7 +51,7 @@ class MaskedDrafter(Follower[M]):
 class BlockDrafter(MaskedDrafter[BlockNetwork]):
     def __init__(self, network: BlockNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
-        pools, self.guesses = self.store.pools, network.block_size - 1
+        pools, self.guesses = self._pools, network.block_size - 1
         self._guess = self._recorder(lambda layout: network.guess(layout, pools), self._block_limits)
 
     def warm_up(self) -> None:

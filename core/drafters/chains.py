@@ -49,4 +49,4 @@ class ChainDrafter(MaskedDrafter[ChainNetwork]):
             at_row = replace(layout, outputs=layout.window_firsts, positions=layout.positions[row:])
             return self.network.ops.draw(logits, self._sampler.tables, at_row).tokens
 
-        return self.network.chain(layout, self.store.pools, draw)
+        return self.network.chain(layout, self._pools, draw)

@@ -43,7 +43,8 @@ class Follower(Drafter, Generic[N]):
     def __init__(self, network: N, limits: Limits, budget: int) -> None:
         self.name, self.taps, self.network, self.budget = network.name, network.taps, network, budget
         self._limits = self.own_limits(network, limits)
-        self.store = Store(network.state, self._limits, network.ops)
+        self.store = Store([*network.kept.values()], self._limits, network.ops)
+        self._pools = self.store.pools_as(network.kept)
         self._features = torch.zeros(self._limits.rows, network.feature_width, device=network.ops.device)
         self._backlog_rows = _backlog_rows(limits)
         self._log = self._features.new_empty(self._backlog_rows + limits.rows, network.feature_width)
@@ -60,9 +61,10 @@ class Follower(Drafter, Generic[N]):
     def memory(cls, network: N, target: Model, limits: Limits) -> Memory:
         limits = cls.own_limits(network, limits)
         matrices = [matrix for matrix in matrices_of(network) if matrix.rows != target.vocab] or [target.output]
-        held, passing = 2 * limits.rows + _backlog_rows(limits), 3 * limits.rows + sum(target.ops.buckets)
+        recorded = sum(limits.recorded_of(target.ops.buckets))
+        held, passing = 2 * limits.rows + _backlog_rows(limits), 3 * limits.rows + recorded
         features = Memory(4 * held * network.feature_width, 4 * passing * network.feature_width)
-        return features + network_memory(network.ops, network.state, matrices, target.output, limits)
+        return features + network_memory(network.ops, [*network.kept.values()], matrices, target.output, limits)
 
     @abstractmethod
     def warm_up(self) -> None: ...

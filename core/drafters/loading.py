@@ -1,7 +1,7 @@
 """Finds out what kind of drafter a target has, and loads its network."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from lanewise.core.drafters.blocks import BlockDrafter
@@ -22,6 +22,7 @@ from lanewise.core.errors import ModelError, SetupError
 from lanewise.core.family import Family, family_of, tokenizer_of
 from lanewise.core.model import Model
 from lanewise.core.options import Options
+from lanewise.core.state.kinds import Pages
 from lanewise.core.text.tokenizer import Tokenizer
 from lanewise.core.weights.checkpoint import Checkpoint
 
@@ -45,11 +46,18 @@ def load_network(
             network = _small_model(drafter, family, target, tokenizer)
 
     overrides = [name for name, value in asdict(settings).items() if value is not None]
-    if not network and (given := overrides + ["bits"] * bool(options.drafter_bits)):
+    given = overrides + ["bits"] * bool(options.drafter_bits) + ["context"] * bool(options.drafter_context)
+    if not network and given:
         raise SetupError(f"--drafter-{given[0].replace('_', '-')} needs a drafter, and none is loaded")
     if isinstance(network, StepNetwork) and overrides:
         raise SetupError(f"--drafter-{overrides[0].replace('_', '-')} does not apply to {network.name}")
-    return network
+    return _held_to(network, options.drafter_context) if network and options.drafter_context else network
+
+
+def _held_to(network: DraftNetwork, tokens: int) -> DraftNetwork:
+    if any(isinstance(kind, Pages) and kind.stride > 1 for kind in network.state):
+        raise SetupError(f"--drafter-context does not apply to {network.name}, whose layers compress their context")
+    return replace(network, horizon=tokens)
 
 
 def _small_model(drafter: Checkpoint, family: Family, target: Model, tokenizer: Tokenizer | None) -> SmallModel:

@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch import Tensor
 
 from lanewise.core.errors import ModelError
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops
-from lanewise.core.state.kinds import Kind, Pools
+from lanewise.core.state.kinds import Kind, Pages, Pools, Ring
 
 
 class ForeignDrafterError(ModelError):
@@ -38,6 +39,18 @@ class DraftNetwork(ABC):
     state: tuple[Kind, ...]
     taps: tuple[int, ...]  # the target's layers whose residuals it reads
     feature_width: int
+    horizon: int | None = field(default=None, kw_only=True)  # the most tokens that any layer keeps
+
+    @cached_property
+    def kept(self) -> dict[Kind, Kind]:
+        """Each kind of its state, and what is kept in its place: under a horizon, rings that are no longer."""
+
+        def within(kind: Kind, horizon: int) -> Kind:
+            if isinstance(kind, Pages):
+                return Ring(kind.layers, kind.width, horizon)
+            return replace(kind, window=min(kind.window, horizon)) if isinstance(kind, Ring) else kind
+
+        return {kind: within(kind, self.horizon) if self.horizon else kind for kind in self.state}
 
     def features(self, tapped: Tensor) -> Tensor:
         """From the tapped residuals, side by side in the order of `taps`: float32 [rows, feature width]."""

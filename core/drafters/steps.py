@@ -51,7 +51,7 @@ class StepDrafter(Follower[StepNetwork]):
 
     def __init__(self, network: StepNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
-        pools = self.store.pools
+        pools = self._pools
         self._step = self._recorder(lambda layout: network.step(self._features[: len(layout.tokens)], layout, pools))
         self._step_ms = 0.0
 

@@ -9,7 +9,7 @@ from lanewise.core.errors import SetupError
 from lanewise.core.kernels.ops import Ops
 
 
-def ops_for(device: str) -> Ops:
+def ops_for(device: str, flag: str = "--device") -> Ops:
     """Imports only the back end in use: Numba and Triton are both slow to import."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}")
@@ -21,7 +21,7 @@ def ops_for(device: str) -> Ops:
             torch.cuda.set_device(index)
             return GpuOps(torch.device("cuda", index))
         if device != "auto":
-            raise SetupError(f"--device {device} cannot be used: {obstacle}")
+            raise SetupError(f"{flag} {device} cannot be used: {obstacle}")
     from lanewise.core.kernels.cpu import CpuOps
 
     return CpuOps()

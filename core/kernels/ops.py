@@ -6,9 +6,10 @@ that it can be recorded.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import ClassVar, Literal, TypeVar
 
@@ -16,8 +17,9 @@ import torch
 from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
+from lanewise.core.kernels.spill import Spill
 from lanewise.core.state.kinds import Pool
-from lanewise.core.weights.formats import Format, Stored
+from lanewise.core.weights.formats import Blank, Format, Stored
 from lanewise.core.weights.quantise import narrowed
 
 T = TypeVar("T")
@@ -172,9 +174,10 @@ class Ops(ABC):
     mixed_rows: int  # the most prompt rows in a round that streams are decoding in
     draft_rows: int  # the most drafts in a round
     runtime_bytes = 0  # what the back end takes for itself, whatever the model
+    in_host_memory = True  # the device has none of its own
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.name, self.spill = device, str(device), Spill()
         self._bits: int | None = None
 
     @contextmanager
@@ -192,26 +195,46 @@ class Ops(ABC):
 
     def pack(self, *projections: Stored) -> Matrix:
         """Stack projections on the device. Neighbours of one format and global scale share a launch."""
-        if self._bits:
-            projections = tuple(narrowed(stored, self._bits, self.device) for stored in projections)
-        parts = []
-        for (form, scale), group in groupby(projections, key=lambda stored: (stored.format, stored.scale)):
-            data = [stored.data.to(self.device) for stored in group]
-            parts.append(self._pack(Stored(form, torch.cat(data) if len(data) > 1 else data[0])).times(scale))
-        return Matrix(tuple(parts), tuple(stored.rows for stored in projections))
+        parts = self.spill.with_room(lambda: self._parts(projections, self._stack))
+        return Matrix(parts, tuple(stored.rows for stored in projections))
 
     def pack_experts(self, count: int, used: int, *projections: Stored) -> Experts:
         """The same, for projections that each hold the rows of one expert after another."""
+        parts = self.spill.with_room(lambda: self._parts(projections, partial(self._stack_experts, count), count))
+        experts = Experts(parts, tuple(stored.rows // count for stored in projections), count, used)
+        if used < count:
+            self.may_spill(experts, used / count)
+        return experts
+
+    def may_spill(self, weights: Matrix, traffic: float) -> None:
+        """A row reads only this share of the weights, so they may move to the host. Their format's tables stay."""
+        if not self.in_host_memory:
+            planes = [tensor for part in weights.parts for tensor in part.tensors if tensor.ndim > 2]
+            self.spill.offer(weights, planes, traffic)
+
+    def cap(self, nbytes: int) -> None:  # noqa: B027
+        """Take no more than this of a GPU's memory, all told."""
+
+    def _parts(
+        self, projections: Sequence[Stored], stack: Callable[[Format, list[Tensor]], Packed], count: int = 1
+    ) -> tuple[Packed, ...]:
+        if isinstance(projections[0], Blank):
+            return tuple(Packed(blank.format, blank.rows // count, blank.columns, ()) for blank in projections)
         if self._bits:
-            projections = tuple(narrowed(stored, self._bits, self.device) for stored in projections)
-        parts = []
-        for (form, scale), group in groupby(projections, key=lambda stored: (stored.format, stored.scale)):
-            data = [torch.unflatten(stored.data.to(self.device), 0, (count, -1)) for stored in group]
-            rows = sum(stack.shape[1] for stack in data)
-            data.append(data[0].new_zeros(count, -rows % EXPERT_ROWS, data[0].shape[2]))
-            packed = self._pack(Stored(form, torch.cat(data, 1).flatten(0, 1)), count)
-            parts.append(replace(packed.times(scale), rows=rows))
-        return Experts(tuple(parts), tuple(stored.rows // count for stored in projections), count, used)
+            projections = [narrowed(stored, self._bits, self.device) for stored in projections]
+        return tuple(
+            stack(form, [stored.data.to(self.device) for stored in group]).times(scale)
+            for (form, scale), group in groupby(projections, key=lambda stored: (stored.format, stored.scale))
+        )
+
+    def _stack(self, form: Format, data: list[Tensor]) -> Packed:
+        return self._pack(Stored(form, torch.cat(data) if len(data) > 1 else data[0]))
+
+    def _stack_experts(self, count: int, form: Format, data: list[Tensor]) -> Packed:
+        data = [torch.unflatten(stack, 0, (count, -1)) for stack in data]
+        rows = sum(stack.shape[1] for stack in data)
+        data.append(data[0].new_zeros(count, -rows % EXPERT_ROWS, data[0].shape[2]))
+        return replace(self._pack(Stored(form, torch.cat(data, 1).flatten(0, 1)), count), rows=rows)
 
     def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
         """x @ weights.T, plus the residual: [rows, weights.rows]."""
@@ -242,7 +265,7 @@ class Ops(ABC):
         return nullcontext()
 
     def scratch_bytes(self, weights: Matrix, rows: int) -> int:
-        """What a matmul of so many rows takes for itself, beyond its inputs and result."""
+        """What a matmul of up to so many rows takes for itself, beyond its inputs and result."""
         return 0
 
     @abstractmethod

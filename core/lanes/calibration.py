@@ -25,7 +25,7 @@ _FIRST_GUESS_ONLY = Prices(round_ms=1.0, row_ms=1e6)
 
 def calibrate(lanes: Lanes, stream_drafts: int, clock: Clock = time.perf_counter) -> CostTable:
     """The fastest of a few passes. One stream and the most streams come first, and are timed however long it takes."""
-    limits, buckets = lanes.runner.limits, lanes.runner.model.ops.buckets
+    limits, buckets = lanes.runner.limits, lanes.runner.buckets
     counts = sorted({min(2**power, limits.streams) for power in range(limits.streams.bit_length() + 1)})
     rounds: dict[int, dict[int, float]] = {}
     drafts: dict[int, list[float]] = {}

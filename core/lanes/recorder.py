@@ -13,6 +13,7 @@ from lanewise.core.state.limits import Limits
 class Recorder(Generic[T]):
     def __init__(self, ops: Ops, limits: Limits, reach: int, work: Callable[[Layout], T]) -> None:
         self._ops, self._limits, self._reach, self._work = ops, limits, reach, work
+        self.buckets = limits.recorded_of(ops.buckets)
         self._recorded: dict[int, tuple[Batch, T, Callable[[], None]]] = {}
 
     def warm_up(self) -> None:
@@ -21,14 +22,13 @@ class Recorder(Generic[T]):
             for rows in self._ops.warm_rows:
                 if rows <= self._limits.rows:
                     self._work(self._batch(rows, min(rows, self._limits.outputs)).layout)
-        for rows in reversed(self._ops.buckets):  # widest first, so that the others fit in its memory
-            if rows <= self._limits.rows:
-                self._record(rows)
+        for rows in reversed(self.buckets):  # widest first, so that the others fit in its memory
+            self._record(rows)
 
-    def run(self, windows: Sequence[Window]) -> tuple[Batch, T]:
-        """The result may be overwritten by whatever is run next."""
+    def run(self, windows: Sequence[Window], last: bool = True) -> tuple[Batch, T]:
+        """The result may be overwritten by whatever is run next. After a round's last work, no slot is behind."""
         rows = self._ops.padded(sum(len(window.tokens) for window in windows))
-        if rows in self._ops.buckets:
+        if rows in self.buckets:
             batch, result, replay = self._record(rows)
             batch.fill(windows)
             replay()
@@ -36,7 +36,7 @@ class Recorder(Generic[T]):
             batch = self._batch(rows, max(sum(window.outputs for window in windows), 1))
             batch.fill(windows)
             result = self._work(batch.layout)
-        for window in windows:
+        for window in windows if last else ():
             window.seat.behind = 0
         return batch, result
 

@@ -1,4 +1,4 @@
-"""Runs one model over a round's windows: the mechanism, with no say in which rows run."""
+"""Runs a model's stages over a round's windows: the mechanism, with no say in which rows run."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +15,9 @@ from lanewise.core.kernels.ops import Draws
 from lanewise.core.lanes.recorder import Recorder
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
-from lanewise.core.model import Model
+from lanewise.core.model import Stage
 from lanewise.core.state.extents import reach_of
+from lanewise.core.state.kinds import Pools
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.store import Kept, Store
 
@@ -60,18 +61,69 @@ class Outcome:
         return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
 
+class _Layers:
+    """A stage's layers at work. All but the first read their input from an inbox, whose address never changes."""
+
+    def __init__(self, stage: Stage, pools: Pools, taps: Sequence[int], rows: int) -> None:
+        self._stage, self._pools, self._taps, self._rows = stage, pools, taps, rows
+        self._inbox: Tensor | None = None
+
+    def receive(self, x: Tensor) -> None:
+        if self._inbox is None:  # only the stage before can tell how much a family carries
+            self._inbox = torch.zeros(self._rows, x.shape[1], device=self._stage.model.ops.device)
+        self._inbox[: len(x)] = x
+
+    def __call__(self, layout: Layout) -> tuple[Tensor, dict[int, Tensor]]:
+        """What the last of them passes on, and the taps."""
+        model, taps = self._stage.model, {}
+        x = model.embed(layout) if self._inbox is None else self._inbox[: len(layout.tokens)]
+        for index in self._stage.layers:
+            x = model.layer(index, x, layout, self._pools)
+            if index in self._taps:
+                taps[index] = model.residual(x)
+        return x, taps
+
+
 class Runner:
-    def __init__(self, model: Model, limits: Limits, taps: Sequence[int] = ()) -> None:
-        self.model, self.limits = model, limits
-        self.store = Store(model.state, limits, model.ops)
-        self.sampler = Sampler(limits.streams, model.vocab, model.ops.device)
-        self.recorder = Recorder(model.ops, limits, reach_of(model.state), self._forward)
-        self._taps = taps
+    """The stages run in turn, each with recordings of its own. The last has the head, and draws."""
+
+    def __init__(
+        self, stages: Sequence[Stage], limits: Limits, taps: Sequence[int] = (), taps_to: torch.device | None = None
+    ) -> None:
+        self.stages, self.model, self.limits = stages, stages[-1].model, limits
+        homes = {kind: stage.model.ops for stage in stages for kind in stage.state.values()}
+        self.store = Store(list(homes), limits, homes)
+        self.sampler = Sampler(limits.streams, self.model.vocab, self.model.ops.device)
+        self.buckets = sorted({rows for stage in stages for rows in limits.recorded_of(stage.model.ops.buckets)})
+
+        layers = [_Layers(stage, self.store.pools_as(stage.state), taps, limits.rows) for stage in stages]
+        reach, self._last_layers = reach_of(self.model.state), layers[-1]
+        self._relays = [
+            (Recorder(stage.model.ops, limits, reach, own), following)
+            for stage, own, following in zip(stages, layers, layers[1:], strict=False)
+        ]
+        self.recorder = Recorder(self.model.ops, limits, reach, self._forward)
+        self._taps_to = taps_to if self._relays or taps_to != self.model.ops.device else None
+
+    def warm_up(self) -> None:
+        """In the order of a round, so that no recording's scratch lies where an earlier one leaves its result."""
+        for recorder, following in self._relays:
+            recorder.warm_up()
+            following.receive(recorder.run([])[1][0][:0])
+        self.recorder.warm_up()
 
     def run(self, windows: Sequence[Window], meanwhile: Callable[[], None] = lambda: None) -> list[Outcome]:
         """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it."""
+        taps: dict[int, Tensor] = {}
+        for recorder, following in self._relays:
+            x, tapped = recorder.run(windows, last=False)[1]
+            following.receive(x[: _rows(windows)])
+            taps |= tapped
         self._batch, forward = self.recorder.run(windows)
         meanwhile()
+        if self._taps_to:  # devices pad a round differently
+            taps = {layer: x[: _rows(windows)].to(self._taps_to) for layer, x in (taps | forward.taps).items()}
+            forward = replace(forward, taps=taps)
         tokens, logprobs = forward.draws.tokens.tolist(), forward.draws.logprobs.tolist()
         outcomes, first = [], 0
         for window in windows:
@@ -86,12 +138,7 @@ class Runner:
         return paths
 
     def _forward(self, layout: Layout) -> Forward:
-        model, taps = self.model, {}
-        x = model.embed(layout)
-        for index in range(len(model.blocks)):
-            x = model.layer(index, x, layout, self.store.pools)
-            if index in self._taps:
-                taps[index] = model.residual(x)
+        model, (x, taps) = self.model, self._last_layers(layout)
         logits = model.head(model.ops.take(x, layout.outputs))
         draws = model.ops.draw(logits, self.sampler.tables, layout)
         return Forward(taps, logits, draws, partial(self._draw_at, layout))
@@ -99,3 +146,7 @@ class Runner:
     def _draw_at(self, layout: Layout, logits: Tensor, output: int) -> Draws:
         outputs = layout.outputs[output : output + 1].clone()  # aligned, as the kernels were compiled for
         return self.model.ops.draw(logits, self.sampler.tables, replace(layout, outputs=outputs))
+
+
+def _rows(windows: Sequence[Window]) -> int:
+    return sum(len(window.tokens) for window in windows)

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import psutil
 import torch
 
 from lanewise.core.errors import SetupError
+from lanewise.core.kernels.spill import host_bytes
 from lanewise.core.state.archive import Archive
 from lanewise.core.state.plan import gib
 from lanewise.core.state.prefixes import MOST_PREFIXES, Prefixes
@@ -27,12 +27,14 @@ class Cache:
             self.prefixes.on_keep, self.prefixes.on_drop = archive.add, archive.drop
 
 
+def snapshot_budget(budget_gib: float | None) -> int:
+    return int(budget_gib * 2**30 if budget_gib else min(_DEFAULT_SNAPSHOT_BYTES, _DEFAULT_SHARE * host_bytes()))
+
+
 def _snapshot_count(size: int, budget_gib: float | None) -> int:
-    free = int(psutil.virtual_memory().available)
+    free, count = host_bytes(), min(snapshot_budget(budget_gib) // size, MOST_PREFIXES)
     if budget_gib is None:
-        count = int(min(_DEFAULT_SNAPSHOT_BYTES, _DEFAULT_SHARE * free)) // size
         return min(max(count, _DEFAULT_SNAPSHOTS[0]), _DEFAULT_SNAPSHOTS[-1])
-    count = min(int(budget_gib * 2**30) // size, MOST_PREFIXES)
     if not count:
         raise SetupError(
             f"--snapshot-memory {budget_gib:g} holds no snapshot of this model, which takes {size:,} bytes"

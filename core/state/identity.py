@@ -1,17 +1,25 @@
 """Tells apart all that could give a token other state, so that a prefix on disk is resumed only by its like."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
-
 from lanewise.core.build import build_name, hardware_name, source_hash
+from lanewise.core.model import Stage
 from lanewise.core.weights.checkpoint import Checkpoint
 
 
-def identity_of(checkpoint: Checkpoint, loader: Callable[..., object], device: torch.device) -> str:
+def identity_of(checkpoint: Checkpoint, loader: Callable[..., object], stages: Sequence[Stage]) -> str:
     """The loader's source counts apart from the build's, since its family may come from another package."""
     file = Path(inspect.getfile(inspect.getmodule(loader) or loader))
     sources = sorted(file.parent.rglob("*.py")) if (file.parent / "__init__.py").exists() else [file]
-    return "\n".join((checkpoint.fingerprint(), source_hash(tuple(sources)), build_name(device), hardware_name(device)))
+    return "\n".join((checkpoint.fingerprint(), source_hash(tuple(sources)), arithmetic_of(stages)))
+
+
+def arithmetic_of(stages: Sequence[Stage]) -> str:
+    """The build and the hardware. Where layers are split counts only between different kinds of device."""
+    devices = [stage.model.ops.device for stage in stages]
+    names = [f"{build_name(device)} on {hardware_name(device)}" for device in devices]
+    if len(set(names)) == 1:
+        return names[0]
+    return "; ".join(f"from layer {stage.layers.start}, {name}" for stage, name in zip(stages, names, strict=True))

@@ -1,5 +1,7 @@
 """The bounds that memory is planned for, and that every round stays within."""
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -13,3 +15,7 @@ class Limits:
     depth: int  # drafts on one path
     outputs: int  # rows of logits in a round
     mixed_rows: int = 0  # prompt rows in a round that streams are decoding in
+    recorded: int = sys.maxsize  # rows in a round that is recorded; each recording holds on to its logits
+
+    def recorded_of(self, buckets: Sequence[int]) -> list[int]:
+        return [rows for rows in buckets if rows <= min(self.rows, self.recorded)]

@@ -1,12 +1,13 @@
 """Decides at start-up how memory is spent, so that nothing can run out of it later."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lanewise.core.errors import SetupError
 from lanewise.core.kernels.ops import Matrix, Ops
-from lanewise.core.model import Model, matrices_of
+from lanewise.core.model import Stage, matrices_of
 from lanewise.core.state.extents import extents
 from lanewise.core.state.kinds import Kind
 from lanewise.core.state.limits import Limits
@@ -15,6 +16,8 @@ DEPTH = 31
 _SCORED_ROWS = 64
 _KEPT_CONTEXTS = 4
 _CONTEXT_STEP = 256  # a suggested context is a multiple of this
+# Ever slower and smaller: the most rows in a round, and in a recorded one. Every bucket must fit in a round.
+_THRIFT = ((2048, 128), (1024, 128), (512, 128), (256, 128), (256, 64), (256, 16))
 
 
 @dataclass(frozen=True)
@@ -22,82 +25,134 @@ class Memory:
     state_bytes: int
     workspace_bytes: int  # an upper bound on what a round takes while it runs
 
+    @property
+    def nbytes(self) -> int:
+        return self.state_bytes + self.workspace_bytes
+
     def __add__(self, other: "Memory") -> "Memory":
         return Memory(self.state_bytes + other.state_bytes, self.workspace_bytes + other.workspace_bytes)
 
 
-def limits_for(ops: Ops, streams: int, context: int, stream_drafts: int) -> Limits:
-    """Limits under which every stream can hold a full context."""
-    drafts = min(ops.draft_rows, streams * stream_drafts)
-    rows = max(ops.prompt_rows, streams + drafts + ops.mixed_rows)
-    outputs = max(streams + drafts + _SCORED_ROWS, ops.buckets[-1])
-    return Limits(streams, context, streams * context, rows, drafts, min(DEPTH, drafts), outputs, ops.mixed_rows)
+@dataclass(frozen=True)
+class Room:
+    """Memory that a plan has to stay within."""
+
+    name: str
+    demand: Callable[[Limits], Memory]
+    free_bytes: int
+    shared: bool = False  # with every other program on the machine
+    table_bytes: int = 0  # more, if tables move to the host
+    expert_bytes: int = 0  # and if experts do
+    spilling: bool = False  # some experts have moved already
+
+    @property
+    def most_bytes(self) -> int:
+        return self.free_bytes + self.table_bytes + self.expert_bytes
+
+
+def limits_for(
+    backends: Collection[Ops], streams: int, context: int, stream_drafts: int, thrift: tuple[int, int] | None = None
+) -> Limits:
+    """Limits that suit all these back ends, under which every stream can hold a full context."""
+    drafts = min(streams * stream_drafts, *(ops.draft_rows for ops in backends))
+    rows, mixed = min(ops.prompt_rows for ops in backends), min(ops.mixed_rows for ops in backends)
+    recorded = Limits.recorded
+    if thrift:
+        rows, mixed = min(rows, thrift[0]), min(mixed, thrift[0] // 4)
+        recorded = min(thrift[1], max(ops.padded(streams + drafts) for ops in backends))
+    rows = max(rows, streams + drafts + mixed)
+    outputs = max(streams + drafts + _SCORED_ROWS, *(min(ops.buckets[-1], recorded) for ops in backends))
+    return Limits(streams, context, streams * context, rows, drafts, min(DEPTH, drafts), outputs, mixed, recorded)
 
 
 def plan_memory(
-    ops: Ops,
-    demand: Callable[[Limits], Memory],
+    backends: Collection[Ops],
+    rooms: Sequence[Room],
     streams: int,
     context: int,
     stream_drafts: int,
-    free_bytes: int,
     keeps_prefixes: bool = False,
 ) -> Limits:
-    """Streams share as many cache tokens as fit. Less than one full context is refused.
+    """Streams share as many cache tokens as fit. For one full context, speed is given up; less than one is refused.
 
-    Kept prefixes want room beside even a lone stream, and in time fill all that there is: a CPU spares half for others.
+    Tables leave the device first, then rounds narrow, and experts leave last. Rounds are then as wide as they can be
+    again, since each reads the experts over the bus.
+
+    Kept prefixes want room beside even a lone stream, and in time fill all that there is: they spare half of a room
+    that is shared.
     """
 
-    def limits(streams: int, context: int, cache_tokens: int) -> Limits:
-        return replace(limits_for(ops, streams, context, stream_drafts), cache_tokens=cache_tokens)
+    def least(streams: int, context: int, thrift: tuple[int, int] | None = _THRIFT[-1]) -> Limits:
+        return replace(limits_for(backends, streams, context, stream_drafts, thrift), cache_tokens=context)
 
-    def needs(streams: int, context: int, cache_tokens: int) -> int:
-        memory = demand(limits(streams, context, cache_tokens))
-        return memory.state_bytes + memory.workspace_bytes
+    def fits(limits: Limits, budget: Callable[[Room], int] = lambda room: room.most_bytes) -> bool:
+        return all(room.demand(limits).nbytes <= budget(room) for room in rooms)
 
-    def largest(values: range, cost: Callable[[int], int], budget: int = free_bytes) -> int | None:
-        fitting = bisect_left(values, True, key=lambda value: cost(value) > budget)
-        return values[fitting - 1] if fitting else None
+    def spared(limits: Limits, cache_tokens: int) -> bool:
+        limits = replace(limits, cache_tokens=cache_tokens)
+        return fits(limits, lambda room: room.free_bytes // (2 if keeps_prefixes and room.shared else 1))
 
-    if needs(streams, context, context) <= free_bytes:
+    choices = [least(streams, context, thrift) for thrift in (None, *_THRIFT)]
+    whole = [] if any(room.spilling for room in rooms) else choices  # with every expert on its device
+    fitting = [limits for limits in whole if fits(limits, lambda room: room.free_bytes + room.table_bytes)]
+    if limits := next(iter(fitting or filter(fits, choices[1:])), None):
         sizes = range(context, max(streams, _KEPT_CONTEXTS * keeps_prefixes) * context + 1)
-        budget = free_bytes // 2 if keeps_prefixes and ops.kind == "cpu" else free_bytes
-        return limits(streams, context, largest(sizes, lambda size: needs(streams, context, size), budget) or context)
+        return replace(limits, cache_tokens=_largest(sizes, partial(spared, limits)) or context)
 
     shorter = range(_CONTEXT_STEP, context, _CONTEXT_STEP)
     advice = []
-    if fit := largest(shorter, lambda size: needs(streams, size, size)):
+    if fit := _largest(shorter, lambda size: fits(least(streams, size))):
         advice.append(f"--context {fit}")
-    if fit := largest(range(1, streams), lambda count: needs(count, context, context)):
+    if fit := _largest(range(1, streams), lambda count: fits(least(count, context))):
         advice.append(f"--parallel {fit}")
-    if not advice and (fit := largest(shorter, lambda size: needs(1, size, size))):
+    if not advice and (fit := _largest(shorter, lambda size: fits(least(1, size)))):
         advice.append(f"--context {fit} --parallel 1")
+    room = max(rooms, key=lambda room: room.demand(choices[-1]).nbytes - room.most_bytes)
     raise SetupError(
-        f"--context {context} with --parallel {streams} needs {gib(needs(streams, context, context))} beside the "
-        f"weights, but {gib(free_bytes)} is free; {' or '.join(advice) or 'only a smaller model'} would fit"
+        f"--context {context} with --parallel {streams} needs {gib(room.demand(choices[-1]).nbytes)} on {room.name} "
+        f"beside the weights, but {gib(room.most_bytes)} is free; "
+        f"{' or '.join(advice) or 'only a smaller model'} would fit"
     )
+
+
+def _largest(values: range, fits: Callable[[int], bool]) -> int | None:
+    fitting = bisect_left(values, True, key=lambda value: not fits(value))
+    return values[fitting - 1] if fitting else None
 
 
 def gib(count: int) -> str:
     return f"{count / 2**30:.2f} GiB"
 
 
-def target_memory(model: Model, limits: Limits) -> Memory:
-    """Beside the network: the sampler's tables and copies of the logits, and what the back end takes for itself."""
-    ops = model.ops
-    copies = limits.outputs if ops.kind == "gpu" else 2 * (limits.outputs + sum(ops.buckets))
-    own = Memory(8 * limits.streams * model.vocab, 4 * copies * model.vocab + ops.runtime_bytes)
-    return own + network_memory(ops, model.state, matrices_of(model.blocks), model.output, limits)
+def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
+    """Beside its network: what it takes in and hands on, and in the last the sampler's tables and copies of the logits.
+
+    `taps` are those of a drafter on another device. No layer passes on more than its widest matrix takes in.
+    """
+    model, ops = stage.model, stage.model.ops
+    buckets, matrices = limits.recorded_of(ops.buckets), matrices_of(stage.blocks)
+    handed = (not stage.first) + (not stage.last) + sum(layer in stage.layers for layer in taps)
+    own = Memory(0, 4 * handed * max(matrix.columns for matrix in matrices) * (limits.rows + sum(buckets)))
+    if stage.last:
+        copies = limits.outputs if ops.kind == "gpu" else 2 * (limits.outputs + sum(buckets))
+        own += Memory(8 * limits.streams * model.vocab, 4 * copies * model.vocab)
+    return own + network_memory(ops, [*stage.state.values()], matrices, model.output if stage.last else None, limits)
 
 
-def network_memory(ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], head: Matrix, limits: Limits) -> Memory:
+def network_memory(
+    ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], head: Matrix | None, limits: Limits
+) -> Memory:
     """State, and the activations and logits of one wide round and of the recorded ones."""
     pools = extents(state, limits, ops.cache_type)
     entries = sum(len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools)
     widths = [matrix.products * (matrix.rows + matrix.columns) for matrix in matrices]
-    buckets = [rows for rows in ops.buckets if rows <= limits.rows]
+    buckets = limits.recorded_of(ops.buckets)
     # Graphs share and reuse their activations. A CPU recording holds on to those of every layer.
     recorded = 2 * max(widths) * max(buckets) if ops.kind == "gpu" else sum(widths) * sum(buckets)
-    values = 2 * max(widths) * limits.rows + recorded + (limits.outputs + sum(buckets)) * head.rows
-    scratch = max(ops.scratch_bytes(head, limits.outputs), *(ops.scratch_bytes(m, limits.rows) for m in matrices))
-    return Memory(entries, 4 * values + scratch)
+    values = 2 * max(widths) * limits.rows + recorded + (limits.outputs + sum(buckets)) * (head.rows if head else 0)
+    shapes = {(type(m), *((p.format, p.rows, p.columns) for p in m.parts)): m for m in matrices}.values()
+
+    def scratch(rows: int, outputs: int) -> int:
+        return max(ops.scratch_bytes(head, outputs) if head else 0, *(ops.scratch_bytes(m, rows) for m in shapes))
+
+    return Memory(entries, 4 * values + scratch(limits.rows, limits.outputs) + scratch(max(buckets), max(buckets)))

@@ -9,11 +9,13 @@ from torch import Tensor
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.kernels.staging import Staging
 from lanewise.core.state.extents import extents
-from lanewise.core.state.kinds import PAGE, Kind, Pages, Pool, Ring, Slot, Trail
+from lanewise.core.state.kinds import PAGE, Kind, Pages, Pool, Pools, Ring, Slot, Trail
 from lanewise.core.state.limits import Limits
 from lanewise.core.state.pages import PageBook, pages_for
 
 _ALIGNMENT = 16  # bytes, of each kind's part of a snapshot
+
+_Moved = dict[str, Pages | Ring | Trail]  # the kinds whose entries a commit copies, by the names of their moves
 
 
 @dataclass(eq=False)
@@ -56,18 +58,22 @@ class Saved:
 
 
 class Store:
-    def __init__(self, kinds: Sequence[Kind], limits: Limits, ops: Ops) -> None:
-        self._ops = ops
-        self.extents = {kind: extent for kind, extent in extents(kinds, limits, ops.cache_type) if kind.layers}
+    def __init__(self, kinds: Sequence[Kind], limits: Limits, ops: Ops | Mapping[Kind, Ops]) -> None:
+        """The kinds may each have a device of their own."""
+        homes = ops if isinstance(ops, Mapping) else dict.fromkeys(kinds, ops)
+        self.extents = {
+            kind: dict(extents(kinds, limits, homes[kind].cache_type))[kind] for kind in kinds if kind.layers
+        }
         self.books: dict[Pages, PageBook] = {}
         self.pools: dict[tuple[Kind, int], Pool] = {}
         self.snapshot_bytes = 0  # without any, a saved seat can be resumed at any length
         self.reclaim: Callable[[Store, Pages, int], None] | None = None  # set by whoever holds pages beside the seats
         self._data, self._tables, self._snapshot_parts = {}, {}, {}
         for kind, extent in self.extents.items():
-            data = torch.empty(len(kind.layers), extent.entries, kind.width, dtype=extent.dtype, device=ops.device)
+            device = homes[kind].device
+            data = torch.empty(len(kind.layers), extent.entries, kind.width, dtype=extent.dtype, device=device)
             pages = max(pages_for(kind, limits.context), 1) if isinstance(kind, Pages) else 1
-            table = torch.zeros(limits.streams, pages, dtype=torch.int32, device=ops.device)
+            table = torch.zeros(limits.streams, pages, dtype=torch.int32, device=device)
             self._data[kind], self._tables[kind] = data, table
             for layer, entries in zip(kind.layers, data, strict=True):
                 self.pools[kind, layer] = Pool(entries, extent.base, extent.span, table)
@@ -80,10 +86,15 @@ class Store:
         self._free_slots = list(range(limits.streams))[::-1]
         self._free_tokens = limits.cache_tokens  # before counting what seats share
 
-        self._moved = {str(index): kind for index, kind in enumerate(self.extents) if not isinstance(kind, Slot)}
-        sizes = {name: 1 + 2 * self.extents[kind].base for name, kind in self._moved.items()}
-        self._moves = Staging(sizes, ops.device)
-        _, self._replay_moves = ops.record(self._move)
+        moved: dict[Ops, _Moved] = {}
+        for index, kind in enumerate(self.extents):
+            if not isinstance(kind, Slot):
+                moved.setdefault(homes[kind], {})[str(index)] = kind
+        self._movers = [self._mover(*device_and_kinds) for device_and_kinds in moved.items()]
+
+    def pools_as(self, kinds: Mapping[Kind, Kind]) -> Pools:
+        """For a forward that declared each key, which is kept here as its value."""
+        return {(kind, layer): self.pools[kept, layer] for kind, kept in kinds.items() for layer in kept.layers}
 
     def has_room(self, tokens: int, start: Saved | None = None) -> bool:
         """Pages that only saved seats hold count as free."""
@@ -134,11 +145,12 @@ class Store:
         """Copy each path out of the round's scratch entries. Whatever was not kept is simply left behind."""
         for kept in paths:
             self.grow(kept.seat, kept.seat.length + len(kept.rows))
-        for name, kind in self._moved.items():
-            pairs = [entry for kept in paths for pair in self._pairs(kind, kept) for entry in pair]
-            self._moves.host[name][: 1 + len(pairs)] = [len(pairs) // 2, *pairs]
-        self._moves.upload()
-        self._replay_moves()
+        for kinds, moves, replay in self._movers:
+            for name, kind in kinds.items():
+                pairs = [entry for kept in paths for pair in self._pairs(kind, kept) for entry in pair]
+                moves.host[name][: 1 + len(pairs)] = [len(pairs) // 2, *pairs]
+            moves.upload()
+            replay()
         for kept in paths:
             kept.seat.length += len(kept.rows)
             kept.seat.behind = kept.drafts
@@ -168,12 +180,12 @@ class Store:
         return self._data[kind][:, self._entries(kind, pages, tokens)].cpu()
 
     def write(self, kind: Pages, pages: Sequence[int], tokens: range, entries: Tensor) -> None:
-        self._data[kind][:, self._entries(kind, pages, tokens)] = entries.to(self._ops.device)
+        self._data[kind][:, self._entries(kind, pages, tokens)] = entries.to(self._data[kind].device)
 
     def _entries(self, kind: Pages, pages: Sequence[int], tokens: range) -> Tensor:
         indices = range(tokens.start // kind.stride, tokens.stop // kind.stride)
         entries = [pages[index // PAGE] + index % PAGE for index in indices]
-        return torch.tensor(entries, dtype=torch.int64, device=self._ops.device)
+        return torch.tensor(entries, dtype=torch.int64, device=self._data[kind].device)
 
     def _take(self, kind: Pages, count: int) -> list[int]:
         def reclaim(tokens: int) -> None:
@@ -193,9 +205,15 @@ class Store:
             entries = self._data[kind][:, self.extents[kind].of_slot(seat.slot)]
             yield entries, snapshot[part].view(entries.dtype).view(entries.shape)
 
-    def _move(self) -> None:
-        for name, kind in self._moved.items():
-            self._ops.move(self._data[kind], self._moves.device[name])
+    def _mover(self, ops: Ops, kinds: _Moved) -> tuple[_Moved, Staging, Callable[[], None]]:
+        """One device's kinds, the table of their moves, and the recording that makes those."""
+        moves = Staging({name: 1 + 2 * self.extents[kind].base for name, kind in kinds.items()}, ops.device)
+
+        def move() -> None:
+            for name, kind in kinds.items():
+                ops.move(self._data[kind], moves.device[name])
+
+        return kinds, moves, ops.record(move)[1]
 
     def _pairs(self, kind: Pages | Ring | Trail, kept: Kept) -> Iterator[tuple[int, int]]:
         """The scratch entry, and the stream's own, of each kept row that this kind holds on to."""

@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from lanewise.core.errors import ModelError
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.formats import FORMATS, I32, Format, Stored
 from lanewise.core.weights.settings import Settings, refusal
+from lanewise.core.weights.share import Share
 
 Shape = tuple[int, ...]
 
@@ -46,6 +47,7 @@ class Checkpoint(ABC):
     metadata: Mapping[str, Any]  # a GGUF's keys, or config.json
     tensors: Mapping[str, TensorInfo]
     folder: Path | None  # where a safetensors model keeps its tokenizer and templates
+    share: Share | None = field(default=None, kw_only=True)  # what loaders are to read, if not all
 
     @property
     def nbytes(self) -> int:

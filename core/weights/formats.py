@@ -83,3 +83,11 @@ class Stored:
     def take(self, rows: Tensor | slice) -> "Stored":
         """Whole rows can be picked or reordered in any format."""
         return replace(self, data=self.data[rows])
+
+
+class Blank(Stored):
+    """Stands for a matrix that another device holds. It reads as zeros, takes no room, and packs to its shape alone."""
+
+    @classmethod
+    def of(cls, rows: int, columns: int) -> "Blank":
+        return cls(F32, torch.zeros(1, F32.row_bytes(columns), dtype=torch.uint8).expand(rows, -1))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from math import prod
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from lanewise.core.kernels.ops import Experts, Matrix, Ops
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
-from lanewise.core.weights.formats import F32, Stored
+from lanewise.core.weights.formats import F32, Blank, Stored
 from lanewise.core.weights.stacks import HF_STACK_NAMES, locate
 
 Fix = Callable[[Stored], Stored]
@@ -87,16 +88,36 @@ class Weights:
 
     def floats(self, name: str) -> Tensor:
         """A small tensor, as contiguous float32 on the device."""
-        return decode(self.stored(name)).to(self.ops.device, copy=True).view(self.shapes[self.prefix + name])
+        stored, shape = self.stored(name), self.shapes[self.prefix + name]
+        return self.ops.spill.with_room(lambda: decode(stored).to(self.ops.device, copy=True).view(shape))
 
     def embedding_and_output(self) -> tuple[Matrix, Matrix]:
-        embedding = self.matrix(EMBEDDING)
-        return embedding, self.matrix(OUTPUT) if OUTPUT in self.shapes else embedding
+        embedding = self._table(EMBEDDING)
+        if OUTPUT not in self.shapes:
+            return embedding, embedding
+        self.ops.may_spill(embedding, traffic=0)
+        return embedding, self._table(OUTPUT)
 
     def stored(self, name: str) -> Stored:
         full_name = self.prefix + name
-        stored = locate(self.checkpoint, self.dialect.rename, full_name, self.shapes[full_name]).read(self.checkpoint)
-        return self.dialect.fixes[name](stored) if name in self.dialect.fixes else stored
+        shape, fix = self.shapes[full_name], self.dialect.fixes.get(name, lambda stored: stored)
+        if not self._holds(full_name):
+            return Blank.of(prod(shape[:-1]), shape[-1])
+        place = locate(self.checkpoint, self.dialect.rename, full_name, shape)
+        return self.ops.spill.with_room(lambda: fix(place.read(self.checkpoint)))
+
+    def _table(self, name: str) -> Matrix:
+        tables = share.tables if (share := self.checkpoint.share) and self._holds(name) else {}
+        return tables.get(name) or tables.setdefault(name, self.matrix(name))
+
+    def _holds(self, full_name: str) -> bool:
+        if (share := self.checkpoint.share) is None:
+            return True
+        if (block := block_of(full_name)) is not None:
+            return block in share.layers
+        if full_name == EMBEDDING:
+            return share.embedding or (share.head and OUTPUT not in self.shapes)
+        return share.head or full_name != OUTPUT
 
 
 def role(name: str) -> str:

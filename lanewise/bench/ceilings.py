@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from lanewise.core.kernels.ops import Ops
+
 
 @dataclass(frozen=True)
 class Ceilings:
@@ -13,10 +15,10 @@ class Ceilings:
     flops_per_s: float
 
 
-def measure_ceilings(device: torch.device) -> Ceilings:
+def measure_ceilings(ops: Ops) -> Ceilings:
     """Memory by a copy on a GPU and a sum on a CPU; arithmetic by a square matmul in the type that we multiply in."""
-    if device.type == "cuda":
-        source = torch.ones(1 << 27, device=device)
+    if (device := ops.device).type == "cuda":
+        source = torch.ones(min(1 << 27, ops.free_bytes() // 32), device=device)  # little is left under a cap
         target, square = torch.empty_like(source), torch.randn(8192, 8192, device=device, dtype=torch.float16)
         bytes_per_s = 2 * source.nbytes / _fastest(lambda: target.copy_(source), device)
     else:

@@ -38,14 +38,14 @@ def heading(lanes: Lanes, random_weights: bool, drafter_bits: int | None) -> Fig
     return {
         "model": lanes.summary.name,
         "weights": "random" if random_weights else "real",
-        "device": hardware_name(lanes.runner.model.ops.device),
+        "device": ", ".join(hardware_name(stage.model.ops.device) for stage in lanes.runner.stages),
         "drafters": list(lanes.summary.drafters),
         "drafter_bits": drafter_bits,
     }
 
 
 def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
-    summary, model, workloads = lanes.summary, lanes.runner.model, Workloads(lanes, suite.repeats)
+    summary, stages, workloads = lanes.summary, lanes.runner.stages, Workloads(lanes, suite.repeats)
     _check_room(lanes, suite)
     if max(suite.prefill) >= summary.context:
         raise SetupError(f"--prefill must be under the context of {summary.context}")
@@ -56,12 +56,14 @@ def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
     rounds = {rows: workloads.round_s(rows) for rows in suite.rows}
     prefill = {tokens: workloads.prefill_s(tokens) for tokens in suite.prefill}
     costs = _cost_figures(lanes)
-    device = model.ops.device
-    peak_bytes = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    backends = {stage.model.ops for stage in stages}
+    peak_bytes = sum(_peak_bytes(ops.device) for ops in backends)
 
-    ceilings = measure_ceilings(device)
-    read_s = model.round_bytes / ceilings.bytes_per_s
-    row_s = 2 * sum(m.products * m.rows * m.columns for m in matrices_of(model.blocks)) / ceilings.flops_per_s
+    measured, read_s, row_s = {ops: measure_ceilings(ops) for ops in backends}, 0.0, 0.0
+    for stage in stages:  # the limits that are printed are those of the last
+        ceilings = measured[stage.model.ops]
+        read_s += stage.model.round_bytes / ceilings.bytes_per_s
+        row_s += 2 * sum(m.products * m.rows * m.columns for m in matrices_of(stage.blocks)) / ceilings.flops_per_s
 
     def share(rows: int, seconds: float) -> Row:
         return {"share_of_limit": round(max(read_s, rows * row_s) / seconds, 3)}
@@ -99,6 +101,10 @@ def prompt_figures(lanes: Lanes, prompts: Mapping[str, Sequence[str]], tokens: i
             request.check(lanes.summary.vocab, lanes.summary.context)
             kinds.setdefault(kind, []).append(request)
     return {"prompts": list(on_prompts(lanes, kinds, budgets))}
+
+
+def _peak_bytes(device: torch.device) -> int:
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else int(psutil.Process().memory_info().rss)
 
 
 def _check_room(lanes: Lanes, suite: Suite) -> None:

@@ -12,12 +12,12 @@ _COLUMNS = "{:<27}  {:<8}  {:>7}  {:>5}  {:>8}  {:>7}  {:<12}  {}"
 
 
 def heading(summary: Summary, random_weights: bool) -> list[str]:
-    device = torch.device(summary.device)
+    devices = [torch.device(name) for name in summary.device.split(", ")]
     return [
         f"Model     {summary.name} ({summary.family}{', random weights' if random_weights else ''})",
         f"Drafters  {', '.join(summary.drafters) or 'none'}",
-        f"Device    {summary.device} ({hardware_name(device)})",
-        f"Build     {build_name(device)}",
+        *(f"Device    {device} ({hardware_name(device)})" for device in devices),
+        *(f"Build     {build}" for build in dict.fromkeys(map(build_name, devices))),
         "",
         _COLUMNS.format("check", "sampling", "streams", "rows", "accepted", "resumed", "token hash", "result"),
     ]

@@ -39,12 +39,16 @@ class Clock:
         return self.ms / 1e3
 
 
+class FakeOps:
+    device, cache_type = torch.device("cpu"), torch.float32
+
+    def record(self, work):
+        return None, None
+
+
 class FakeRunner:
     def __init__(self, limits, clock, curve, buckets):
-        ops = SimpleNamespace(
-            buckets=buckets, device=torch.device("cpu"), cache_type=torch.float32, record=lambda work: (None, None)
-        )
-        self.limits, self.model, self.store = limits, SimpleNamespace(ops=ops), Store([Pages((0,), 1)], limits, ops)
+        self.limits, self.buckets, self.store = limits, buckets, Store([Pages((0,), 1)], limits, FakeOps())
         self.sampler = SimpleNamespace(open=lambda *_: None, count=lambda *_: None)
         self.curve, self.rounds, self.histories, self._clock = curve, [], {}, clock
 

@@ -9,6 +9,7 @@ from lanewise.core.assembly import assemble
 from lanewise.core.contract.checks import contract_of
 from lanewise.core.family import families
 from lanewise.core.lanes.runner import Runner
+from lanewise.core.model import Stage
 from lanewise.core.options import Options
 from lanewise.core.state.plan import limits_for
 from lanewise.core.weights.source import open_checkpoint
@@ -26,7 +27,7 @@ def launched_by(path, kind, **options):
     functions = []
     ops, watching = (_watched_cpu if kind == "cpu" else _watched_gpu)(lambda function, *_: functions.append(function))
     ops.free_bytes = lambda: 1 << 40
-    with watching, patch("lanewise.core.assembly.ops_for", lambda device: ops):
+    with watching, patch("lanewise.core.placement.ops_for", lambda device, flag: ops):
         assemble(Options(str(path), context=3, parallel=2, no_prefix_cache=True, **options))  # too short to calibrate
     return {(function.__module__, function.__qualname__.partition(".")[0]) for function in functions}
 
@@ -44,7 +45,8 @@ def variants_by_rows(family, path, counts, context=512):
     variants, launches = {}, []
     ops, watching = _watched_gpu(lambda *launch: launches.append(launch))
     with watching:
-        runner = Runner(family.load(open_checkpoint(str(path)), ops), limits_for(ops, 2, context, 8))
+        stage = Stage.whole(family.load(open_checkpoint(str(path)), ops))
+        runner = Runner([stage], limits_for([ops], 2, context, 8))
         for rows in counts:
             launches.clear()
             runner._forward(runner.recorder._batch(rows, rows).layout)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from lanewise.core.kernels.cpu.host import physical_cores
 from lanewise.core.kernels.cpu.team import Launch, shared_team
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed, Router, Routes
+from lanewise.core.kernels.spill import host_bytes
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
 
@@ -142,4 +142,4 @@ class CpuOps(Ops):
         self.launch(Launch(rowwise.move(data, moves), len(data)))
 
     def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return host_bytes()

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -9,10 +10,12 @@ import torch
 import triton
 from torch import Tensor
 
+from lanewise.core.kernels.card import KERNEL_BYTES, Card
 from lanewise.core.kernels.gpu import attention as attending
 from lanewise.core.kernels.gpu import clamps, convolution, copies, draws, experts, formats, heads, matmul, rows
 from lanewise.core.kernels.gpu.launch import Chip
-from lanewise.core.kernels.gpu.tiles import tile_for
+from lanewise.core.kernels.gpu.planes import STEP
+from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import (
     Attention,
@@ -30,7 +33,7 @@ from lanewise.core.kernels.ops import (
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
 
-_RUNTIME_BYTES = 512 << 20  # compiled kernels, graphs, and what the allocator rounds up
+_ROUNDING_BYTES = 128 << 20  # what the allocator rounds up
 _CAPTURING = threading.Lock()
 
 
@@ -42,7 +45,8 @@ class GpuOps(Ops):
     prompt_rows = 2048
     mixed_rows = 512
     draft_rows = 128
-    runtime_bytes = _RUNTIME_BYTES + 2 * attending.PARTIAL_BYTES
+    runtime_bytes = KERNEL_BYTES + _ROUNDING_BYTES + 2 * attending.PARTIAL_BYTES
+    in_host_memory = False
 
     def __init__(self, device: torch.device, chip: Chip | None = None) -> None:
         super().__init__(device)
@@ -50,6 +54,8 @@ class GpuOps(Ops):
         self._tickets = torch.zeros(1 << 16, dtype=torch.int32, device=device)
         if device.type == "cuda":
             self._graph_pool, self._capture_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+            self._card = Card(device)
+            self.in_host_memory = self._card.integrated
 
     def _pack(self, stored: Stored, experts: int = 1) -> Packed:
         return formats.pack(stored, experts)
@@ -117,22 +123,31 @@ class GpuOps(Ops):
         return self.chip.compiling()
 
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        work()  # kernels cannot be compiled during a capture
-        graph = torch.cuda.CUDAGraph()
-        with _undisturbed(), torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
-            result = work()
+        with torch.cuda.device(self.device):  # a replay finds its own device
+            work()  # kernels cannot be compiled during a capture
+            graph = torch.cuda.CUDAGraph()
+            with _undisturbed(), torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
+                result = work()
         return result, graph.replay
 
+    def cap(self, nbytes: int) -> None:
+        self._card.cap(nbytes)
+        self.name = f"{self.device} under --gpu-memory {nbytes / 2**30:g}"
+
     def free_bytes(self) -> int:
-        gc.collect()  # an engine that was dropped lingers in cycles, with all its weights
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
+        return self._card.free_bytes()
 
     def scratch_bytes(self, weights: Matrix, rows: int) -> int:
         if isinstance(weights, Experts):
             return 4 * rows * weights.count  # the router's lists
-        copied = (part for part in weights.parts if tile_for(self.chip, part, rows).copy)
-        return max((2 * part.rows * part.columns for part in copied), default=0)
+        return max(self._part_scratch_bytes(part, rows) for part in weights.parts)
+
+    def _part_scratch_bytes(self, part: Packed, rows: int) -> int:
+        """A wide round may have a float16 copy, and a narrower one the sums of each segment."""
+        segments = -(-part.columns // segment_columns(part, part.columns + -part.columns % STEP.value))
+        split = bisect_left(range(1, rows + 1), True, key=lambda count: not tile_for(self.chip, part, count).split)
+        sums = 4 * segments * split * part.rows if segments > 1 else 0
+        return max(sums, 2 * part.rows * part.columns * tile_for(self.chip, part, rows).copy)
 
 
 @contextmanager
@@ -151,4 +166,5 @@ def _undisturbed() -> Iterator[None]:
 def _chip_of(device: torch.device) -> Chip:
     card = torch.cuda.get_device_properties(device)
     shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"]
-    return Chip(0 if torch.version.hip else 10 * card.major + card.minor, card.multi_processor_count, shared_bytes)
+    ptx = 0 if torch.version.hip else 10 * card.major + card.minor
+    return Chip(ptx, card.multi_processor_count, shared_bytes, index=device.index or 0)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr
@@ -30,6 +31,7 @@ class Chip:
     processors: int
     shared_bytes: int  # the most for one program
     launching: bool = True
+    index: int | None = None  # of the GPU that they run on
 
     def __call__(
         self, kernel: Kernel, grid: tuple[int, ...], *args: object,
@@ -42,6 +44,8 @@ class Chip:
         self._run(kernel, grid, (*args, self.ptx), options)
 
     def _run(self, kernel: Kernel, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]) -> None:
+        if self.index is not None and torch.cuda.current_device() != self.index:
+            torch.cuda.set_device(self.index)  # Triton launches on the thread's current device
         kernel.run(*args, grid=grid, warmup=not self.launching, **options)
 
     @contextmanager

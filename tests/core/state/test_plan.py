@@ -11,7 +11,8 @@ from lanewise.core.family import family_of
 from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.window import Window
-from lanewise.core.state.plan import limits_for, target_memory
+from lanewise.core.model import Stage
+from lanewise.core.state.plan import limits_for, stage_memory
 from lanewise.core.weights.source import open_checkpoint
 from tests.families.qwen35.models import MOE, tiny_qwen35
 
@@ -46,9 +47,9 @@ def storages_in(value):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_workspace_holds_the_recordings_and_the_widest_round_with_little_to_spare(tmp_path, name):
     checkpoint, ops = open_checkpoint(str(tiny_qwen35(tmp_path, **MODELS[name]))), CpuOps()
-    model, limits = family_of(checkpoint).load(checkpoint, ops), limits_for(ops, 8, 512, 8)
-    runner = Runner(model, limits)
+    stage, limits = Stage.whole(family_of(checkpoint).load(checkpoint, ops)), limits_for([ops], 8, 512, 8)
+    runner = Runner([stage], limits)
     with Allocations() as allocations:
-        runner.recorder.warm_up()
+        runner.warm_up()
         runner.run([Window(runner.store.open(512), [0] * limits.rows, outputs=limits.outputs)])
-    assert allocations.peak <= target_memory(model, limits).workspace_bytes < 2 * allocations.peak
+    assert allocations.peak <= stage_memory(stage, (), limits).workspace_bytes < 2 * allocations.peak

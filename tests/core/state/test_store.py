@@ -6,7 +6,7 @@ import torch
 from lanewise.core.errors import SetupError
 from lanewise.core.state.kinds import PAGE, Pages, Ring, Slot
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.plan import Memory, plan_memory
+from lanewise.core.state.plan import Memory, Room, plan_memory
 from lanewise.core.state.store import Kept, Store
 
 LIMITS = Limits(streams=3, context=1000, cache_tokens=1500, rows=200, drafts=0, depth=0, outputs=0)
@@ -60,18 +60,21 @@ def test_a_slot_is_zero_for_its_next_stream(ops):
     assert not store.pools[kind, 0].data[store.open(10).slot].any()
 
 
-def demand(limits):
-    return Memory(limits.cache_tokens * 2**20, limits.streams * 2**30)
+def plan(ops, streams, gib, keeps_prefixes=False):
+    def demand(limits):
+        return Memory(limits.cache_tokens * 2**20, limits.streams * 2**30)
+
+    return plan_memory([ops], [Room("it", demand, gib * 2**30, ops.kind == "cpu")], streams, 2048, 0, keeps_prefixes)
 
 
 def test_streams_share_as_much_cache_as_fits(ops):
-    assert plan_memory(ops, demand, 4, 2048, 0, 100 * 2**30).cache_tokens == 4 * 2048
-    assert plan_memory(ops, demand, 4, 2048, 0, 7 * 2**30).cache_tokens == 3072
+    assert plan(ops, 4, 100).cache_tokens == 4 * 2048
+    assert plan(ops, 4, 7).cache_tokens == 3072
 
 
 def test_kept_prefixes_get_room_beside_a_lone_stream_but_a_cpu_spares_half(ops):
     def tokens(gib):
-        return plan_memory(ops, demand, 1, 2048, 0, gib * 2**30, keeps_prefixes=True).cache_tokens
+        return plan(ops, 1, gib, keeps_prefixes=True).cache_tokens
 
     assert (tokens(100), tokens(8), tokens(3)) == (4 * 2048, 3072 if ops.kind == "cpu" else 7168, 2048)
 
@@ -87,4 +90,4 @@ def test_kept_prefixes_get_room_beside_a_lone_stream_but_a_cpu_spares_half(ops):
 )
 def test_what_cannot_fit_is_refused_with_a_size_that_would(ops, gib, advice):
     with pytest.raises(SetupError, match=f"needs 6.00 GiB .* {gib}.00 GiB is free; {advice} would fit"):
-        plan_memory(ops, demand, 4, 2048, 0, gib * 2**30)
+        plan(ops, 4, gib)

@@ -12,7 +12,7 @@ def test_a_sliding_layers_memory_does_not_grow_with_the_context(tiny, ops):
     model = Pair(tiny, ops).target
 
     def layer_bytes(context):
-        pools = Store(model.state, limits_for(ops, 2, context, 8), ops).pools
+        pools = Store(model.state, limits_for([ops], 2, context, 8), ops).pools
         return [pools[block.cache, index].data.nbytes for index, block in enumerate(model.blocks)]
 
     (short_full, *short_sliding), (long_full, *long_sliding) = layer_bytes(64), layer_bytes(4096)

@@ -3,16 +3,9 @@ from math import prod
 import pytest
 import torch
 
-from lanewise.core.drafters.loading import drafter_type
-from lanewise.core.drafters.models import DrafterSettings
 from lanewise.core.family import open_synthetic
-from lanewise.core.kernels.ops import Packed
-from lanewise.core.model import weight_bytes
-from lanewise.core.options import DEFAULT_BUDGET, DEFAULT_CONTEXT
-from lanewise.core.state.plan import DEPTH, plan_memory, target_memory
 from lanewise.core.weights.checkpoint import TensorInfo
 from lanewise.core.weights.formats import F32
-from lanewise.families.ricursive import FAMILY
 from lanewise.families.ricursive.config import Config
 from tests.families.ricursive.models import tiny_ricursive
 from tests.support.files import edited, load, refused, tensors_of
@@ -75,30 +68,3 @@ def test_what_the_forward_does_not_do_is_refused_by_name(tiny, gguf, settings, t
 def test_a_synthetic_model_has_the_published_counts(name, tensors, parameters):
     infos = open_synthetic(name, META).tensors.values()
     assert (len(infos), sum(prod(info.shape) for info in infos)) == (tensors, parameters)
-
-
-def test_the_65b_and_its_drafter_fit_an_h100_with_every_stream_at_the_full_default_context(monkeypatch):
-    pytest.importorskip("triton")
-    from lanewise.core.kernels.gpu import GpuOps
-    from lanewise.core.kernels.gpu.launch import Chip
-
-    class Weightless(GpuOps):
-        """Both formats take as many bytes on a GPU as in their files."""
-
-        def _pack(self, stored, experts=1):
-            return Packed(stored.format, stored.rows, stored.columns, (stored.data,))
-
-    target, drafter = (open_synthetic(f"ripple-65b-{name}", META) for name in ("nvfp4", "dflash2"))
-    monkeypatch.setattr(
-        type(target), "_read", lambda self, name: torch.empty(self.info(name).nbytes, dtype=torch.uint8, device=META)
-    )
-    ops = Weightless(META, Chip(ptx=90, processors=132, shared_bytes=227 << 10))
-    model = FAMILY.load(target, ops)
-    network = FAMILY.load_drafter(drafter, model, DrafterSettings())
-
-    def demand(limits):
-        return target_memory(model, limits) + drafter_type(network).memory(network, model, limits)
-
-    free_bytes = (78 << 30) - weight_bytes((model, network))
-    limits = plan_memory(ops, demand, 8, DEFAULT_CONTEXT, DEPTH + DEFAULT_BUDGET, free_bytes)
-    assert limits.cache_tokens == 8 * DEFAULT_CONTEXT
