@@ -15,7 +15,7 @@ from lanewise.core.errors import SetupError
 from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.lanes.drafts import walk
 from lanewise.core.lanes.request import Request, Sampling
-from lanewise.core.model import weight_bytes
+from lanewise.core.model import matrices_of, weight_bytes
 from lanewise.core.options import Options
 from lanewise.core.state.kinds import Pages, Ring
 from lanewise.core.weights.checkpoint import Checkpoint
@@ -72,6 +72,11 @@ def assert_equal(found, plain):
     assert [difference(*pair) for pair in zip(found, plain, strict=True)] == [None] * len(plain)
 
 
+def table_bytes(lanes):
+    matrices = matrices_of((lanes.runner.stages, getattr(lanes.planner.drafters[-1], "network", None)))
+    return weight_bytes([matrix for matrix in matrices if matrix.rows == VOCAB])
+
+
 def assert_the_promise(lanes, plain):
     """Trees and the loaded drafter beside another stream, and then the same resumed."""
     drafters = [ScriptedDrafter([found.tokens for found in plain], VOCAB, 0), *lanes.planner.drafters]
@@ -110,6 +115,7 @@ def test_split_equals_unsplit(options_of, name, device, here):
     assert_the_promise(split, plain)
     assert split.summary.arithmetic == whole.summary.arithmetic
     assert split.summary.state_bytes == whole.summary.state_bytes
+    assert table_bytes(split) == table_bytes(whole)  # a device holds each only once
 
 
 def test_devices_that_pad_rounds_differently_give_the_same_bits_and_drafts(options_of, monkeypatch):
