@@ -166,7 +166,7 @@ def test_a_write_that_was_cut_off_is_cleared_away(target, folder, ask):
 def test_a_folder_that_is_deleted_under_a_running_engine_is_filled_again(target, folder, start, ask):
     with start(target, folder) as engine:
         assert engine.generate(PROMPT, max_tokens=1).cached_tokens == 599
-        shutil.rmtree(folder)
+        shutil.rmtree(folder.rename(folder.with_name("gone")))  # at once, since a file may be on its way
         engine.generate([*PROMPT, 1, 2], max_tokens=1)
     assert ask(target, folder, [*PROMPT, 1, 2]) == 601
 
