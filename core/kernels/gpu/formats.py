@@ -24,7 +24,7 @@ def pack(stored: Stored, experts: int = 1) -> Packed:
     slabs = {first: stored.take(slice(first, first + slab)) for first in range(0, stored.rows, slab)}
     if stored.rows * stored.columns >= experts * _MOST_WEIGHTS:
         raise ModelError(f"a matrix of {stored.rows:,} by {stored.columns:,} is too large for the GPU kernels")
-    scale = decoder.unit
+    scale = 1.0
     if decoder.peak:
         peak = max(float(decoder.peak(part).nan_to_num(0, 0, 0).abs().max()) for part in slabs.values())
         scale = 2.0 ** max(math.frexp(peak)[1] - 15, -100)
@@ -35,7 +35,7 @@ def pack(stored: Stored, experts: int = 1) -> Packed:
         for plane, tile in zip(planes, tiles, strict=True):
             plane[first // TILE.value :][: len(tile)] = tile
     tables = decoder.tables(stored.format, stored.data.device) if decoder.tables else []
-    return Packed(stored.format, stored.rows, stored.columns, (*planes, *tables), scale)
+    return Packed(stored.format, stored.rows, stored.columns, (*planes, *tables), scale * decoder.unit)
 
 
 def _float_planes(stored: Stored, scale: float) -> list[Tensor]:

@@ -80,12 +80,17 @@ def integers(
     low: Value, BITS: constexpr, AT: constexpr, ZERO: constexpr, PTX: constexpr,
     high: Value = None, HIGH_BITS: constexpr = 0,
 ) -> Value:  # fmt: skip
-    """The BITS bits of `low` from bit AT, under the HIGH_BITS bits of `high` that follow, less ZERO, exactly."""
-    biased = onto(low, (1 << BITS) - 1 << AT, tl.full((1, 1), 25 - AT << 10, tl.int16), PTX)
+    """The BITS bits of `low` from bit AT, under the HIGH_BITS bits of `high` that follow, less ZERO, exactly.
+
+    Without a ZERO they are left as a subnormal number, which saves an instruction: times 2 ** (AT - 24).
+    """
+    biased = onto(low, (1 << BITS) - 1 << AT, tl.full((1, 1), 0 if ZERO is None else 25 - AT << 10, tl.int16), PTX)
     if HIGH_BITS:
         biased = onto(high, (1 << HIGH_BITS) - 1 << AT + BITS, biased, PTX)
-    one, offset = tl.full((1, 1), 1, tl.float16), tl.full((1, 1), -(1024 >> AT) - ZERO, tl.float16)
-    return fma(biased.to(tl.float16, bitcast=True), one, offset, PTX)
+    values = biased.to(tl.float16, bitcast=True)
+    if ZERO is not None:
+        values = fma(values, tl.full((1, 1), 1, tl.float16), tl.full((1, 1), -(1024 >> AT) - ZERO, tl.float16), PTX)
+    return values
 
 
 @jit

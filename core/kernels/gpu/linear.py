@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 import triton.language as tl  # noqa: F401  (the interpreter looks for it beside every kernel)
 from torch import Tensor
 from triton.language import constexpr
@@ -57,14 +58,32 @@ def _q5_1(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
     return _offset(values, planes, step, row, PTX)
 
 
-def _minimum_planes(low: int, high: int, at: int, stored: Stored, scale: float) -> list[Tensor]:
-    """A word for each group of 32, or a byte for each of 16, holds its scale below its minimum. Then the factors."""
-    unit, factors = factored(stored, at, 2)
+def _q2_k_planes(stored: Stored, scale: float) -> list[Tensor]:
+    """A byte for each group of 16 holds its scale below its minimum. Then the factors."""
+    unit, factors = factored(stored, 80, 2)
     parts = unpack(unit)
     assert parts.minimums is not None
-    groups = parts.scales.shape[1] * STEP.value // stored.columns
-    pairs = parts.scales.short() | parts.minimums.short() << 32 // groups
-    return _around(parts, low, high, words(pairs, 64 // groups, groups), factors)
+    return _around(parts, 2, 0, words(parts.scales.short() | parts.minimums.short() << 4, 8, 8), factors)
+
+
+def _subnormal_planes(high: int, stored: Stored, scale: float) -> list[Tensor]:
+    """A word for each group of 32 holds its scale in 10 bits, and above that its minimum. Then the factors.
+
+    Codes are read as subnormals: times 2 ** -20 in odd groups, and 2 ** -24 in even ones, whose scales make up for it.
+    """
+    unit, factors = factored(stored, 0, 2)
+    parts = unpack(unit)
+    assert parts.minimums is not None
+    scales = parts.scales.short()
+    scales[:, 0::2] *= 16
+    factors = (factors.view(torch.float16).float() / scale).half().view(torch.int16)
+    return _around(parts, 4, high, words(scales | parts.minimums.short() << 10, 16, 4), factors)
+
+
+def _subnormal_peak(stored: Stored) -> Tensor:
+    """The most that each block's factors can come to."""
+    factors = stored.blocks[..., :4].contiguous().view(torch.float16).float()
+    return factors * factors.new_tensor([16 * 63, 1])
 
 
 @jit
@@ -85,18 +104,18 @@ def _q2_k(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
 @jit
 def _by_groups_of_32(values: Value, planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
     pairs = load(planes[1], step, row, 4)
-    scales, minimums = integers(pairs, 8, 0, 0, PTX), integers(shifted(pairs, 8, PTX), 8, 0, 0, PTX)
+    scales, minimums = integers(pairs, 10, 0, 0, PTX), integers(shifted(pairs, 6, PTX), 6, 4, None, PTX)
     return _less_minimums(values, scales, minimums, planes, step, row, PTX)
 
 
 @jit
 def _q4_k(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
-    return _by_groups_of_32(codes(load(planes[0], step, row, 32), 4, 0, PTX), planes, step, row, PTX)
+    return _by_groups_of_32(codes(load(planes[0], step, row, 32), 4, None, PTX), planes, step, row, PTX)
 
 
 @jit
 def _q5_k(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
-    values = codes(load(planes[0], step, row, 32), 4, 0, PTX, load(planes[3], step, row, 8), 1)
+    values = codes(load(planes[0], step, row, 32), 4, None, PTX, load(planes[3], step, row, 8), 1)
     return _by_groups_of_32(values, planes, step, row, PTX)
 
 
@@ -130,9 +149,9 @@ DECODERS = {
     formats.Q4_1: Decoder(partial(block_planes, 4, 0), _q4_1),
     formats.Q5_0: Decoder(partial(block_planes, 4, 1), _q5_0),
     formats.Q5_1: Decoder(partial(block_planes, 4, 1), _q5_1),
-    formats.Q2_K: Decoder(partial(_minimum_planes, 2, 0, 80), _q2_k),
+    formats.Q2_K: Decoder(_q2_k_planes, _q2_k),
     formats.Q3_K: Decoder(partial(_signed_planes, 2, 1, 108), _q3_k),
-    formats.Q4_K: Decoder(partial(_minimum_planes, 4, 0, 0), _q4_k),
-    formats.Q5_K: Decoder(partial(_minimum_planes, 4, 1, 0), _q5_k),
+    formats.Q4_K: Decoder(partial(_subnormal_planes, 0), _q4_k, peak=_subnormal_peak, unit=2.0**20),
+    formats.Q5_K: Decoder(partial(_subnormal_planes, 1), _q5_k, peak=_subnormal_peak, unit=2.0**20),
     formats.Q6_K: Decoder(partial(_signed_planes, 4, 2, 208), _q6_k),
 }

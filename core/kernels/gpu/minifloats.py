@@ -22,6 +22,8 @@ _SCALE = constexpr(0x7F80)
 # For each of a word's four codes: how far its sign, and its magnitude, lie below their places.
 _DROPS = ((0, 0), (3, 3), (1, 6), (2, 9))
 
+_UNIT = 2.0**7
+
 
 def _planes(stored: Stored, scale: float) -> list[Tensor]:
     """Codes take on the sign of their scale, which leaves it eight bits."""
@@ -29,7 +31,7 @@ def _planes(stored: Stored, scale: float) -> list[Tensor]:
     negative = parts.codes.view(*parts.scales.shape, -1) >> 3 ^ parts.scales.signbit()[..., None]
     signs, magnitudes = (steps(x, STEP.value).int().chunk(4, 2) for x in (negative.flatten(1), parts.codes & 7))
     placed = [signs[n] << 15 - sign | magnitudes[n] << 9 - magnitude for n, (sign, magnitude) in enumerate(_DROPS)]
-    scales = (parts.scales * (2**15 / scale)).half().view(torch.int16)  # the levels are twice the codes' values
+    scales = (parts.scales * (2**15 / _UNIT)).half().view(torch.int16)  # the levels are twice the codes' values
     return [torch.stack(placed).sum(0, dtype=torch.int32).short(), words(scales >> 7, 8, 8)]
 
 
@@ -71,4 +73,4 @@ def _nvfp4(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
     return beside(beside(quarters[0], quarters[1]), beside(quarters[2], quarters[3])) * across(scales, STEP)
 
 
-DECODERS = dict.fromkeys(NVFP4_FORMATS, Decoder(_planes, _nvfp4, unit=2.0**7))
+DECODERS = dict.fromkeys(NVFP4_FORMATS, Decoder(_planes, _nvfp4, unit=_UNIT))

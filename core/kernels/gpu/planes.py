@@ -28,7 +28,7 @@ class Decoder:
     decode: Kernel  # (planes, step of each row's tile, row within the tile) -> float16 [rows, step]
     step: int = STEP.value
     peak: Callable[[Stored], Tensor] | None = None  # values that the scale must bring under 2 ** 15
-    unit: float = 1.0  # the scale, where there is no peak
+    unit: float = 1.0  # multiplies the scale, since `decode` gives the weights divided by this
     tables: Callable[[Format, torch.device], list[Tensor]] | None = None  # last planes, the same for all rows
 
 
