@@ -22,7 +22,7 @@ DELTA_NET = Operation(
         kernel(
             _GPU,
             "_delta_recur",
-            Control(Gate.SUMS, "keeps its state in float16", "state[part] * ", "state[part].to(tl.float16) * "),
+            Control(Gate.SUMS, "keeps its state in float16", "state[block] * ", "state[block].to(tl.float16) * "),
             Control(Gate.ROWS, "replays one draft only", "committed - behind", "committed - tl.minimum(behind, 1)"),
         ),
     ],

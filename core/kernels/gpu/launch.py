@@ -1,9 +1,12 @@
 """How Triton kernels are declared and launched."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -16,6 +19,13 @@ Value: TypeAlias = tl.tensor  # a scalar or a block of them, inside a kernel
 Kernel: TypeAlias = Any
 
 jit: Callable[[Callable[..., Any]], Kernel] = triton.jit
+
+_PREFERRED_SHARED_MEMORY_CARVEOUT = 9  # in CUDA's CUfunction_attribute
+
+
+def cdiv(count: int, size: int) -> int:
+    """Triton's own takes microseconds, which add up in a prompt's round."""
+    return -(-count // size)
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -32,6 +42,7 @@ class Chip:
     shared_bytes: int  # the most for one program
     launching: bool = True
     index: int | None = None  # of the GPU that they run on
+    launches: int = 0
 
     def __call__(
         self, kernel: Kernel, grid: tuple[int, ...], *args: object,
@@ -42,11 +53,14 @@ class Chip:
         if self.ptx:
             options |= {"launch_pdl": self.ptx >= 90} | ({"maxnreg": registers} if registers else {})
         self._run(kernel, grid, (*args, self.ptx), options)
+        self.launches += 1
 
     def _run(self, kernel: Kernel, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]) -> None:
         if self.index is not None and torch.cuda.current_device() != self.index:
             torch.cuda.set_device(self.index)  # Triton launches on the thread's current device
-        kernel.run(*args, grid=grid, warmup=not self.launching, **options)
+        binary = kernel.run(*args, grid=grid, warmup=not self.launching, **options)
+        if self.launching and self.ptx >= 90:
+            _prefer_shared_memory(binary)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -59,12 +73,24 @@ class Chip:
             self.launching = True
 
 
-@jit
-def await_inputs(PTX: constexpr) -> None:
-    """Every kernel calls this before it touches anything but weights.
+@cache
+def _prefer_shared_memory(binary: Any) -> None:
+    """Kernels share a processor only if they divide its memory alike between shared memory and cache.
 
-    From Hopper on, a kernel starts while the one before it still runs, which hides the launch.
+    Otherwise a matmul, which starts while a small kernel runs, would crowd onto the processors that are left.
+    """
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    driver.cuFuncSetAttribute(ctypes.c_void_p(binary.function), _PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+
+
+@jit
+def await_inputs(PTX: constexpr, release: Value = True) -> None:
+    """Every kernel calls this before it writes anything, or reads what the kernel before it wrote.
+
+    From Hopper on, the next kernel may then start, unless `release` is false. So its launch is hidden, and when a
+    kernel starts, all but the one before it have ended.
     """
     if PTX >= 90:
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        if release:
+            tl.extra.cuda.gdc_launch_dependents()

@@ -2,11 +2,10 @@
 
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu import GpuOps
-from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, silu, softplus, store_operand
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand, Ops
@@ -14,8 +13,9 @@ from lanewise.core.state.kinds import Pool
 from lanewise.families.qwen35.kernels.interface import Delta, Kernels
 
 _HEADS = constexpr(4)  # that one program convolves
-_VALUES = 16  # of one head, that one program recurs over
+_VALUES, _KEYS = constexpr(8), constexpr(16)  # a block of the state: four threads to a value, four keys to a thread
 _STAGES = constexpr(4)
+_CROWD = constexpr(256)  # rows, beyond which this many programs fill the card
 
 
 class GpuKernels(Kernels):
@@ -39,13 +39,12 @@ class GpuKernels(Kernels):
 
     def delta_recur(self, steps: Tensor, delta: Delta, recurrence: Pool, trail: Pool, layout: Layout) -> Tensor:
         out = self._ops.empty(len(steps), delta.value_heads * delta.size)
-        values = min(delta.size, _VALUES)
         self._chip(
-            _delta_recur, (delta.size // values, delta.value_heads, len(layout.window_firsts)),
+            _delta_recur, (delta.size // _VALUES.value, delta.value_heads, len(layout.window_firsts)),
             steps, out, recurrence.data, trail.data, trail.base, trail.span,
             layout.window_firsts, layout.window_sizes, layout.window_certain, layout.window_behind,
             layout.slots, layout.positions, layout.depths, layout.lineages, layout.run_ends, layout.ancestors,
-            delta.key_heads, delta.value_heads, delta.size, delta.step_width, values, warps=1,
+            delta.key_heads, delta.value_heads, delta.size, delta.step_width, warps=1,
         )  # fmt: skip
         return out
 
@@ -66,7 +65,7 @@ def _delta_steps(
     row, head = tl.program_id(1), tl.program_id(0) * _HEADS + tl.arange(0, _HEADS)
     channel = head[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     inside = channel < channels
-    await_inputs(PTX)
+    await_inputs(PTX, tl.num_programs(1) <= _CROWD)  # or the recurrence would pile onto the first processors to be free
     slot, position, depth = tl.load(slots + row), tl.load(positions + row), tl.load(depths + row)
     lineage, note, is_draft = tl.load(lineages + row), tl.load(notes + row), tl.load(guesses + row) > 0
 
@@ -98,23 +97,33 @@ def _delta_steps(
 
 
 @jit
-def _advance(state: Value, step: Pointer, at: Value, SIZE: constexpr) -> Value:
-    """One step, for some values of one head. The state is four blocks [values, SIZE / 4], so that most of each sum
-    over the keys stays within a thread."""
+def _blocks(x: Value) -> Value:
+    """The blocks [1, _KEYS] of x [blocks, 1, _KEYS]. This moves no data."""
+    if x.shape[0] == 1:
+        return (x.reshape(1, _KEYS),)
+    else:
+        early, late = x.reshape(2, x.shape[0] // 2, 1, _KEYS).permute(1, 2, 3, 0).split()
+        return _blocks(early) + _blocks(late)
+
+
+@jit
+def _recall(state: Value, keys: Value) -> Value:
+    total = state[0] * keys[0]
+    for block in tl.static_range(1, len(state)):
+        total = tl.fma(state[block], keys[block], total)
+    return tl.sum(total, 1)
+
+
+@jit
+def _advance(state: Value, step: Pointer, at: Value) -> Value:
+    """One step, for some values of one head. The state is in blocks, so that most of each sum stays within a thread."""
     q_at, k_at, v_at, decay_at, beta_at = at
-    decay = tl.load(step + decay_at)
-    keys: Value = ()
-    recalled = tl.zeros(state[0].shape, tl.float32)
-    for part in tl.static_range(4):
-        keys += (tl.load(step + k_at + part * (SIZE // 4)),)
-        recalled = tl.fma(state[part], keys[part], recalled)
-    change = (tl.fma(tl.sum(recalled, 1), -decay, tl.load(step + v_at)) * tl.load(step + beta_at))[:, None]
+    keys, decay = _blocks(tl.load(step + k_at)), tl.load(step + decay_at)
+    change = (tl.fma(_recall(state, keys), -decay, tl.load(step + v_at)) * tl.load(step + beta_at))[:, None]
     updated: Value = ()
-    read = tl.zeros(state[0].shape, tl.float32)
-    for part in tl.static_range(4):
-        updated += (tl.fma(change, keys[part], state[part] * decay),)
-        read = tl.fma(updated[part], tl.load(step + q_at + part * (SIZE // 4)), read)
-    return updated, tl.sum(read, 1)
+    for block in tl.static_range(len(state)):
+        updated += (tl.fma(change, keys[block], state[block] * decay),)
+    return updated, _recall(updated, _blocks(tl.load(step + q_at)))
 
 
 @kernel("trail_base", "trail_span")
@@ -122,8 +131,7 @@ def _delta_recur(
     steps: Pointer, out: Pointer, states: Pointer, trail: Pointer, trail_base: Value, trail_span: Value,
     window_firsts: Pointer, window_sizes: Pointer, window_certain: Pointer, window_behind: Pointer, slots: Pointer,
     positions: Pointer, depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer,
-    KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, VALUES: constexpr,
-    PTX: constexpr,
+    KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """Replayed, certain and drafted rows all take the one serial step, each from its parent's state."""
     await_inputs(PTX)
@@ -132,32 +140,31 @@ def _delta_recur(
     certain, behind = tl.load(window_certain + window), tl.load(window_behind + window)
     if size > 0:
         slot, committed = tl.load(slots + first), tl.load(positions + first)
-        value = head * SIZE + tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-        key = tl.arange(0, SIZE // 4)[None, :]
-        q_at = head % KEY_HEADS * SIZE + key
+        first_value = head * SIZE + tl.program_id(0) * _VALUES
+        value = first_value + tl.arange(0, _VALUES)
+        q_at = head % KEY_HEADS * SIZE + tl.arange(0, SIZE // _KEYS)[:, None, None] * _KEYS + tl.arange(0, _KEYS)
         decay_at = (2 * KEY_HEADS + VALUE_HEADS) * SIZE + head
         at = (q_at, q_at + KEY_HEADS * SIZE, 2 * KEY_HEADS * SIZE + value, decay_at, decay_at + VALUE_HEADS)
-        stored = states + (slot * VALUE_HEADS * SIZE + value)[:, None] * SIZE + key
+        within = tl.arange(0, _VALUES)[:, None] * _KEYS + tl.arange(0, _KEYS)
+        stored = states + (slot * VALUE_HEADS * SIZE + first_value) * SIZE + within
         state: Value = ()
-        for part in tl.static_range(4):
-            state += (tl.load(stored + part * (SIZE // 4)),)
+        for block in tl.static_range(SIZE // _KEYS):
+            state += (tl.load(stored + block * _VALUES * _KEYS),)
 
         for position in tl.range(committed - behind, committed, num_stages=_STAGES):
-            state, _ = _advance(
-                state, trail + (trail_base + slot * trail_span + position % trail_span) * WIDTH, at, SIZE
-            )
-        for row in tl.range(first, first + certain, num_stages=_STAGES):
-            state, read = _advance(state, steps + row * WIDTH, at, SIZE)
+            state, _ = _advance(state, trail + (trail_base + slot * trail_span + position % trail_span) * WIDTH, at)
+        for row in tl.range(first, first + certain, num_stages=3, loop_unroll_factor=4):
+            state, read = _advance(state, steps + row * WIDTH, at)
             tl.store(out + row * VALUE_HEADS * SIZE + value, read)
-        for part in tl.static_range(4):
-            tl.store(stored + part * (SIZE // 4), state[part])
+        for block in tl.static_range(len(state)):
+            tl.store(stored + block * _VALUES * _KEYS, state[block])
 
         run = first + certain
         while run < first + size:
             path, lineage, run = state, tl.load(lineages + run), tl.load(run_ends + run)
             for depth in tl.range(certain, tl.load(depths + run - 1) + 1, num_stages=_STAGES):
                 draft = tl.load(ancestors + lineage + depth)
-                path, guess = _advance(path, steps + draft * WIDTH, at, SIZE)
+                path, guess = _advance(path, steps + draft * WIDTH, at)
                 tl.store(out + draft * VALUE_HEADS * SIZE + value, guess)
 
 
