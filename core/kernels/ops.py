@@ -108,6 +108,7 @@ class Operand:
 
     values: Tensor
     scales: Tensor | None = None
+    launches: int | None = None  # that its back end had made once it was written
 
 
 @dataclass(frozen=True, eq=False)

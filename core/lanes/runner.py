@@ -120,11 +120,12 @@ class Runner:
             following.receive(x[: _rows(windows)])
             taps |= tapped
         self._batch, forward = self.recorder.run(windows)
+        drawn = forward.draws.tokens.to("cpu", non_blocking=True)  # there once the logprobs have been waited for
         meanwhile()
         if self._taps_to:  # devices pad a round differently
             taps = {layer: x[: _rows(windows)].to(self._taps_to) for layer, x in (taps | forward.taps).items()}
             forward = replace(forward, taps=taps)
-        tokens, logprobs = forward.draws.tokens.tolist(), forward.draws.logprobs.tolist()
+        logprobs, tokens = forward.draws.logprobs.tolist(), drawn.tolist()
         outcomes, first = [], 0
         for window in windows:
             outputs = slice(first, first := first + window.outputs)

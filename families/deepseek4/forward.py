@@ -79,12 +79,14 @@ class Forward:
         return Compressed(pages, compression.compressor.ratio)
 
     def _mixture(self, mixture: Mixture, u: Operand, layout: Layout) -> Tensor:
+        """The shared expert is woven in, so that a GPU can run its matmuls beside the routed ones."""
         ops, swiglu = self.ops, self.ops.clamped_swiglu
         routes = ops.route(ops.matmul(u, mixture.logits), mixture.router, layout.slots, layout.tokens)
         gate, up = ops.expert_matmul(u, mixture.gate_up, routes).chunk(2, 1)
+        shared_gate, shared_up = ops.matmul(u, mixture.shared_gate_up).chunk(2, 1)
+        hidden = swiglu(shared_gate, shared_up, mixture.shared_limit)
         routed = ops.expert_matmul(swiglu(gate, up, mixture.limit), mixture.down, routes)
-        gate, up = ops.matmul(u, mixture.shared_gate_up).chunk(2, 1)
-        return ops.combine(routed, routes, ops.matmul(swiglu(gate, up, mixture.shared_limit), mixture.shared_down))
+        return ops.combine(routed, routes, ops.matmul(hidden, mixture.shared_down))
 
 
 @dataclass(frozen=True, eq=False)

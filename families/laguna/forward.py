@@ -66,8 +66,9 @@ class Laguna(Model):
     def _mixture(self, ffn: Sparse, u: Operand, x: Tensor, layout: Layout) -> Tensor:
         ops = self.ops
         logits, gate, up = ops.matmul(u, ffn.inputs).split_with_sizes(ffn.inputs.sizes, 1)
-        x = ops.matmul(ops.swiglu(gate, up), ffn.down_shexp, residual=x)
-
+        shared = ops.swiglu(gate, up)
         routes = ops.route(logits, ffn.router, layout.slots)
+        x = ops.matmul(shared, ffn.down_shexp, residual=x)  # here, it can run beside the router
+
         gates, ups = ops.expert_matmul(u, ffn.gate_up_exps, routes).chunk(2, 1)
         return ops.combine(ops.expert_matmul(ops.swiglu(gates, ups), ffn.down_exps, routes), routes, residual=x)

@@ -98,14 +98,17 @@ class Qwen35(Model):
         mixed = self.ops.attend(q, k, v, mixer.attention, pools[self.cache, index], layout)
         return self.ops.sigmoid_gate(mixed, gate)
 
-    def _feed_forward(self, ffn: FeedForward, u: Operand, residual: Tensor | None = None) -> Tensor:
+    def _feed_forward(self, ffn: FeedForward, u: Operand, residual: Tensor) -> Tensor:
         gate, up = self.ops.matmul(u, ffn.gate_up).chunk(2, 1)
         return self.ops.matmul(self.ops.swiglu(gate, up), ffn.down, residual)
 
     def _mixture(self, ffn: Mixture, u: Operand, layout: Layout, residual: Tensor) -> Tensor:
+        """The shared expert is woven in, so that a GPU can run its matmuls beside the kernels before them."""
         ops = self.ops
         logits, shared_logit = ops.matmul(u, ffn.logits).split_with_sizes(ffn.logits.sizes, 1)
         routes = ops.route(logits, ffn.router, layout.slots)
+        hidden = ops.swiglu(*ops.matmul(u, ffn.shared.gate_up).chunk(2, 1))
         gate, up = ops.expert_matmul(u, ffn.gate_up, routes).chunk(2, 1)
+        shared = ops.matmul(hidden, ffn.shared.down)
         routed = ops.expert_matmul(ops.swiglu(gate, up), ffn.down, routes)
-        return ops.combine(routed, routes, residual, gated=(self._feed_forward(ffn.shared, u), shared_logit))
+        return ops.combine(routed, routes, residual, gated=(shared, shared_logit))

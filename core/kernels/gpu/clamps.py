@@ -15,7 +15,7 @@ _PIECE = constexpr(1024)  # columns of a row that one program clamps
 
 
 def clamped_swiglu(chip: Chip, gate: Tensor, up: Tensor, limit: float) -> Operand:
-    out, scale = empty_operand(gate), 2.0 ** (math.frexp(max(limit, 1) ** 2)[1] - 15)
+    out, scale = empty_operand(chip, gate), 2.0 ** (math.frexp(max(limit, 1) ** 2)[1] - 15)
     rows, padded = out.values.shape
     chip(
         _clamped_swiglu, (rows, cdiv(padded, _PIECE.value)),

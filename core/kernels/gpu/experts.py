@@ -15,7 +15,7 @@ from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs,
 from lanewise.core.kernels.gpu.matmul import input_columns, sum_segment
 from lanewise.core.kernels.gpu.planes import TILE
 from lanewise.core.kernels.gpu.rows import sigmoid, softplus
-from lanewise.core.kernels.gpu.tiles import pairs_in_a_tile, tile_for
+from lanewise.core.kernels.gpu.tiles import expert_tile, pairs_in_a_tile
 from lanewise.core.kernels.ops import Operand, Packed, Router, Routes
 
 _INF = constexpr(float("inf"))
@@ -40,7 +40,7 @@ def route(chip: Chip, logits: Tensor, router: Router, slots: Tensor, tokens: Ten
 def matmul(chip: Chip, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
     lists, tiles = routes.groups
     (count, rows), decoder = lists.shape, DECODERS[weights.format]
-    tile = tile_for(chip, weights, pairs_in_a_tile(chip, rows))
+    tile = expert_tile(chip, weights, rows)
     strides = tuple(plane.numel() // count if plane.ndim == 4 else 0 for plane in weights.tensors)  # tables are shared
     chip(
         _matmul, (cdiv(weights.rows, tile.weights), len(tiles) - 1),

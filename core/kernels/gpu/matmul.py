@@ -8,16 +8,17 @@ so a row's bits ignore the row count.
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu.formats import DECODERS
 from lanewise.core.kernels.gpu.halves import beside
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.planes import STEP, TILE, opened
 from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
 from lanewise.core.kernels.ops import Operand, Packed
 from lanewise.core.weights.formats import F16
+
+_AHEAD = constexpr(256)  # columns that a program fetches while the kernel before it still runs
 
 
 def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor, tickets: Tensor) -> None:
@@ -25,15 +26,18 @@ def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out
     rows, columns = x.values.shape
     segment = segment_columns(weights, columns)
     segments, tile = cdiv(columns, segment), tile_for(chip, weights, rows)
+    early = x.launches is not None and x.launches < chip.launches
     if tile.copy and DECODERS[weights.format] is not DECODERS[F16]:
-        weights = dequantise(chip, weights)
+        weights, early = dequantise(chip, weights), False
     decoder, split = DECODERS[weights.format], tile.split and segments > 1
-    partials = out.new_empty(segments, rows, weights.rows) if split else out
+    grid = cdiv(rows, tile.rows), cdiv(weights.rows, tile.weights), segments if split else 1
+    partials = out.new_empty(*grid, tile.rows, tile.weights) if split else out
+    strides = tuple(plane.stride(0) * decoder.step // columns for plane in weights.tensors if plane.ndim == 4)
     added = out if residual is None else residual
     chip(
-        _matmul, (cdiv(rows, tile.rows), cdiv(weights.rows, tile.weights), segments if split else 1),
-        x.values, x.scales, weights.tensors, weights.scale, added, added.stride(0), int(residual is not None),
-        out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step,
+        _matmul, grid,
+        x.values, x.scales, weights.tensors, strides, weights.scale, added, added.stride(0), int(residual is not None),
+        out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step, int(early),
         decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
         bool(decoder.tables), tile.tail,
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
@@ -58,21 +62,27 @@ def embed(chip: Chip, table: Packed, tokens: Tensor, out: Tensor) -> None:
     )  # fmt: skip
 
 
-@kernel("rows", "has_residual", "segment_steps")
+@kernel("rows", "has_residual", "segment_steps", "early")
 def _matmul(
-    x: Pointer, x_scales: Pointer, planes: Pointer, scale: Value, residual: Pointer, residual_stride: Value,
-    has_residual: Value, out: Pointer, out_stride: Value, partials: Pointer, tickets: Pointer, rows: Value,
-    outputs: Value, columns: Value, segment_steps: Value,
+    x: Pointer, x_scales: Pointer, planes: Pointer, strides: Value, scale: Value, residual: Pointer,
+    residual_stride: Value, has_residual: Value, out: Pointer, out_stride: Value, partials: Pointer, tickets: Pointer,
+    rows: Value, outputs: Value, columns: Value, segment_steps: Value, early: Value,
     DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, SPLIT: constexpr, FOLD: constexpr,
     TABLES: constexpr, TAIL: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
-    """With SPLIT a program sums one segment, and the last of a tile to finish adds them up. With FOLD it does all."""
+    """With SPLIT a program sums one segment, and the last of a tile to finish adds them up. With FOLD it does all.
+
+    It is `early` if the kernel before it wrote neither x nor the weights, and then multiplies beside that kernel.
+    """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * WEIGHTS + tl.arange(0, WEIGHTS)
     steps = columns // WIDTH
     first = tl.program_id(2) * segment_steps
     tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
-    await_inputs(PTX)
+    if PTX >= 90 and ROWS <= 32 and WEIGHTS == TILE:
+        _prefetch(planes, strides, tl.program_id(1) * steps + first, tl.minimum(_AHEAD // WIDTH, steps - first))
+    if early == 0:
+        await_inputs(PTX)
 
     inputs = (x + row[None, :] * columns + input_columns(WIDTH, TABLES)[:, None], (row < rows)[None, :])
     total = tl.zeros((WEIGHTS, ROWS), tl.float32)
@@ -85,25 +95,27 @@ def _matmul(
     else:
         total = sum_segment(inputs, planes, tile_step, output, first, segment_steps, steps, DECODE, TABLES, PTX)
 
-    live = (output < outputs)[:, None] & (row < rows)[None, :]
+    await_inputs(PTX)
     ends = x_scales, residual, residual_stride, has_residual, rows, outputs
     if ROWS == 16:  # there are registers to spare, so these arrive while the ticket is drawn
         row_scales, added = _last_inputs(ends, row, output)
     finish = tl.num_programs(2) == 1
     if SPLIT and not finish:
-        partial = partials + row[None, :] * outputs + output[:, None]
-        tl.store(partial + tl.program_id(2) * rows * outputs, total, live)
+        tile, live = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), (row < rows)[None, :]
+        size: constexpr = ROWS * WEIGHTS
+        within = tl.arange(0, ROWS)[None, :] * WEIGHTS + tl.arange(0, WEIGHTS)[:, None]
+        partial = partials + tile * tl.num_programs(2) * size + within
+        tl.store(partial + tl.program_id(2) * size, total, live)
         tl.debug_barrier()
-        ticket = tickets + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        finish = tl.atomic_add(ticket, 1, sem="acq_rel") == tl.num_programs(2) - 1
+        finish = tl.atomic_add(tickets + tile, 1, sem="acq_rel") == tl.num_programs(2) - 1
         if finish:
-            tl.store(ticket, 0)
+            tl.store(tickets + tile, 0)
             total = tl.zeros((WEIGHTS, ROWS), tl.float32)
-            at_once: constexpr = 4 if ROWS == 16 else 1  # loads in flight, as far as registers allow
+            at_once: constexpr = 1 if ROWS > 16 else 4 if WIDTH == STEP else 16  # loads in flight, as registers allow
             for group in range(0, tl.num_programs(2), at_once):
                 for offset in tl.static_range(at_once):
                     there = live & (group + offset < tl.num_programs(2))
-                    total += tl.load(partial + (group + offset) * rows * outputs, there, 0.0, cache_modifier=".cg")
+                    total += tl.load(partial + group * size + offset * size, there, 0.0, cache_modifier=".cg")
     if finish:
         slices = (total,) if SPLIT else _slices(total)
         for index in tl.static_range(len(slices)):
@@ -114,6 +126,18 @@ def _matmul(
             result = tl.where(has_residual != 0, result + added, result)
             there = (output < outputs)[:, None] & (own < rows)[None, :]
             tl.store(out + own[None, :].to(tl.int64) * out_stride + output[:, None], result, there)
+
+
+@jit
+def _prefetch(planes: Pointer, strides: Value, step: Value, count: Value) -> None:
+    """One thread asks for so many steps of each plane to be brought into the cache."""
+    for index in tl.static_range(len(strides)):
+        start, nbytes = planes[index] + step * strides[index], 2 * count * strides[index]
+        tl.inline_asm_elementwise(
+            "{.reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
+            "@first cp.async.bulk.prefetch.L2.global [$1], $2;}",
+            "=&r,l,r", [start.to(tl.int64), nbytes], tl.int32, False, 1,
+        )  # fmt: skip
 
 
 @jit

@@ -6,25 +6,25 @@ An operand is float16 under a power-of-two scale for each row, which puts its la
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.launch import Chip, Kernel, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Kernel, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.planes import STEP
 from lanewise.core.kernels.ops import Operand
 
 
 def make_operand(chip: Chip, producer: Kernel, x: Tensor, *args: object) -> Operand:
     """Launch a kernel that takes (values, scales, x, x's stride, *args, WIDTH, CHUNK) and ends in `store_operand`."""
-    operand = empty_operand(x)
+    operand = empty_operand(chip, x)
     for_each_row(chip, producer, x, operand.values, operand.scales, x, x.stride(0), *args)
     return operand
 
 
-def empty_operand(x: Tensor) -> Operand:
+def empty_operand(chip: Chip, x: Tensor) -> Operand:
+    """For the very next launch to write."""
     rows, width = x.shape
     values = torch.empty(rows, cdiv(width, STEP.value) * STEP.value, dtype=torch.float16, device=x.device)
-    return Operand(values, torch.empty(rows, dtype=torch.float32, device=x.device))
+    return Operand(values, torch.empty(rows, dtype=torch.float32, device=x.device), chip.launches + 1)
 
 
 def for_each_row(chip: Chip, program: Kernel, x: Tensor, *args: object) -> None:

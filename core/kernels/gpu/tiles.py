@@ -3,15 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
-from triton import cdiv
-
-from lanewise.core.kernels.gpu.launch import Chip
+from lanewise.core.kernels.gpu.launch import Chip, cdiv
 from lanewise.core.kernels.gpu.planes import STEP, TILE
 from lanewise.core.kernels.ops import Packed
-from lanewise.core.weights.formats import F16, GRID_FORMATS, NVFP4_FORMATS, Format
+from lanewise.core.weights.formats import F16, FLOAT_TYPES, GRID_FORMATS, NVFP4_FORMATS, Format
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
+_UNSPLIT = 100, 16  # with so many tiles of so few steps, adding up segments would cost more than they save
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,14 @@ class Tile:
 
 
 def segment_columns(weights: Packed, columns: int) -> int:
-    """A function of the weights alone, since it orders a sum. Grid formats wait on gathers, so they get more."""
+    """A function of the weights alone, since it orders a sum.
+
+    Grid formats wait on gathers, so they get twice the programs. Floats get half, each with more loads in flight.
+    """
     steps, tiles = columns // STEP.value, cdiv(weights.rows, TILE.value)
-    wanted = _PROGRAMS // tiles or (2 if tiles < 2 * _PROGRAMS else 1)  # shorter programs shorten a thin last wave
-    return int(max(cdiv(steps, wanted << (weights.format in GRID_FORMATS)), _SHORTEST) * STEP.value)
+    programs = _PROGRAMS << (weights.format in GRID_FORMATS) >> (weights.format in FLOAT_TYPES)
+    wanted = 1 if tiles >= _UNSPLIT[0] and steps <= _UNSPLIT[1] else programs // tiles or 1
+    return int(max(cdiv(steps, wanted), _SHORTEST) * STEP.value)
 
 
 def tile_for(chip: Chip, weights: Packed, rows: int) -> Tile:
@@ -46,11 +49,15 @@ def tile_for(chip: Chip, weights: Packed, rows: int) -> Tile:
 
 def _listed(chip: Chip, form: Format, rows: int) -> Tile:
     table = _HOPPER if chip.ptx == 90 else _SMALL if chip.shared_bytes >= 99 << 10 else _SMALLEST
-    if table is _HOPPER and form in GRID_FORMATS:
-        table = _HOPPER_GRIDS
-    if table is _HOPPER and form in NVFP4_FORMATS:
-        table = _HOPPER_TAILED
+    if table is _HOPPER:
+        table = _HOPPER_BY_FORMAT.get(form, table)
     return next(tile for most, tile in table.items() if rows <= most)
+
+
+def expert_tile(chip: Chip, weights: Packed, rows: int) -> Tile:
+    """An expert has one segment, so a lone row needs the smallest tiles to fill the card."""
+    tile = tile_for(chip, weights, pairs_in_a_tile(chip, rows))
+    return replace(tile, weights=TILE.value) if rows == 1 else tile
 
 
 def pairs_in_a_tile(chip: Chip, rows: int) -> int:
@@ -71,13 +78,17 @@ _HOPPER = {
 }
 _UNFOLDED = Tile(256, 128, warps=8, stages=3, split=False, copy=True)  # one segment needs half the registers
 _UNCOPIED = Tile(128, 128, warps=8, stages=3, split=False)  # for a format that is cheaper to decode again than to copy
-_HOPPER_GRIDS = _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}
 _TAILED = {  # between the others, so that a few more rows never double the arithmetic
     48: Tile(64, 64, warps=4, stages=4, tail=16),
     80: Tile(128, 128, warps=8, stages=3, registers=128, tail=16),
     96: Tile(128, 128, warps=8, stages=3, registers=128, tail=32),
 }
-_HOPPER_TAILED = dict(sorted((_HOPPER | _TAILED).items()))
+_DEEP = {most: replace(_HOPPER[most], stages=stages) for most, stages in {16: 8, 32: 7, 64: 4}.items()}
+_HOPPER_BY_FORMAT = {
+    **dict.fromkeys(FLOAT_TYPES, _HOPPER | _DEEP),
+    **dict.fromkeys(GRID_FORMATS, _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}),
+    **dict.fromkeys(NVFP4_FORMATS, dict(sorted((_HOPPER | _TAILED).items()))),
+}
 _SMALL = {  # 99 KB of shared memory
     16: Tile(16, 64, warps=4, stages=4),
     32: Tile(32, 64, warps=4, stages=3),

@@ -17,7 +17,7 @@ class GpuKernels(Kernels):
         self._ops, self._chip = ops, ops.chip
 
     def norm_and_mix(self, h: Tensor, e: Tensor, weight: Tensor, shares: Tensor, eps: float) -> tuple[Operand, Operand]:
-        normed, mixed = empty_operand(h), empty_operand(h)
+        normed, mixed = empty_operand(self._chip, h), empty_operand(self._chip, h)
         for_each_row(
             self._chip, _norm_and_mix, h,
             h, h.stride(0), e, e.stride(0), weight, shares, eps,
@@ -28,7 +28,7 @@ class GpuKernels(Kernels):
     def add_and_norm(
         self, h: Tensor, y: Tensor, weight: Tensor, next_weight: Tensor, eps: float
     ) -> tuple[Tensor, Operand]:
-        summed, normed = self._ops.empty(*h.shape), empty_operand(h)
+        summed, normed = self._ops.empty(*h.shape), empty_operand(self._chip, h)
         for_each_row(
             self._chip, _add_and_norm, h,
             h, h.stride(0), y, y.stride(0), weight, next_weight, eps, summed, normed.values, normed.scales,
