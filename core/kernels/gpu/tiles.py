@@ -50,7 +50,7 @@ def tile_for(chip: Chip, weights: Packed, rows: int) -> Tile:
 def _listed(chip: Chip, form: Format, rows: int) -> Tile:
     table = _HOPPER if chip.ptx == 90 else _SMALL if chip.shared_bytes >= 99 << 10 else _SMALLEST
     if table is _HOPPER:
-        table = _HOPPER_BY_FORMAT.get(form, table)
+        table = next((own for formats, own in _HOPPER_BY_FORMAT if form in formats), table)
     return next(tile for most, tile in table.items() if rows <= most)
 
 
@@ -84,11 +84,11 @@ _TAILED = {  # between the others, so that a few more rows never double the arit
     96: Tile(128, 128, warps=8, stages=3, registers=128, tail=32),
 }
 _DEEP = {most: replace(_HOPPER[most], stages=stages) for most, stages in {16: 8, 32: 7, 64: 4}.items()}
-_HOPPER_BY_FORMAT = {
-    **dict.fromkeys(FLOAT_TYPES, _HOPPER | _DEEP),
-    **dict.fromkeys(GRID_FORMATS, _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}),
-    **dict.fromkeys(NVFP4_FORMATS, dict(sorted((_HOPPER | _TAILED).items()))),
-}
+_HOPPER_BY_FORMAT = (
+    (FLOAT_TYPES, _HOPPER | _DEEP),
+    (GRID_FORMATS, _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}),
+    (NVFP4_FORMATS, dict(sorted((_HOPPER | _TAILED).items()))),
+)
 _SMALL = {  # 99 KB of shared memory
     16: Tile(16, 64, warps=4, stages=4),
     32: Tile(32, 64, warps=4, stages=3),
