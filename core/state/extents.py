@@ -39,10 +39,14 @@ def extents(kinds: Sequence[Kind], limits: Limits, cache_type: torch.dtype) -> I
             case Pages():
                 pages = pages_for(kind, limits.cache_tokens) + limits.streams  # each one's last may be part full
                 pages += _SPARE_PAGES * (kind.stride >= PAGE)
-                yield kind, Extent(limits.rows, 0, limits.rows + pages * PAGE, cache_type)
+                yield (
+                    kind,
+                    Extent(limits.rows, 0, limits.rows + pages * PAGE, torch.int16 if kind.types else cache_type),
+                )
             case Ring():
                 span = min(kind.window, limits.context)
-                yield kind, Extent(limits.rows, span, limits.rows + limits.streams * span, cache_type)
+                entries = limits.rows + limits.streams * span
+                yield kind, Extent(limits.rows, span, entries, torch.int16 if kind.types else cache_type)
             case Trail():
                 span = kind.reach or max(limits.depth, 1)
                 yield kind, Extent(notes, span, notes + limits.streams * span, torch.float32)

@@ -5,25 +5,35 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lanewise.core.state.cache_types import Types
+
 PAGE = 64  # entries in a page
 
 
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """An entry in the cache type for every `stride` tokens of a stream, written by the last of them."""
+    """An entry in the cache type for every `stride` tokens of a stream, written by the last of them.
+
+    With a head size, an entry is the keys and values of `Ops.attend`, and the user may choose their types. The core
+    then gives the model another kind, whose width counts 16-bit words.
+    """
 
     layers: tuple[int, ...]
     width: int
     stride: int = 1
+    head_size: int = 0
+    types: Types | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """An entry in the cache type for each of a stream's last `window` tokens."""
+    """An entry in the cache type for each of a stream's last `window` tokens. It may hold heads, as pages do."""
 
     layers: tuple[int, ...]
     width: int
     window: int
+    head_size: int = 0
+    types: Types | None = None
 
 
 @dataclass(frozen=True, eq=False)
