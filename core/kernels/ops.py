@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
+from lanewise.core.state.cache_types import Types
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Format, Stored
 from lanewise.core.weights.quantise import narrowed
@@ -120,6 +121,7 @@ class Attention:
     k_norm: Tensor | None = None
     eps: float = 0.0
     causal: bool = True  # if not, every window is a chain, and a row sees all of it
+    types: Types | None = None  # those of its cache's kind
 
     def unturned(self) -> "Attention":
         """The same without any position encoding. Turning by zero is exact, and needs no other kernel."""

@@ -102,7 +102,7 @@ class GpuOps(Ops):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
         queries = heads.prepare_heads(self.chip, q, k, v, attention, cache, layout)
-        return attending.attend(self.chip, queries, cache, layout, attention.causal)
+        return attending.attend(self.chip, queries, k.shape[1], attention, cache, layout)
 
     def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:
         heads.prepare_heads(self.chip, k[:, :0], k, v, attention, cache, layout)
