@@ -84,7 +84,7 @@ class Sequential(Case):
         limits = _limits(kinds, inputs.lengths, total)
         store = Store(kinds, limits, rig.ops)
         for pool in store.pools.values():
-            pool.data.fill_(torch.nan)
+            pool.data.fill_(torch.nan if pool.data.is_floating_point() else -1)  # whose bits are a NaN's
         committed = [pool.data[pool.base :] for (kind, _), pool in store.pools.items() if not isinstance(kind, Slot)]
         spans = {store.open(len(span) + _DRAFTS): span for span in inputs.spans}
 

@@ -1,7 +1,17 @@
 """This family's own kernels, and the shapes that it serves: the 27B and 35B-A3B with their DFlashes, and the 0.8B."""
 
 from lanewise.core.contract.registry import Contract, Control, Operation, kernel
-from lanewise.core.contract.shared import Attend, Matmul, Route, SigmoidGate, decoder, dflash, dflash2, mixture
+from lanewise.core.contract.shared import (
+    Attend,
+    AttendPacked,
+    Matmul,
+    Route,
+    SigmoidGate,
+    decoder,
+    dflash,
+    dflash2,
+    mixture,
+)
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.weights.formats import BF16, Q4_K, Q6_K
 from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm
@@ -47,6 +57,7 @@ CONTRACT = Contract(
         DeltaNet(16, 48, 128),
         GatedNorm(48, 128),
         SigmoidGate(24, 256),
+        AttendPacked(24, 4, 256, keys="q4_0", values="tq3_0"),
         *dflash2(DFLASH2_27B, window=2048, formats=[BF16]),
         *decoder(vocab=248_320, width=2048, ffn_width=512, attention=Attend(16, 2, 256, 64, True), formats=[Q4_K]),
         *mixture(Route(256, 8), width=2048, ffn_width=512, formats=[Q4_K, Q6_K], gated=True),

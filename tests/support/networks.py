@@ -30,7 +30,7 @@ class Stage:
         self.ops, self._reach, self._store = ops, reach_of(kinds), Store(kinds, LIMITS, ops)
         self.pools = self._store.pools
         for pool in self.pools.values():
-            pool.data.fill_(torch.nan)
+            pool.data.fill_(torch.nan if pool.data.is_floating_point() else -1)
 
     def seat(self) -> Seat:
         return self._store.open(LIMITS.context)

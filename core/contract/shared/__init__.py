@@ -10,6 +10,7 @@ from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
 from lanewise.core.contract.shared.draws import DRAW, Draw
 from lanewise.core.contract.shared.experts import COMBINE, EXPERT_MATMUL, ROUTE, Combine, ExpertMatmul, Route
 from lanewise.core.contract.shared.matmul import MATMUL, Matmul
+from lanewise.core.contract.shared.packed import ATTEND_PACKED, AttendPacked
 from lanewise.core.contract.shared.rows import (
     CLAMPED_SWIGLU,
     NORM,
@@ -26,11 +27,22 @@ from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.dflash2 import Sizes as Sizes2
 from lanewise.core.weights.formats import F32, Format
 
-__all__ = ["SHARED", "Attend", "Matmul", "Route", "SigmoidGate", "decoder", "dflash", "dflash2", "mixture"]
+__all__ = [
+    "SHARED",
+    "Attend",
+    "AttendPacked",
+    "Matmul",
+    "Route",
+    "SigmoidGate",
+    "decoder",
+    "dflash",
+    "dflash2",
+    "mixture",
+]
 
 SHARED = (
     *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
-    *(ATTEND, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE),
+    *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE),
 )
 
 

@@ -78,7 +78,12 @@ class Attend(Sequential):
         keys = seen.sum(-1, keepdim=True).double()
         shares = (2 * drift).expm1() + 2 * steps(keys + 2 * CALL * (keys / _SHORTEST_TILE + 2)) + 2 * HALF * halves
         errors = reference.weighted(weights * shares + HALF_FLOOR * halves * seen, v.abs(), seen) + HALF_FLOOR * halves
+        errors += reference.weighted(weights * (1 + shares), self._value_errors(v, halves), seen)
         return Expected(result, errors, loose=True)
+
+    def _value_errors(self, v: Tensor, halves: bool) -> Tensor:
+        """Beyond one rounding to float16."""
+        return torch.zeros_like(v)
 
     def _visible(self, tokens: int, device: torch.device) -> Tensor:
         return reference.visible(tokens, self.window, device)

@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 from torch import Tensor
 
+from lanewise.core.kernels.cpu import packed
 from lanewise.core.kernels.cpu.arrays import Array, local, prefetch, shifted, span
 from lanewise.core.kernels.cpu.host import has_wide_registers
 from lanewise.core.kernels.cpu.jit import inline
@@ -19,6 +20,7 @@ from lanewise.core.kernels.cpu.team import Launch
 from lanewise.core.kernels.cpu.vectors import LANES, Vector, fma, iota, load, splat, store, where
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention
+from lanewise.core.state.cache_types import Packing, packing_of
 from lanewise.core.state.kinds import PAGE, Pool
 
 _TILE = PAGE  # positions
@@ -33,19 +35,24 @@ def rotate(q: Tensor, k: Tensor, v: Tensor, attention: Attention, pool: Pool, la
     """Put the queries in `out`, and the keys and values in the rows' scratch entries."""
     frequencies, normed = attention.frequencies, attention.q_norm is not None
     norms = (attention.q_norm, attention.k_norm) if normed else (frequencies, frequencies)
-    kernel = _rotate(len(frequencies))
-    call = kernel(
-        q, k, v, frequencies, normed, *norms, float(attention.eps), layout.positions, layout.slots, pool.data, out
-    )
+    call = _rotate(len(frequencies), k.shape[2] if attention.types else 0)(
+        q, k, v, frequencies, normed, *norms, float(attention.eps), layout.positions, layout.slots,
+        _packing(attention, *k.shape[1:]), pool.data, out,
+    )  # fmt: skip
     return Launch(call, len(q))
 
 
-def attend(q: Tensor, kv_heads: int, pool: Pool, layout: Layout, out: Tensor, causal: bool = True) -> Launch:
+def attend(q: Tensor, kv_heads: int, attention: Attention, pool: Pool, layout: Layout, out: Tensor) -> Launch:
     rows, heads, size = q.shape
     task_heads = max(count for count in range(1, _TASK_HEADS + 1) if heads // kv_heads % count == 0)
     lanes = math.gcd(size, 64 if has_wide_registers() else LANES)
-    call = _attend(size, task_heads, lanes, causal)(q, kv_heads, pool, layout, out)
+    kernel = _attend(size, task_heads, lanes, attention.causal, attention.types is not None)
+    call = kernel(q, kv_heads, _packing(attention, kv_heads, size), pool, layout, out)
     return Launch(call, -(-rows // _TASK_ROWS) * heads // task_heads)
+
+
+def _packing(attention: Attention, heads: int, size: int) -> Packing | int:
+    return packing_of(attention.types, heads, size) if attention.types else 0
 
 
 @inline
@@ -61,7 +68,9 @@ def _rotate_head(head: Array, normed: bool, weight: Array, eps: float, turns: Ar
 
 
 @cache
-def _rotate(pairs: int) -> Kernel:
+def _rotate(pairs: int, packed_size: int) -> Kernel:
+    """`packed_size` is that of a head, or 0 for a cache of plain floats."""
+
     @Kernel
     def rotate(
         row: int,
@@ -75,6 +84,7 @@ def _rotate(pairs: int) -> Kernel:
         eps: float,
         positions: Array,
         slots: Array,
+        packing: Packing,
         entries: Array,
         out: Array,
     ) -> None:
@@ -86,10 +96,17 @@ def _rotate(pairs: int) -> Kernel:
             turns[0, i], turns[1, i] = math.cos(angle), math.sin(angle)
         for head in range(q.shape[1]):
             _rotate_head(q[row, head], normed, q_norm, eps, turns, out[row, head])
+            if packed_size and packing.keys.form.rotated:
+                packed.rotate(out[row, head], packing.keys.group, 0)
         _, kv_heads, size = k.shape
         for head in range(kv_heads):
-            _rotate_head(k[row, head], normed, k_norm, eps, turns, span(entries[row], head * size, size))
-            copy(v[row, head], span(entries[row], (kv_heads + head) * size, size))
+            key = local(np.float32, packed_size) if packed_size else span(entries[row], head * size, size)
+            _rotate_head(k[row, head], normed, k_norm, eps, turns, key)
+            if packed_size:
+                packed.write(key, packing.keys, head * size, entries[row])
+                packed.write(v[row, head], packing.values, head * size, entries[row])
+            else:
+                copy(v[row, head], span(entries[row], (kv_heads + head) * size, size))
 
     return rotate
 
@@ -154,7 +171,7 @@ def _weigh(products: Array, seen: Range, scale: float, running: Array, weights: 
 
 
 @cache
-def _attend(size: int, heads: int, lanes: int, causal: bool) -> Kernel:
+def _attend(size: int, heads: int, lanes: int, causal: bool, is_packed: bool) -> Kernel:
     """A task is a few rows of `heads` query heads that share their keys."""
     scale = size**-0.5
 
@@ -185,11 +202,16 @@ def _attend(size: int, heads: int, lanes: int, causal: bool) -> Kernel:
                 store(out[head], at, load(sums[head], 0, lanes))
 
     @Kernel
-    def attend(task: int, q: Array, kv_heads: int, pool: Pool, layout: Layout, out: Array) -> None:
+    def attend(task: int, q: Array, kv_heads: int, packing: Packing, pool: Pool, layout: Layout, out: Array) -> None:
         stretch, first_head = divmod(task * heads, q.shape[1])
         first_row, kv_head = stretch * _TASK_ROWS, first_head * kv_heads // q.shape[1]
         rows = min(_TASK_ROWS, len(q) - first_row)
-        keys, values = shifted(pool.data, (0, kv_head * size)), shifted(pool.data, (0, (kv_heads + kv_head) * size))
+        if is_packed:  # a tile is decoded once for the rows that share it
+            keys, values = local(np.float32, _TILE, size), local(np.float32, _TILE, size)
+            held = local(np.int64, _TILE)
+            fill(held, -1)
+        else:
+            keys, values = shifted(pool.data, (0, kv_head * size)), shifted(pool.data, (0, (kv_heads + kv_head) * size))
         queries, results = shifted(q, (first_row, first_head)), shifted(out, (first_row, first_head))
 
         entries, running = local(np.int64, _TILE), local(np.float32, _TASK_ROWS, heads, 2)
@@ -203,6 +225,12 @@ def _attend(size: int, heads: int, lanes: int, causal: bool) -> Kernel:
         for start in range(0, end, _TILE):
             for row in range(rows):
                 low, high = _locate(first_row + row, start, pool, layout, causal, entries)
+                if is_packed:
+                    for i in range(low, high):
+                        if held[i] != entries[i]:
+                            packed.read(pool.data[entries[i]], packing.keys, kv_head * size, keys[i])
+                            packed.read(pool.data[entries[i]], packing.values, kv_head * size, values[i])
+                        held[i], entries[i] = entries[i], i
                 if low < high:
                     absorb(queries[row], keys, values, entries, (low, high), running[row], results[row])
 
@@ -212,5 +240,7 @@ def _attend(size: int, heads: int, lanes: int, causal: bool) -> Kernel:
                 if layout.slots[first_row + row] >= 0:
                     for at in range(0, size, LANES):
                         store(result, at, load(result, at, LANES) / total)
+                    if is_packed and packing.values.form.rotated:
+                        packed.rotate(span(result, 0, size), packing.values.group, 1)
 
     return attend

@@ -24,7 +24,7 @@ from torch import Tensor
 from lanewise.core.kernels import layout
 from lanewise.core.kernels.cpu.arrays import ArrayType
 from lanewise.core.kernels.cpu.jit import OPTIONS, Emitter, Value, inline, primitive
-from lanewise.core.state import kinds
+from lanewise.core.state import cache_types, kinds
 from lanewise.core.weights import formats
 
 _NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -125,5 +125,5 @@ def _source(path: str | Path) -> str:
 @cache
 def _sources() -> list[str]:
     """Digests of every file that any kernel may take code or constants from."""
-    shared = [inspect.getfile(module) for module in (layout, kinds, formats)]
+    shared = [inspect.getfile(module) for module in (layout, cache_types, kinds, formats)]
     return [_source(path) for path in (*sorted(Path(__file__).parent.rglob("*.py")), *shared)]

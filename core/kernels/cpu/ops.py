@@ -125,7 +125,7 @@ class CpuOps(Ops):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
         queries, out = self.empty(*q.shape), self.empty(*q.shape)
         self.launch(rotate(q, k, v, attention, cache, layout, queries))
-        self.launch(attend(queries, k.shape[1], cache, layout, out, attention.causal))
+        self.launch(attend(queries, k.shape[1], attention, cache, layout, out))
         return out.flatten(1)
 
     def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:

@@ -133,6 +133,22 @@ def from_half_bits(emitter: Emitter, bits: Value) -> Any:
     return builder.fpext(halves, emitter.llvm_type(emitter.result))
 
 
+@primitive(_of(types.int32))
+def to_half_bits(emitter: Emitter, floats: Value) -> Any:
+    builder, lanes = emitter.builder, emitter.result.lanes
+    halves = builder.fptrunc(floats.llvm, ir.VectorType(ir.HalfType(), lanes))
+    narrow = builder.bitcast(halves, ir.VectorType(ir.IntType(16), lanes))
+    return builder.zext(narrow, emitter.llvm_type(emitter.result))
+
+
+@primitive(lambda words: VectorType(types.int32, LANES))
+def widened(emitter: Emitter, words: Value) -> Any:
+    """16-bit words without their signs, repeated until they fill LANES."""
+    repeats = integers([lane % words.type.lanes for lane in range(LANES)])
+    repeated = emitter.builder.shuffle_vector(words.llvm, words.llvm, repeats)
+    return emitter.builder.zext(repeated, emitter.llvm_type(emitter.result))
+
+
 @primitive(like_first)
 def evens(emitter: Emitter, a: Value, b: Value) -> Any:
     """The even lanes of a, then those of b."""

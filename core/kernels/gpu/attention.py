@@ -13,8 +13,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
+from lanewise.core.kernels.gpu import packed
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
 from lanewise.core.kernels.layout import BLOCK, Count, Layout
+from lanewise.core.kernels.ops import Attention
 from lanewise.core.state.kinds import PAGE, Pool
 
 PARTIAL_BYTES = 256 << 20  # the most that is spent on giving each segment a program of its own
@@ -27,10 +29,13 @@ _NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be 
 _BLOCKS, _WIDEST, _LONGEST = (constexpr(count.value) for count in (Count.BLOCKS, Count.WIDEST, Count.LONGEST))
 
 
-def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, causal: bool) -> Tensor:
+def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
     rows, heads, size = queries.shape
-    kv_heads, block = cache.data.shape[1] // (2 * size), next_power_of_2(size)
+    block, causal = next_power_of_2(size), attention.causal
+    k_side, v_side, width = packed.sides(attention.types, kv_heads, size)
     tile_pairs, keys, warps, stages = _tile_for(chip, block)
+    if chip.ptx and attention.types and all(form.low < 16 for form in attention.types):
+        stages += 2  # quantised tiles are small, so one more can be on its way
     parts = (cache.span + rows) // _SEGMENT.value + 2 if cache.span else _segments(cache.table.shape[1] * PAGE)
     split = rows <= _SPLIT_ROWS and 2 * parts * queries.nbytes <= PARTIAL_BYTES
     parts = parts if split else 1
@@ -42,14 +47,15 @@ def attend(chip: Chip, queries: Tensor, cache: Pool, layout: Layout, causal: boo
         queries, cache.data, cache.table, cache.table.stride(0), cache.base, sums, stats, parts,
         layout.counts, layout.block_firsts, layout.block_sizes, layout.slots, layout.positions, layout.depths,
         layout.lineages, layout.run_ends, layout.ancestors, math.log2(math.e) / math.sqrt(size),
-        heads, kv_heads, size, block, keys, tile_pairs, cache.span, split, causal,
+        heads, kv_heads, size, block, keys, tile_pairs, cache.span, split, causal, k_side, v_side, width,
         warps=warps, stages=stages,
     )  # fmt: skip
     out = sums.new_empty(rows, heads * size)
+    rotated = v_side.group if v_side and v_side.form.rotated else 0
     chip(
         _finish, (rows, cdiv(heads, _FINISHED.value)),
         sums, stats, parts, out, layout.slots, layout.positions, layout.depths, layout.run_ends,
-        heads, size, block, cache.span, split, causal, warps=_FINISHED.value,
+        heads, size, block, cache.span, split, causal, rotated, warps=_FINISHED.value,
     )  # fmt: skip
     return out
 
@@ -101,13 +107,36 @@ def _merge(peak: Value, mass: Value, other_peak: Value, other_mass: Value) -> Va
     return joint, tl.fma(mass, weight, other_mass * other_weight), weight, other_weight
 
 
+@jit
+def _locate(key: Value, stream: Value, lineage: Value, reach: Value, SPAN: constexpr) -> Value:
+    """The entries of the keys at these positions, and which of them a run reads at all."""
+    table, table_stride, base, ancestors, slot, oldest, committed = stream
+    present = (key >= oldest) & (key < reach)
+    if SPAN:
+        entry = base + slot * SPAN + key % SPAN
+    else:
+        entry = tl.load(table + slot * table_stride + key // _PAGE, key < committed) + key % _PAGE
+    ancestor = tl.load(ancestors + lineage + key - committed, present & (key >= committed), 0)
+    return tl.where(key < committed, entry, ancestor).to(tl.int64), present
+
+
+@jit
+def _unpacked(
+    cache: Pointer, start: Value, stream: Value, lineage: Value, reach: Value, WIDTH: constexpr, SIDE: constexpr,
+    KEYS: constexpr, SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, PTX: constexpr,
+) -> Value:  # fmt: skip
+    entry, present = _locate(start + packed.places(SIDE, KEYS, BLOCK), stream, lineage, reach, SPAN)
+    return packed.read(cache + entry * WIDTH, present, tl.program_id(0), SIDE, KEYS, SIZE, BLOCK, PTX)
+
+
 @kernel("table_stride", "base", "parts")
 def _attend(
     queries: Pointer, cache: Pointer, table: Pointer, table_stride: Value, base: Value, sums: Pointer, stats: Pointer,
     parts: Value, counts: Pointer, block_firsts: Pointer, block_sizes: Pointer, slots: Pointer, positions: Pointer,
     depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer, scale: Value,
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, KEYS: constexpr, PAIRS: constexpr,
-    SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr, PTX: constexpr,
+    SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr, K_SIDE: constexpr, V_SIDE: constexpr, WIDTH: constexpr,
+    PTX: constexpr,
 ) -> None:  # fmt: skip
     """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come."""
     await_inputs(PTX)
@@ -131,6 +160,7 @@ def _attend(
             query = tl.load(queries + head[:, None] * SIZE + index[None, :], inside, 0.0)
             first_row, end_row = first + first_pair // group, tl.max(row) + 1
             oldest = _oldest(tl.min(position), SPAN)
+            stream = table, table_stride, base, ancestors, slot, oldest, committed
 
             first_segment, last_segment = _segment_of(oldest, SPAN), _segment_of(tl.max(newest), SPAN)
             if SPLIT:
@@ -148,15 +178,15 @@ def _attend(
                     reach = tl.load(positions + (tl.minimum(end, end_row) if CAUSAL else end) - 1) + 1
                     for start in range(low, tl.minimum(_segment_start(segment + 1, SPAN), reach), KEYS):
                         key = start + tl.arange(0, KEYS)
-                        present = (key >= oldest) & (key < reach)
-                        if SPAN:
-                            entry = base + slot * SPAN + key % SPAN
+                        if K_SIDE is None:
+                            entry, present = _locate(key, stream, lineage, reach, SPAN)
+                            at = cache + ((entry * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + index[None, :]
+                            keys = tl.load(at, present[:, None] & inside, 0.0)
                         else:
-                            entry = tl.load(table + slot * table_stride + key // _PAGE, key < committed) + key % _PAGE
-                        ancestor = tl.load(ancestors + lineage + key - committed, present & (key >= committed), 0)
-                        entry = tl.where(key < committed, entry, ancestor).to(tl.int64)
-                        keys = cache + ((entry * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + index[None, :]
-                        scores = tl.dot(query, tl.trans(tl.load(keys, present[:, None] & inside, 0.0))) * scale
+                            keys = _unpacked(
+                                cache, start, stream, lineage, reach, WIDTH, K_SIDE, KEYS, SIZE, BLOCK, SPAN, PTX
+                            )
+                        scores = tl.dot(query, tl.trans(keys)) * scale
 
                         visible = (key[None, :] <= newest[:, None]) & ((run_end == end) | (start < shared))[:, None]
                         if SPAN:
@@ -165,7 +195,12 @@ def _attend(
                         new_peak = tl.maximum(peak, tl.max(scores, 1))
                         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
                         peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
-                        values = tl.load(keys + KV_HEADS * SIZE, present[:, None] & inside, 0.0)
+                        if V_SIDE is None:
+                            values = tl.load(at + KV_HEADS * SIZE, present[:, None] & inside, 0.0)
+                        else:
+                            values = _unpacked(
+                                cache, start, stream, lineage, reach, WIDTH, V_SIDE, KEYS, SIZE, BLOCK, SPAN, PTX
+                            )
                         total = tl.dot(weights.to(tl.float16), values, total * fade[:, None])
                     low, run = tl.maximum(low, shared), end
 
@@ -190,7 +225,7 @@ def _finish(
     sums: Pointer, stats: Pointer, parts: Value, out: Pointer, slots: Pointer, positions: Pointer, depths: Pointer,
     run_ends: Pointer,
     HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr,
-    PTX: constexpr,
+    ROTATED: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PTX)
     row, value = tl.program_id(0), tl.arange(0, _FINISHED * BLOCK)
@@ -208,4 +243,6 @@ def _finish(
         part = head * parts + segment
         peak, mass, old, new = _merge(peak, mass, tl.load(stats + 2 * part), tl.load(stats + 2 * part + 1))
         total = tl.fma(total, old, tl.load(sums + part * SIZE + index, index < SIZE) * new)
+    if ROTATED:
+        total = packed.rotated(total, ROTATED, 1)
     tl.store(out + head * SIZE + index, total / tl.where(live, mass, 1.0), (own < HEADS) & (index < SIZE))

@@ -9,12 +9,15 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
+from lanewise.core.kernels.gpu import packed
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention
+from lanewise.core.state.cache_types import LARGEST_HALF
 from lanewise.core.state.kinds import Pool
 
 _GROUP = constexpr(8)  # heads
+_LARGEST = constexpr(LARGEST_HALF)
 
 
 def prepare_heads(
@@ -23,19 +26,19 @@ def prepare_heads(
     """Writes keys and values to the cache's scratch entries, and returns the queries in float16."""
     rows, heads, size = q.shape
     queries = torch.empty(rows, heads, size, dtype=torch.float16, device=q.device)
-    block = next_power_of_2(size)
+    block, sides = next_power_of_2(size), packed.sides(attention.types, k.shape[1], size)
     chip(
         _prepare_heads, (rows, cdiv(heads, _GROUP.value) + cdiv(k.shape[1], _GROUP.value)),
         q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2], queries, cache.data, layout.positions,
         attention.frequencies, attention.q_norm, attention.k_norm, attention.eps,
-        heads, k.shape[1], size, block, len(attention.frequencies), warps=4,
+        heads, k.shape[1], size, block, len(attention.frequencies), *sides, warps=4,
     )  # fmt: skip
     return queries
 
 
 @jit
 def _half(x: Value) -> Value:
-    return tl.where(tl.abs(x) > 65504.0, tl.where(x > 0, 65504.0, -65504.0), x).to(tl.float16)
+    return packed.saturated(x, _LARGEST).to(tl.float16)
 
 
 @jit
@@ -53,7 +56,7 @@ def _turned(
         partner = partner * factor * tl.load(weight + other, turning, 0.0)
     angle = position.to(tl.float32) * tl.load(frequencies + index % PAIRS)
     turned = tl.fma(x, tl.cos(angle), tl.where(index < PAIRS, -partner, partner) * tl.sin(angle))
-    return _half(tl.where(turning, turned, x))
+    return tl.where(turning, turned, x)
 
 
 @kernel()
@@ -61,7 +64,8 @@ def _prepare_heads(
     q: Pointer, q_row: Value, q_head: Value, k: Pointer, k_row: Value, k_head: Value,
     v: Pointer, v_row: Value, v_head: Value, queries: Pointer, cache: Pointer, positions: Pointer,
     frequencies: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Value,
-    HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, PAIRS: constexpr, PTX: constexpr,
+    HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, PAIRS: constexpr,
+    K_SIDE: constexpr, V_SIDE: constexpr, WIDTH: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PTX)
     row, first, index = tl.program_id(0), tl.program_id(1) * _GROUP, tl.arange(0, BLOCK)[None, :]
@@ -69,15 +73,25 @@ def _prepare_heads(
     if first < HEADS:
         there = head < HEADS
         query = _turned(q + row * q_row + head * q_head, there, q_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS)
+        if K_SIDE is not None and K_SIDE.form.rotated:
+            query = packed.rotated(packed.saturated(query, _LARGEST), K_SIDE.group, 0)
+        query = _half(query)
         tl.store(queries + (row * HEADS + head) * SIZE + index, query, there & (index < SIZE))
     else:
         head -= (HEADS + _GROUP - 1) // _GROUP * _GROUP
         there, inside = head < KV_HEADS, (head < KV_HEADS) & (index < SIZE)
         key = _turned(k + row * k_row + head * k_head, there, k_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS)
+        if K_SIDE is None:
+            key = _half(key)
         value = tl.load(v + row * v_row + head * v_head + index, inside, 0.0)
         # A dot multiplies masked values by zero, so they must be finite. Masked keys are selected away instead:
         # a NaN moves to the key, where it reaches just the rows that see it.
         broken = value != value
-        entry = cache + (row * 2 * KV_HEADS + head) * SIZE + index
-        tl.store(entry, tl.where(broken, value.to(tl.float16), key), inside)
-        tl.store(entry + KV_HEADS * SIZE, _half(tl.where(broken, 0.0, value)), inside)
+        if K_SIDE is None:
+            entry = cache + (row * 2 * KV_HEADS + head) * SIZE + index
+            tl.store(entry, tl.where(broken, value.to(tl.float16), key), inside)
+            tl.store(entry + KV_HEADS * SIZE, _half(tl.where(broken, 0.0, value)), inside)
+        else:
+            entry = cache + row * WIDTH
+            packed.write(entry, tl.where(broken, value, key), head, K_SIDE, KV_HEADS, SIZE)
+            packed.write(entry, tl.where(broken, 0.0, value), head, V_SIDE, KV_HEADS, SIZE)
