@@ -21,7 +21,8 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Laguna:
     weights = Weights.open(checkpoint, ops, config.shapes(), dialect)
 
     embedding, output = weights.embedding_and_output()
-    caches = caches_for([layer.slides for layer in config.layers], decoder.cache_width, config.window)
+    sliding = [layer.slides for layer in config.layers]
+    caches = caches_for(sliding, decoder.cache_width, config.window, decoder.head_size)
     blocks = []
     for index, layer in enumerate(config.layers):
         own, rope = weights.block(index), config.ropes[layer.slides]

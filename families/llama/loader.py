@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lanewise.core.kernels.ops import Attention, Ops
-from lanewise.core.state.kinds import Pages, Ring
+from lanewise.core.state.caches import caches_for
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.formats import Stored
@@ -36,15 +36,14 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Llama:
     frequencies = config.rotary.frequencies().to(ops.device)
     if has_divisors:
         frequencies /= weights.floats(_DIVISORS)
-    layers = tuple(range(decoder.layers))
     slides = 0 < config.window < decoder.max_context
-    cache = Ring(layers, decoder.cache_width, config.window) if slides else Pages(layers, decoder.cache_width)
+    cache, *_ = caches_for([slides] * decoder.layers, decoder.cache_width, config.window, decoder.head_size)
     embedding, output = weights.embedding_and_output()
     return Llama(
         ops=ops,
         embedding=embedding,
         output=output,
-        blocks=tuple(_block(weights.block(index)) for index in layers),
+        blocks=tuple(_block(weights.block(index)) for index in cache.layers),
         output_norm=weights.floats("output_norm.weight"),
         attention=Attention(frequencies),
         cache=cache,

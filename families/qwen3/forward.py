@@ -8,7 +8,7 @@ from torch import Tensor
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Matrix
 from lanewise.core.model import Model
-from lanewise.core.state.kinds import Pages, Pools
+from lanewise.core.state.kinds import Pages, Pools, Ring
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Block:
 class Qwen3(Model):
     blocks: Sequence[Block]
     output_norm: Tensor
-    cache: Pages
+    cache: Pages | Ring
     head_size: int
     eps: float
 

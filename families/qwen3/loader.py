@@ -22,7 +22,7 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Qwen3:
     weights = Weights.open(checkpoint, ops, tensor_shapes(decoder), dialect)
 
     frequencies = rotary.frequencies().to(ops.device)
-    cache = Pages(tuple(range(decoder.layers)), decoder.cache_width)
+    cache = Pages(tuple(range(decoder.layers)), decoder.cache_width, head_size=decoder.head_size)
     embedding, output = weights.embedding_and_output()
     return Qwen3(
         ops=ops,

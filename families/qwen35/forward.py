@@ -11,7 +11,7 @@ from torch import Tensor
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Experts, Matrix, Operand, Router
 from lanewise.core.model import Model
-from lanewise.core.state.kinds import Pages, Pools, Slot, Trail
+from lanewise.core.state.kinds import Pages, Pools, Ring, Slot, Trail
 from lanewise.families.qwen35.config import Config
 from lanewise.families.qwen35.kernels.interface import Delta, Kernels
 
@@ -60,7 +60,7 @@ class Qwen35(Model):
     config: Config
     output_norm: Tensor
     kernels: Kernels
-    cache: Pages  # keys and values of the attention blocks
+    cache: Pages | Ring  # keys and values of the attention blocks
     conv_inputs: Trail  # the rows that the convolution reaches back to
     steps: Trail  # the steps of accepted drafts, until the recurrence replays them
     recurrence: Slot

@@ -35,7 +35,7 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
     delta = next(block.mixer.delta for block in blocks if isinstance(block.mixer, DeltaMixer))
     delta_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if recurrent)
     attention_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if not recurrent)
-    cache = Pages(attention_layers, decoder.cache_width)
+    cache = Pages(attention_layers, decoder.cache_width, head_size=decoder.head_size)
     conv_inputs = Trail(delta_layers, delta.channels, reach=config.taps - 1)
     steps = Trail(delta_layers, delta.step_width)
     recurrence = Slot(delta_layers, delta.value_heads * delta.size * delta.size)

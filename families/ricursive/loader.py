@@ -29,7 +29,7 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Ricursive:
     decoder, weights = config.decoder, Weights.open(checkpoint, ops, config.shapes(), _dialect(checkpoint))
 
     embedding, output = weights.embedding_and_output()
-    caches = caches_for(config.sliding, decoder.cache_width, config.window)
+    caches = caches_for(config.sliding, decoder.cache_width, config.window, decoder.head_size)
     return Ricursive(
         ops=ops,
         kernels=kernels_for(ops),

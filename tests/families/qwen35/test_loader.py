@@ -47,7 +47,7 @@ def test_the_state_is_declared_for_the_layers_that_have_it(gguf_path):
     model = load(gguf_path)
     assert model.state == (model.cache, model.conv_inputs, model.steps, model.recurrence)
     delta = (0, 1, 2)
-    expected = Pages((3,), 256), Trail(delta, 320, reach=3), Trail(delta, 336), Slot(delta, 6 * 32 * 32)
+    expected = Pages((3,), 256, head_size=64), Trail(delta, 320, reach=3), Trail(delta, 336), Slot(delta, 6 * 32 * 32)
     assert repr(model.state) == repr(expected)
 
 
