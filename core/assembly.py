@@ -27,6 +27,7 @@ from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.model import Model, matrices_of, weight_bytes
 from lanewise.core.options import DEFAULT_CONTEXT, Options
+from lanewise.core.recaching import cache_flags, recaching
 from lanewise.core.state.archive import Archive
 from lanewise.core.state.cache import Cache
 from lanewise.core.state.identity import identity_of
@@ -53,6 +54,7 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     load = family.load_rounded if options.cache_rounding else family.load
     if load is None:
         raise SetupError(f"--cache-rounding does not apply to {target.name}: the {family.name} family has no rounding")
+    load = recaching(load, family, options)
     drafter = None if options.no_drafts else _open_drafter(options, ops)
 
     with _loading(target, family.name, ops, report):
@@ -152,6 +154,7 @@ def _archive(
     report(f"Hashing the weights, which name the prefixes in {shelf.folder}")
     target, drafter = checkpoints
     own = identity_of(target, family_of(target).load, ops.device) + "\nrounded" * options.cache_rounding
+    own += "".join(f"\n{flag}" for flag in cache_flags(options))
     settings = options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
     drafters = f"{own}\n{drafter.fingerprint() if drafter else 'built in'} {settings}"
     return Archive(shelf, dict(zip(stores, (own, drafters), strict=False)))
@@ -165,5 +168,5 @@ def _costs(lanes: Lanes, network: DraftNetwork | None, stream_drafts: int, repor
     model, limits = lanes.runner.model, lanes.runner.limits
     shapes = [(p.format.name, p.rows, p.columns) for matrix in matrices_of((model, network)) for p in matrix.parts]
     names = lanes.summary.name, lanes.summary.drafters, hardware_name(model.ops.device), build_name(model.ops.device)
-    widths = [kind.width for kind in model.state]
+    widths = [repr(kind) for kind in model.state]  # with their types and windows
     return cached_costs((names, shapes, widths, limits.streams, limits.drafts, stream_drafts), time_rounds)
