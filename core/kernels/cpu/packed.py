@@ -7,7 +7,7 @@ import numpy as np
 
 from lanewise.core.kernels.cpu.arrays import Array, local, span
 from lanewise.core.kernels.cpu.jit import inline
-from lanewise.core.kernels.cpu.maths import copy, sum_of_squares
+from lanewise.core.kernels.cpu.maths import copy, fill, sum_of_squares
 from lanewise.core.kernels.cpu.vectors import (
     LANES,
     Vector,
@@ -120,8 +120,7 @@ def write(values: Array, side: Side, first: int, entry: Array) -> None:
         else:
             if broken:
                 scale, least = math.nan, 0.0
-                for at in range(0, side.group, LANES):
-                    store(codes, at, iota(LANES) * 0)
+                fill(codes, 0)
             elif form.rotated:
                 rotate(x, side.group, 0)
                 scale, least = _nearest(x, codes), 0.0

@@ -204,6 +204,9 @@ def _read_blocks(entries: Pointer, present: Value, block: Value, SIDE: constexpr
     factors = tl.load(entries + SIDE.scales_at // 2 + at // 2, present, 0)
     scale = (factors >> at % 2 * 16 & 0xFFFF) * _BOTH
     least = (factors >> 16 & 0xFFFF) * _BOTH if form.offset else zero
+    if form.rotated:
+        lower = _fma(zero + _CENTROID_PAIRS[0], scale, zero, PTX)
+        upper = _fma(zero + _CENTROID_PAIRS[1], scale, zero, PTX)
 
     middle: constexpr = 0 if form.offset else 1 << form.low + form.high - 1
     less: constexpr = (0xE400 + middle) * _BOTH - (1 << 32)  # -(1024 + middle)
@@ -214,8 +217,6 @@ def _read_blocks(entries: Pointer, present: Value, block: Value, SIDE: constexpr
         else:
             codes = low >> 4 * quarter & ((1 << form.low) - 1) * _BOTH
         if form.rotated:
-            lower = _fma(zero + _CENTROID_PAIRS[0], scale, zero, PTX)
-            upper = _fma(zero + _CENTROID_PAIRS[1], scale, zero, PTX)
             pairs = _picked(lower, upper, codes, PTX) ^ high << 15 - 4 * quarter - column & -0x7FFF8000
         else:  # in the mantissa of 1024, a code is its own number
             if form.high:
