@@ -29,6 +29,7 @@ from lanewise.core.loading import TargetLoader, loading
 from lanewise.core.model import Stage, matrices_of, weight_bytes
 from lanewise.core.options import DEFAULT_CONTEXT, Options
 from lanewise.core.placement import Placement, place
+from lanewise.core.recaching import cache_flags, loader_for
 from lanewise.core.state.archive import Archive
 from lanewise.core.state.cache import Cache
 from lanewise.core.state.identity import arithmetic_of, identity_of
@@ -49,9 +50,7 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     if is_dflash(target):
         raise target.error("it is a DFlash drafter; give it as --drafter, beside the model that it drafts for")
     family, tokenizer = family_of(target), tokenizer_of(target)
-    load = family.load_rounded if options.cache_rounding else family.load
-    if load is None:
-        raise SetupError(f"--cache-rounding does not apply to {target.name}: the {family.name} family has no rounding")
+    load = loader_for(family, target, options)
     named = not options.no_drafts and (options.drafter or options.synthetic_drafter)
     drafter = _open(options.drafter, options.synthetic_drafter, placement.drafter.device) if named else None
 
@@ -128,7 +127,7 @@ def _archive(
     """The target's files serve with any drafter, or none."""
     report(f"Hashing the weights, which name the prefixes in {shelf.folder}")
     target, drafter = checkpoints
-    own = identity_of(target, family_of(target).load, stages) + "\nrounded" * options.cache_rounding
+    own = "\n".join([identity_of(target, family_of(target).load, stages), *cache_flags(options)])
     settings = options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
     drafters = f"{own}\n{drafter.fingerprint() if drafter else 'built in'} {settings} {hardware_name(draft_device)}"
     return Archive(shelf, dict(zip(stores, (own, drafters), strict=False)))
@@ -146,6 +145,6 @@ def _costs(
     names = summary.name, summary.drafters, summary.device, summary.arithmetic
     places = [stage.layers for stage in stages], placement.drafter.device, hardware_name(placement.drafter.device)
     spilled = [ops.spill.nbytes(moved=True) for ops in placement.backends]
-    widths = [kind.width for kind in lanes.runner.model.state]
+    state = [repr(kind) for kind in (*lanes.runner.model.state, *(network.kept.values() if network else ()))]
     rounds = limits.streams, limits.drafts, stream_drafts, lanes.runner.buckets
-    return cached_costs((names, places, spilled, shapes, widths, rounds), time_rounds)
+    return cached_costs((names, places, spilled, shapes, state, rounds), time_rounds)

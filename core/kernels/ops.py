@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.spill import Spill
+from lanewise.core.state.cache_types import Types
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Blank, Format, Stored
 from lanewise.core.weights.quantise import narrowed
@@ -123,6 +124,7 @@ class Attention:
     k_norm: Tensor | None = None
     eps: float = 0.0
     causal: bool = True  # if not, every window is a chain, and a row sees all of it
+    types: Types | None = None  # those of its cache's kind
 
     def unturned(self) -> "Attention":
         """The same without any position encoding. Turning by zero is exact, and needs no other kernel."""
