@@ -34,7 +34,7 @@ def encode_prompt(
         return encode_chat(required(tokenizer, "messages"), prompt, context, reach).tokens
     if not isinstance(prompt, str):
         return tuple(prompt)
-    tokenizer, text = required(tokenizer, "prompt"), _mended(prompt)
+    tokenizer, text = required(tokenizer, "prompt"), mended(prompt)
     _refuse_flood(tokenizer, text, context, reach, "prompt")
     return tuple(tokenizer.encode(text))
 
@@ -108,7 +108,7 @@ def _quoted(tokenizer: Tokenizer, value: Any) -> Any:
     """With all its text marked as text, so that no token of the template's or the markup's is found in it."""
     quoter = _quoter(tokenizer.structural_tokens)
     try:
-        return _map_text(value, lambda text: quoter(_mended(text)))
+        return _map_text(value, lambda text: quoter(mended(text)))
     except RecursionError:
         raise RequestError("messages", "messages or the template's variables are nested too deeply") from None
 
@@ -126,7 +126,7 @@ def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def _mended(text: str) -> str:
+def mended(text: str) -> str:
     """Clients that cut text by UTF-16 units leave halves of surrogate pairs. Each lone one becomes U+FFFD."""
     return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
