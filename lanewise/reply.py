@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lanewise.core.lanes.request import Compression
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -15,3 +17,4 @@ class Reply:
     rounds: int  # that gave this reply a token
     drafted: int
     accepted: int
+    compression: Compression | None = None  # if the model read only parts of the prompt

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
-from lanewise.core.lanes.request import Finish
+from lanewise.core.lanes.request import Compression, Finish
 from lanewise.core.text.chat import Prompt
 from lanewise.core.text.parts import Part
 
@@ -52,12 +52,14 @@ class Done:
     prompt_tokens: int
     reply_tokens: int
     seed: int
+    compression: Compression | None = None
 
     @property
     def report(self) -> Json:
         """What every protocol adds to its answer, under the key `lanewise`."""
         finish = self.finish
-        return {"seed": self.seed, "rounds": finish.rounds, "drafted": finish.drafted, "accepted": finish.accepted}
+        report = {"seed": self.seed, "rounds": finish.rounds, "drafted": finish.drafted, "accepted": finish.accepted}
+        return {**report, "compression": asdict(self.compression)} if self.compression else report
 
 
 Event = Start | Text | Done  # `Start` comes once and first, `Done` once and last

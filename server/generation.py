@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import astuple
 from typing import Self
 
 from lanewise.core.errors import GenerationError, RequestError
@@ -39,7 +40,7 @@ class Generation:
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._ready: deque[Event] = deque()
         self._started = self._finished = False
-        self._reply_tokens = 0
+        self._prompt_tokens, self._reply_tokens = len(request.prompt), 0
         self._outcome = "cancelled"
 
     def __enter__(self) -> Self:
@@ -50,7 +51,7 @@ class Generation:
     def __exit__(self, *exception: object) -> None:
         self._host.cancel(self._stream_id)
         seconds = time.perf_counter() - self._start
-        sizes = f"{len(self._request.prompt)} prompt and {self._reply_tokens} reply tokens"
+        sizes = f"{self._prompt_tokens} prompt and {self._reply_tokens} reply tokens"
         logger.info("Stream %d: %s in %.2f s, %s", self._stream_id, sizes, seconds, self._outcome)
 
     def events(self) -> AsyncIterator[Event]:
@@ -73,7 +74,10 @@ class Generation:
             raise GenerationError(update.error)
         if not self._started:
             self._started = True
-            yield Start(len(self._request.prompt), update.cached_tokens or 0)
+            if update.compression:
+                self._prompt_tokens = update.compression.kept_tokens
+                logger.info("Stream %d: compressed from %d to %d tokens", self._stream_id, *astuple(update.compression))
+            yield Start(self._prompt_tokens, update.cached_tokens or 0)
         self._reply_tokens += len(update.tokens)
         parts, tokens = self._parts(update), self._tokens(update) if self._logprobs else []
         if parts or tokens:
@@ -83,7 +87,7 @@ class Generation:
             self._outcome = (
                 f"{finish.reason}, {finish.rounds} rounds, {finish.accepted} of {finish.drafted} drafts accepted"
             )
-            yield Done(finish, len(self._request.prompt), self._reply_tokens, self._request.sampling.seed)
+            yield Done(finish, self._prompt_tokens, self._reply_tokens, self._request.sampling.seed, update.compression)
 
     def _parts(self, update: Update) -> list[Part]:
         """The parser closes a call that lacks only its last tags. One that was interrupted has to stay open."""

@@ -10,16 +10,21 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.core.compression.compressor import Compressor
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError
 from lanewise.core.lanes.chats import chat_request, reply_parser
 from lanewise.core.lanes.controls import Controls, make_request
 from lanewise.core.lanes.pulse import Pulse
-from lanewise.core.lanes.request import Request, Update
+from lanewise.core.lanes.request import Compression, Cut, Request, Update
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.options import Options
 from lanewise.core.text.chat import Chat, Prompt
@@ -49,6 +54,7 @@ class Cancel:
 
 Order = Submit | Cancel | None  # to the loop; None ends it
 Notice = str | Summary | list[Update] | Pulse | LanewiseError  # progress, readiness, a round, how it goes, its death
+Listener = Callable[[Update], object]
 Report = Callable[[str], None]
 Assemble = Callable[[Options, Report], "Lanes"]
 
@@ -108,7 +114,9 @@ class Host(ABC):
         self._report = report
         self._loaded: Future[Summary] = Future()
         self._stream_ids = itertools.count()
-        self._listeners: dict[int, Callable[[Update], object]] = {}
+        self._listeners: dict[int, Listener] = {}
+        self._compressor: Compressor | None = None
+        self._cutter = ThreadPoolExecutor(1, "lanewise cuts")
         self._lock = threading.RLock()  # the garbage collector may cancel a stream on a thread that holds it
 
     @property
@@ -118,13 +126,16 @@ class Host(ABC):
 
     def prepare(self, prompt: Prompt, controls: Controls, *, top_logprobs: int = 0, score: bool = False) -> Request:
         """Tokenise and check a request. This is the slow part, and runs on the caller's thread."""
+        reach = max(self.summary.context, self.summary.scoring.limit if self.summary.scoring else 0)
         if isinstance(prompt, Chat):
-            request = chat_request(required(self.tokenizer, "messages"), prompt, controls, self.summary.context)
+            request = chat_request(required(self.tokenizer, "messages"), prompt, controls, reach)
         else:
             defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
-            request = make_request(encode_prompt(self.tokenizer, prompt, self.summary.context), controls, defaults)
+            request = make_request(encode_prompt(self.tokenizer, prompt, reach), controls, defaults)
         request = replace(request, top_logprobs=top_logprobs, score=score)
         try:
+            if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and not score:
+                request = replace(request, cut=self._compressor.plan(self.tokenizer, prompt, request))
             request.check(self.summary.vocab, self.summary.context)
         except RequestError as error:
             if error.field == "prompt" and isinstance(prompt, Chat):
@@ -145,13 +156,16 @@ class Host(ABC):
             return reply_parser(self.tokenizer, prompt, request)
         return ReplyParser()
 
-    def submit(self, request: Request, listener: Callable[[Update], object]) -> int:
+    def submit(self, request: Request, listener: Listener) -> int:
         """Start a stream. The listener is called on another thread, and must not block."""
         with self._lock:
             if self.failure:
                 raise GenerationError(self.failure)
             stream_id = next(self._stream_ids)
             self._listeners[stream_id] = listener
+            if cut := request.cut:
+                self._listeners[stream_id] = partial(self._rated, cut, len(request.prompt), listener)
+                request = Request(cut.tokens, request.sampling, cache=False, rate=True)
         self._send(Submit(stream_id, request))
         return stream_id
 
@@ -166,6 +180,7 @@ class Host(ABC):
         """Fail the open streams and free the model."""
         self._fail(GenerationError("the engine was closed"))
         self._send(None)
+        self._cutter.shutdown(wait=False, cancel_futures=True)
         self._join()
 
     def __enter__(self) -> Self:
@@ -195,6 +210,7 @@ class Host(ABC):
                 case Pulse():
                     self.pulse = notice
                 case Summary():
+                    self._compressor = Compressor(notice.scoring) if notice.scoring else None
                     self._loaded.set_result(notice)
                 case LanewiseError():
                     self._fail(notice)
@@ -204,6 +220,29 @@ class Host(ABC):
             if update.finish or update.error:
                 self._listeners.pop(update.stream_id, None)
             listener(update)
+
+    def _rated(self, cut: Cut, whole: int, listener: Listener, rating: Update) -> None:
+        """A compressed prompt is two streams under one id: the scorer's, and then a plain one of what is kept."""
+        stream_id = rating.stream_id
+
+        def go_on(scores: NDArray[np.float32]) -> None:
+            try:
+                request = cut.apply(scores)
+            except Exception as error:
+                logger.exception("Cutting a prompt failed")
+                self._receive([Update(stream_id, error=f"cutting the prompt failed: {error!r}")])
+                return
+            compression = Compression(whole, len(request.prompt))
+            with self._lock:  # so that a cancel is either seen here, or sent after the stream
+                if stream_id in self._listeners:
+                    self._listeners[stream_id] = lambda update: listener(replace(update, compression=compression))
+                    self._send(Submit(stream_id, request))
+
+        if rating.scores is None:
+            listener(rating)
+        else:
+            self._listeners[stream_id] = listener
+            self._cutter.submit(go_on, rating.scores)
 
     def _fail(self, error: LanewiseError) -> None:
         with self._lock:

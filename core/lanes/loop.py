@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lanewise.core.compression.scorer import Scorer
 from lanewise.core.lanes.admission import Admission, Ticket
 from lanewise.core.lanes.drafts import Drafter
 from lanewise.core.lanes.guide import Guide
@@ -40,6 +41,7 @@ class Lanes:
         self.runner, self.planner, self.tokenizer, self.summary, self.cache = runner, planner, tokenizer, summary, cache
         self.observer: Observer | None = None  # sees every window's logits, before its stream moves on
         self.outlives_drafters = False  # when serving; checks and benchmarks must not pass over a drafter's failure
+        self.scorer: Scorer | None = None  # if prompts are compressed
         self._archive = cache.archive if cache else None
         self._admission = Admission()
         self._compilers = ThreadPoolExecutor(4, "lanewise grammars")  # several, so that a large one holds up no other
@@ -48,10 +50,17 @@ class Lanes:
 
     @property
     def busy(self) -> bool:
-        return bool(self._admission or self._streams or (self._archive and self._archive.busy))
+        return bool(self._admission or self._streams or self._rating or (self._archive and self._archive.busy))
+
+    @property
+    def _rating(self) -> int:
+        return self.scorer.waiting if self.scorer else 0
 
     def submit(self, stream_id: int, request: Request) -> None:
         """Queue a request that has passed its `check`."""
+        if request.rate and self.scorer:
+            self.scorer.add(stream_id, request.prompt)
+            return
         stores = [self.runner.store, *(drafter.store for drafter in self._drafters_of(request) if drafter.store)]
         cache = self.cache if request.cache and not request.score else None
         guide = self._compilers.submit(Guide, request, self.tokenizer) if request.grammar else None
@@ -60,12 +69,15 @@ class Lanes:
     def cancel(self, stream_id: int) -> None:
         """What the stream has computed stays in the cache."""
         self._admission.drop(stream_id)
+        if self.scorer:
+            self.scorer.drop(stream_id)
         if stream := self._streams.get(stream_id):
             self._keep(stream, stream.seat.length)
             self._close(stream)
 
     def advance(self) -> list[Update]:
         """Run one round: a token or more for every decoding stream, for one pass over the weights."""
+        ratings = self.scorer.advance() if self.scorer else []
         refusals = self._admit()
         try:
             windows = self.planner.plan(list(self._streams.values()))
@@ -79,7 +91,7 @@ class Lanes:
             self._archive.step()
             if not windows:
                 self._archive.pause()
-        return refusals + updates
+        return ratings + refusals + updates
 
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
@@ -96,7 +108,7 @@ class Lanes:
         )
         lanes = tuple(stream.lane for stream in self._streams.values())
         costs = self.planner.costs.table() if self.summary.costs else None
-        return Pulse(lanes, len(self._admission), replace(self._totals), use, costs)
+        return Pulse(lanes, len(self._admission) + self._rating, replace(self._totals), use, costs)
 
     def _admit(self) -> list[Update]:
         """Returns the errors of those that could not start."""

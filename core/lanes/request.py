@@ -1,7 +1,7 @@
 """What goes into the round loop and what comes out. All of it can cross to another process."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -53,6 +53,21 @@ class Thinking:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """How a long prompt is to be compressed. The host does that, so this alone never reaches a loop."""
+
+    tokens: tuple[int, ...]  # for the scorer to rate
+    longest: int  # that the prompt can be afterwards
+    apply: Callable[[NDArray[np.float32]], "Request"]  # from their scores
+
+
+@dataclass(frozen=True)
+class Compression:
+    prompt_tokens: int  # that the whole prompt has
+    kept_tokens: int  # that the model read in their place
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
@@ -68,6 +83,8 @@ class Request:
     thinking: Thinking | None = None
     ends: tuple[str, ...] = ()  # texts with which the model ends its turn; they stop it, but are not the caller's stops
     given: tuple[int, ...] = ()  # the start of the reply, as another loop gave it; updates bring only the rest
+    cut: Cut | None = None
+    rate: bool = False  # the prompt is in the scorer's tokens, and its one update has a score for each
 
     @property
     def drafting(self) -> bool:
@@ -82,8 +99,9 @@ class Request:
         """Raise a `RequestError` for the first field that a model of this size cannot honour."""
         if not self.prompt:
             raise RequestError("prompt", "prompt must hold at least one token")
-        if len(self.prompt) > (limit := context if self.score else context - 1):
-            raise too_long("prompt", len(self.prompt), limit)
+        length = self.cut.longest if self.cut else len(self.prompt)
+        if length > (limit := context if self.score else context - 1):
+            raise too_long("prompt", length, limit)
         for token in self.prompt:
             if type(token) is not int or not 0 <= token < vocab:
                 _require_integer("prompt", token, 0, vocab - 1, "a token id in prompt")
@@ -117,6 +135,8 @@ class Update:
     text: str = ""  # without any part of a stop string, and never half a character
     cached_tokens: int | None = None  # in a stream's first update, which comes from its first round, tokens or not
     logits: NDArray[np.float32] | None = None  # [rows, vocab], when scoring
+    scores: NDArray[np.float32] | None = None  # [prompt], when rating
+    compression: Compression | None = None  # in every update, if the host compressed the prompt
     finish: Finish | None = None
     error: str | None = None
 

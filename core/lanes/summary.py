@@ -1,8 +1,18 @@
 """What was loaded, in a form that can cross to another process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lanewise.core.lanes.costs import CostTable
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What a host needs to compress prompts."""
+
+    threshold: int  # in the target's tokens
+    keep_ratio: float
+    limit: int  # in the scorer's
+    tokenizer: str = field(repr=False)  # the scorer's, as JSON
 
 
 @dataclass(frozen=True)
@@ -21,3 +31,4 @@ class Summary:
     cache_tokens: int  # shared by all streams
     costs: CostTable | None = None  # as calibrated; None without drafts, when there is nothing to price
     arithmetic: str = ""  # the build and the hardware; where they and the model agree, so do the logits
+    scoring: Scoring | None = None  # if prompts are compressed

@@ -106,4 +106,5 @@ def _portable(options: Options) -> Options:
         return os.path.abspath(path) if path and os.path.exists(path) else path
 
     folder = options.kv_cache_dir and os.path.abspath(os.path.expanduser(options.kv_cache_dir))
-    return replace(options, target=whole(options.target), drafter=whole(options.drafter), kv_cache_dir=folder)
+    target, drafter, scorer = map(whole, (options.target, options.drafter, options.prefill_drafter))
+    return replace(options, target=target, drafter=drafter, prefill_drafter=scorer, kv_cache_dir=folder)

@@ -75,12 +75,14 @@ async def _load(process: LoopProcess, options: Options, inbox: asyncio.Queue[Not
 def _card(options: Options) -> Card:
     if options.target is None:
         return Card(options.synthetic or "")
+    from lanewise.core.compression.scorer import open_scorer
     from lanewise.core.family import family_of
     from lanewise.core.weights.source import open_checkpoint
 
-    checkpoint = open_checkpoint(options.target)
+    scorer, checkpoint = open_scorer(options), open_checkpoint(options.target)
     family = family_of(checkpoint)
-    return Card(checkpoint.fingerprint(), read_vocabulary(checkpoint, family.conventions), family.markup)
+    fingerprint = checkpoint.fingerprint() + (scorer.fingerprint() if scorer else "")
+    return Card(fingerprint, read_vocabulary(checkpoint, family.conventions), family.markup)
 
 
 async def _next_bulletin(inbox: asyncio.Queue[Notice | Card]) -> Bulletin:

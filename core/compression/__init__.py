@@ -1,0 +1,1 @@
+"""Lossy compression of long prompts. The loop's `Scorer` rates each token, and the host's `Compressor` cuts."""

@@ -1,0 +1,102 @@
+"""The loop's share of compression: a small model that rates prompts between the target's rounds."""
+
+import logging
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lanewise.core.compression.reading import ASKERS, LONGEST, peak_bytes, read
+from lanewise.core.errors import GenerationError, SetupError
+from lanewise.core.family import families, family_of
+from lanewise.core.kernels.ops import Ops
+from lanewise.core.lanes.request import Finish, Update
+from lanewise.core.lanes.summary import Scoring
+from lanewise.core.options import Options
+from lanewise.core.state.kinds import Pages
+from lanewise.core.state.plan import Memory
+from lanewise.core.text.vocabulary import read_vocabulary
+from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.source import open_checkpoint
+
+logger = logging.getLogger(__name__)
+
+_TURN_S = 0.04  # of scoring between two rounds, and the rest of a step
+_BITS = 8
+
+
+def open_scorer(options: Options) -> Checkpoint | None:
+    """Reads no weights, so it comes before anything is loaded."""
+    if options.prefill_compression == "off":
+        return None
+    if not options.prefill_drafter:
+        raise SetupError(f"--prefill-compression {options.prefill_compression} needs a --prefill-drafter to score with")
+    checkpoint = open_checkpoint(options.prefill_drafter)
+    if not (family := family_of(checkpoint)).scores:
+        able = ", ".join(sorted(other.name for other in families() if other.scores))
+        raise checkpoint.error(f"the {family.name} family cannot be a --prefill-drafter (supported: {able})")
+    return checkpoint
+
+
+class Scorer:
+    """For the loop's thread. It takes one prompt at a time, so only that one holds memory."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, options: Options) -> None:
+        family = family_of(checkpoint)
+        if (vocabulary := read_vocabulary(checkpoint, family.conventions)) is None:
+            raise checkpoint.error("a --prefill-drafter needs a tokenizer, and it has none")
+        with ops.narrowing(_BITS):
+            model = family.load(checkpoint, ops)
+        if not all(isinstance(kind, Pages) for kind in model.state):
+            raise checkpoint.error("a model with a sliding window cannot be a --prefill-drafter")
+        if len(vocabulary.pieces) > model.vocab:
+            raise checkpoint.error(f"its tokenizer has {len(vocabulary.pieces)} tokens, but its weights {model.vocab}")
+        self.model, self._bos = replace(model, output=model.embedding), vocabulary.bos  # it makes no logits
+        threshold = options.prefill_threshold if options.prefill_compression == "auto" else 0
+        self.scoring = Scoring(threshold, options.prefill_keep_ratio, LONGEST, vocabulary.backend.to_str())
+        self._readings: dict[int, Generator[None, None, Tensor]] = {}
+        self.memory = Memory(0, peak_bytes(self.model))  # beside its weights
+        for _ in read(self.model, [0] * ASKERS):  # compiles its kernels
+            pass
+
+    @property
+    def waiting(self) -> int:
+        return len(self._readings)
+
+    def add(self, stream_id: int, tokens: Sequence[int]) -> None:
+        self._readings[stream_id] = read(self.model, tokens, self._bos)
+
+    def drop(self, stream_id: int) -> None:
+        self._readings.pop(stream_id, None)
+
+    def advance(self) -> list[Update]:
+        """Take a turn at the oldest prompt. Returns its one update, if it has ended."""
+        if not self._readings:
+            return []
+        stream_id, reading = next(iter(self._readings.items()))
+        try:
+            if (scores := self._turn(reading)) is None:
+                return []
+            update = Update(stream_id, scores=scores.cpu().numpy(), finish=Finish("length", 0, 0, 0))
+        except Exception as error:
+            logger.exception("Scoring a prompt failed")
+            update = Update(stream_id, error=" ".join(f"scoring the prompt failed: {error}".split()))
+        self.drop(stream_id)
+        return [update]
+
+    def _turn(self, reading: Generator[None, None, Tensor]) -> Tensor | None:
+        end, device = time.monotonic() + _TURN_S, self.model.ops.device
+        try:
+            next(reading)
+            while time.monotonic() < end:
+                next(reading)
+        except StopIteration as stop:
+            scores: Tensor = stop.value
+            if not scores.isfinite().all():
+                raise GenerationError("the scores are not finite") from None
+            return scores
+        if device.type == "cuda":  # or the planner would take this work for the next round's
+            torch.cuda.synchronize(device)
+        return None
