@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from lanewise.core.build import build_name, hardware_name
+from lanewise.core.compression.scorer import Scorer, open_scorer
 from lanewise.core.drafters.copies import CopyDrafter
 from lanewise.core.drafters.dflash import is_dflash
 from lanewise.core.drafters.forced import ForcedDrafter
@@ -42,6 +43,7 @@ Report = Callable[[str], None]
 
 def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     """Load, plan memory, warm up and calibrate. `report` hears of each step that may take long."""
+    small = open_scorer(options)
     ops = ops_for(options.device)
     shelf = (
         Shelf(Path(options.kv_cache_dir).expanduser(), options.kv_cache_budget << 20) if options.kv_cache_dir else None
@@ -59,12 +61,14 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
         model = load(target, ops)
     with _loading(drafter, "drafter", ops, report) if drafter else nullcontext():
         network = None if options.no_drafts else load_network(options, drafter, target, model, tokenizer)
+    with _loading(small, "scorer", ops, report) if small else nullcontext():
+        scorer = Scorer(small, ops, options) if small else None
 
     context = options.context or min(DEFAULT_CONTEXT, model.max_context)
     if context > model.max_context:
         raise SetupError(f"--context {context} is more than the {model.max_context} that {target.name} supports")
     stream_drafts = 0 if options.no_drafts else DEPTH + (options.budget if network else 0)  # a copy, and a tree
-    limits, memory = _plan(model, network, options, context, stream_drafts)
+    limits, memory = _plan(model, network, scorer, options, context, stream_drafts)
 
     report("Preparing kernels; the first start compiles them")
     runner = Runner(model, limits, network.taps if network else ())
@@ -85,16 +89,18 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
         parallel=options.parallel,
         drafters=tuple(drafter.name for drafter in drafters),
         file_bytes=target.nbytes,
-        weight_bytes=weight_bytes((model, network)),
+        weight_bytes=weight_bytes((model, network, scorer and scorer.model)),
         state_bytes=memory.state_bytes,
         workspace_bytes=memory.workspace_bytes,
         cache_tokens=limits.cache_tokens,
         arithmetic=f"{build_name(ops.device)} on {hardware_name(ops.device)}",
+        scoring=scorer.scoring if scorer else None,
     )
     stores = [runner.store, *(drafter.store for drafter in drafters if drafter.store)]
     archive = _archive(shelf, stores, (target, drafter), options, ops, report) if shelf else None
     cache = None if options.no_prefix_cache else Cache(stores, options.snapshot_memory, ops.kind == "gpu", archive)
     lanes = Lanes(runner, Planner(limits, drafters, Costs(FREE_ROWS)), tokenizer, summary, cache)
+    lanes.scorer = scorer
     if drafters and min(context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
         table = _costs(lanes, network, stream_drafts, report)
         lanes.planner.costs, lanes.summary = Costs(table), replace(summary, costs=table)
@@ -124,10 +130,15 @@ def _loading(checkpoint: Checkpoint, role: str, ops: Ops, report: Report) -> Ite
 
 
 def _plan(
-    model: Model, network: DraftNetwork | None, options: Options, context: int, stream_drafts: int
+    model: Model,
+    network: DraftNetwork | None,
+    scorer: Scorer | None,
+    options: Options,
+    context: int,
+    stream_drafts: int,
 ) -> tuple[Limits, Memory]:
     def demand(limits: Limits) -> Memory:
-        own = target_memory(model, limits)
+        own = target_memory(model, limits) + (scorer.memory if scorer else Memory(0, 0))
         return own + drafter_type(network).memory(network, model, limits) if network else own
 
     try:
