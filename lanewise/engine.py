@@ -85,6 +85,7 @@ class Engine:
             rounds=finish.rounds,
             drafted=finish.drafted,
             accepted=finish.accepted,
+            compression=updates[-1].compression,
         )
 
     def stream(

@@ -46,5 +46,6 @@ def print_reply(host: ThreadHost, request: Request) -> str:
             f"{tokens} tokens in {time.perf_counter() - start:.2f} s and {finish.rounds} rounds, "
             f"{finish.accepted} of {finish.drafted} drafts accepted, seed {request.sampling.seed}"
             + (", cut off at the token limit" if finish.reason == "length" else "")
+            + (f", read {cut.kept_tokens} of {cut.prompt_tokens} prompt tokens" if (cut := update.compression) else "")
         )
     return text
