@@ -79,6 +79,8 @@ class Options:
                 raise SetupError(f"{_flag(name)} must be {', '.join(map(str, others))} or {last}, not {value!r}")
         if not 0 < self.prefill_keep_ratio <= 1:
             raise SetupError(f"--prefill-keep-ratio must be above 0 and at most 1, not {self.prefill_keep_ratio}")
+        if self.prefill_compression != "off" and not self.prefill_drafter:
+            raise SetupError(f"--prefill-compression {self.prefill_compression} needs a --prefill-drafter")
         if self.no_prefix_cache and self.kv_cache_dir:
             raise SetupError("--kv-cache-dir keeps the prefix cache on disk, and --no-prefix-cache turns that off")
 
