@@ -1,9 +1,12 @@
 """A finished reply."""
 
-from dataclasses import dataclass
-from typing import Literal
+from __future__ import annotations
 
-from lanewise.core.lanes.request import Compression
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from lanewise.core.lanes.request import Compression
 
 
 @dataclass(frozen=True)

@@ -34,19 +34,24 @@ def _of_chat(tokenizer: Tokenizer, chat: Chat) -> tuple[list[Passage], Rebuild]:
         passages[-1] = replace(passages[-1], kind="fixed")
 
     def rebuild(texts: Sequence[str]) -> Chat:
-        changed = {index: turns[index] | {"content": text} for index, text in zip(spoken, texts, strict=True)}
-        return replace(chat, messages=[changed.get(index, turn) for index, turn in enumerate(turns)])
+        messages = list(chat.messages)
+        for index, passage, text in zip(spoken, passages, texts, strict=True):
+            if text != passage.text:
+                messages[index] = turns[index] | {"content": text}
+        return replace(chat, messages=messages)
 
     return passages, rebuild
 
 
 def _of_text(tokenizer: Tokenizer, text: str) -> tuple[list[Passage], Rebuild]:
-    """A raw prompt may hold a template's tokens. They stay, each with the role that follows it."""
+    """A raw prompt may hold a template's tokens. They stay, with any role after them, and so does the system's text."""
     tokens = "|".join(map(re.escape, sorted(tokenizer.structural_tokens, reverse=True))) or "(?!)"
-    parts = re.split(rf"((?:(?:{tokens})(?:\w{{,16}}\n+)?)+)", mended(text))
-    recent = [index for index in range(0, len(parts), 2) if parts[index].strip()][-2:]
-    passages = [
-        Passage(part, "fixed" if index % 2 else "recent" if index in recent else "old")
-        for index, part in enumerate(parts)
-    ]
-    return passages, "".join
+    markup = rf"(?:(?:{tokens})(?:[a-z]{{,16}}(?:\n+|(?={tokens})))?)+"
+    parts = ["", *re.split(f"({markup})", mended(text))]  # markup and text by turns
+    spoken = [index for index in range(1, len(parts), 2) if parts[index].strip() and "system" not in parts[index - 1]]
+
+    def rebuild(texts: Sequence[str]) -> str:
+        changed = dict(zip(spoken, texts, strict=True))
+        return "".join(changed.get(index, part) for index, part in enumerate(parts))
+
+    return [Passage(parts[index], "recent" if index in spoken[-2:] else "old") for index in spoken], rebuild

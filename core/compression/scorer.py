@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lanewise.core.compression.reading import ASKERS, LONGEST, peak_bytes, read
-from lanewise.core.errors import GenerationError, SetupError
+from lanewise.core.errors import GenerationError
 from lanewise.core.family import families, family_of
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.lanes.request import Finish, Update
@@ -29,10 +29,8 @@ _BITS = 8
 
 def open_scorer(options: Options) -> Checkpoint | None:
     """Reads no weights, so it comes before anything is loaded."""
-    if options.prefill_compression == "off":
+    if options.prefill_compression == "off" or not options.prefill_drafter:
         return None
-    if not options.prefill_drafter:
-        raise SetupError(f"--prefill-compression {options.prefill_compression} needs a --prefill-drafter to score with")
     checkpoint = open_checkpoint(options.prefill_drafter)
     if not (family := family_of(checkpoint)).scores:
         able = ", ".join(sorted(other.name for other in families() if other.scores))
@@ -98,5 +96,5 @@ class Scorer:
                 raise GenerationError("the scores are not finite") from None
             return scores
         if device.type == "cuda":  # or the planner would take this work for the next round's
-            torch.cuda.synchronize(device)
+            torch.cuda.current_stream(device).synchronize()
         return None

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from lanewise.core.compression.chunks import CHUNK, Chunks
 
-_SMOOTHING = 13  # tokens
+_SMOOTHING = CHUNK + 1  # tokens; so wide that a sentence across two chunks lifts both
 _ENDS = 3, 24  # the depths to which a recent passage's ends are kept: always, and if there is room
 _QUESTION = 96  # the last tokens, whose 4-grams are looked for in the rest
 _ECHOES = ((2048, 8, 32), (1024, 4, 16), (0, 2, 8))  # from so many chunks: the radius, and the most occurrences
@@ -22,7 +22,7 @@ def ranked(chunks: Chunks, scores: NDArray[np.float32], budget: int) -> NDArray[
     """
     free, share = ~essential(chunks), budget // CHUNK // 3
     means = np.add.reduceat(_smoothed(scores), np.cumsum(chunks.sizes) - chunks.sizes) / chunks.sizes
-    ends = _best(-chunks.depths, free & (chunks.depths < _ENDS[1]), share - int(sum(chunks.cuttable & ~free)))
+    ends = _best(-chunks.depths, free & (chunks.depths < _ENDS[1]), share - int((chunks.cuttable & ~free).sum()))
     echoes = _echoes(chunks)
     order = np.concatenate([ends, _best(echoes, free & (echoes > 0), share), _best(means, free, len(free))])
     return order[np.sort(np.unique(order, return_index=True)[1])]

@@ -106,7 +106,9 @@ def test_cutting_makes_no_special_token(piece):
 
 
 def test_raw_text_keeps_its_markup_and_gains_none():
-    request, short, left = compressed("".join(f"<|im_start|>user\n{HALVES * 50}<|im_end|>\n" for _ in range(4)))
+    system = f"<|im_start|>system\n{filler(2000)}<|im_end|>\n"
+    request, short, left = compressed(system + f"<|im_start|>user\n{HALVES * 50}<|im_end|>\n" * 4)
+    assert left.startswith(system)
     assert structure(short) == structure(request)
     assert left.count("<|im_start|>user\n") == 4
 

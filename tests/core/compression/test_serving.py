@@ -124,16 +124,20 @@ def test_a_failure_ends_that_request_alone(engine, monkeypatch, step, words):
 
 
 @pytest.fixture(scope="module")
-def client(settings):
-    engine = Engine(**settings)
+def client(engine):
     server = WebServer(engine._host)
-    with engine, listen("127.0.0.1", 0) as listener:
+    with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         with httpx.Client(base_url=base_url(listener), timeout=60, trust_env=False) as client:
             yield client
         server.should_exit = True
         thread.join()
+
+
+@pytest.fixture(scope="module")
+def compressions(engine):
+    return [engine.generate(prompt, max_tokens=1).compression for prompt in (CHAT, TEXT)]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -146,8 +150,8 @@ def client(settings):
         ("messages", {"messages": CHAT, "max_tokens": 1}),
     ],
 )
-def test_every_protocol_and_the_log_report_it(engine, client, caplog, path, body, stream):
-    expected = engine.generate(body.get("prompt", CHAT), max_tokens=1).compression
+def test_every_protocol_and_the_log_report_it(compressions, client, caplog, path, body, stream):
+    expected = compressions["prompt" in body]
     with caplog.at_level(logging.INFO, "lanewise"):
         answer = client.post(path, json={"model": "any", "stream": stream, **body})
     assert f'"compression":{json.dumps(asdict(expected), separators=(",", ":"))}' in answer.text
