@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from lanewise.core.build import hardware_name
+from lanewise.core.compression.scorer import Scorer, open_scorer
 from lanewise.core.drafters.copies import CopyDrafter
 from lanewise.core.drafters.dflash import is_dflash
 from lanewise.core.drafters.forced import ForcedDrafter
@@ -42,7 +43,7 @@ from lanewise.core.weights.source import open_checkpoint
 
 def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     """Load, plan memory, warm up and calibrate. `report` hears of each step that may take long."""
-    placement = place(options)
+    small, placement = open_scorer(options), place(options)
     shelf = (
         Shelf(Path(options.kv_cache_dir).expanduser(), options.kv_cache_budget << 20) if options.kv_cache_dir else None
     )
@@ -59,13 +60,15 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     if not options.no_drafts:
         with loading(drafter, "drafter", placement.drafter, report) if drafter else nullcontext():
             network = load_network(options, drafter, target, loader.lender(stages, placement.drafter), tokenizer)
+    with loading(small, "scorer", placement.drafter, report) if small else nullcontext():
+        scorer = Scorer(small, placement.drafter, options) if small else None
 
     model = stages[-1].model
     context = options.context or min(DEFAULT_CONTEXT, model.max_context)
     if context > model.max_context:
         raise SetupError(f"--context {context} is more than the {model.max_context} that {target.name} supports")
     stream_drafts = 0 if options.no_drafts else DEPTH + (options.budget if network else 0)  # a copy, and a tree
-    demands = demands_of(stages, network)
+    demands = demands_of(stages, network, scorer)
     try:
         limits = fit(placement.stages, demands, options, context, stream_drafts)
     except SetupError as error:
@@ -93,11 +96,12 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
         parallel=options.parallel,
         drafters=tuple(drafter.name for drafter in drafters),
         file_bytes=target.nbytes,
-        weight_bytes=weight_bytes((stages, network)) - spilled,
+        weight_bytes=weight_bytes((stages, network, scorer and scorer.model)) - spilled,
         state_bytes=memory.state_bytes,
         workspace_bytes=memory.workspace_bytes,
         cache_tokens=limits.cache_tokens,
         arithmetic=arithmetic_of(stages),
+        scoring=scorer.scoring if scorer else None,
     )
     stores = [runner.store, *(drafter.store for drafter in drafters if drafter.store)]
     draft_device = placement.drafter.device
@@ -105,6 +109,7 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     pinned = any(ops.kind == "gpu" for ops in placement.backends)
     cache = None if options.no_prefix_cache else Cache(stores, options.snapshot_memory, pinned, archive)
     lanes = Lanes(runner, Planner(limits, drafters, Costs(FREE_ROWS)), tokenizer, summary, cache)
+    lanes.scorer = scorer
     if drafters and min(context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
         table = _costs(lanes, network, placement, stream_drafts, report)
         lanes.planner.costs, lanes.summary = Costs(table), replace(summary, costs=table)

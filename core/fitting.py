@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from lanewise.core.compression.scorer import Scorer
 from lanewise.core.drafters.loading import drafter_type
 from lanewise.core.drafters.models import DraftNetwork
 from lanewise.core.kernels.ops import Ops
@@ -18,7 +19,7 @@ from lanewise.core.state.plan import Memory, Room, gib, limits_for, plan_memory,
 Demand = tuple[Ops, Callable[[Limits], Memory]]  # of one network, on its device
 
 
-def demands_of(stages: Sequence[Stage], network: DraftNetwork | None) -> list[Demand]:
+def demands_of(stages: Sequence[Stage], network: DraftNetwork | None, scorer: Scorer | None = None) -> list[Demand]:
     """A drafter counts the taps that are made on its own device."""
     demands: list[Demand] = []
     for stage in stages:
@@ -26,6 +27,8 @@ def demands_of(stages: Sequence[Stage], network: DraftNetwork | None) -> list[De
         demands.append((stage.model.ops, partial(stage_memory, stage, taps)))
     if network:
         demands.append((network.ops, partial(drafter_type(network).memory, network, stages[-1].model)))
+    if scorer:
+        demands.append((scorer.model.ops, lambda limits: scorer.memory))
     return demands
 
 

@@ -1,7 +1,12 @@
 """A finished reply."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from lanewise.core.lanes.request import Compression
 
 
 @dataclass(frozen=True)
@@ -15,3 +20,4 @@ class Reply:
     rounds: int  # that gave this reply a token
     drafted: int
     accepted: int
+    compression: Compression | None = None  # if the model read only parts of the prompt

@@ -10,11 +10,11 @@ import math
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu import packed
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.layout import BLOCK, Count, Layout
 from lanewise.core.kernels.ops import Attention
 from lanewise.core.state.kinds import PAGE, Pool
@@ -23,6 +23,7 @@ PARTIAL_BYTES = 256 << 20  # the most that is spent on giving each segment a pro
 _SPLIT_ROWS = 256  # a wider round fills the card without that
 
 _SEGMENT = constexpr(256)  # keys, at the least
+_EVEN = constexpr(5)  # in pages, so many bits of a position tell its segment
 _FINISHED = constexpr(4)  # heads that one program finishes
 _PAGE = constexpr(PAGE)
 _NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be subtracted
@@ -71,8 +72,8 @@ def _tile_for(chip: Chip, block: int) -> tuple[int, int, int, int]:
 
 def _segments(keys: int) -> int:
     unit = (keys - 1) // _SEGMENT.value
-    doublings = max(unit.bit_length() - 5, 0)
-    return int(16 * doublings + (unit >> doublings) + 1)
+    doublings = max(unit.bit_length() - _EVEN.value, 0)
+    return int((doublings << _EVEN.value - 1) + (unit >> doublings) + 1)
 
 
 @jit
@@ -81,16 +82,16 @@ def _segment_of(position: Value, SPAN: constexpr) -> Value:
     unit = position // _SEGMENT
     if SPAN:
         return unit
-    doublings = tl.maximum((unit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 131, 0)
-    return 16 * doublings + (unit >> doublings)
+    doublings = tl.maximum((unit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126 - _EVEN, 0)
+    return (doublings << _EVEN - 1) + (unit >> doublings)
 
 
 @jit
 def _segment_start(segment: Value, SPAN: constexpr) -> Value:
     if SPAN:
         return segment * _SEGMENT
-    doublings = tl.maximum(segment // 16 - 1, 0)
-    return (segment - 16 * doublings << doublings) * _SEGMENT
+    doublings = tl.maximum((segment >> _EVEN - 1) - 1, 0)
+    return (segment - (doublings << _EVEN - 1) << doublings) * _SEGMENT
 
 
 @jit

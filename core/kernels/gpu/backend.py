@@ -146,7 +146,8 @@ class GpuOps(Ops):
         """A wide round may have a float16 copy, and a narrower one the sums of each segment."""
         segments = -(-part.columns // segment_columns(part, part.columns + -part.columns % STEP.value))
         split = bisect_left(range(1, rows + 1), True, key=lambda count: not tile_for(self.chip, part, count).split)
-        sums = 4 * segments * split * part.rows if segments > 1 else 0
+        tile = tile_for(self.chip, part, split)
+        sums = 4 * segments * (split + -split % tile.rows) * (part.rows + -part.rows % tile.weights) * (segments > 1)
         return max(sums, 2 * part.rows * part.columns * tile_for(self.chip, part, rows).copy)
 
 

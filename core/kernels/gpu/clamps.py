@@ -4,10 +4,9 @@ import math
 
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.rows import empty_operand, silu
 from lanewise.core.kernels.ops import Operand
 

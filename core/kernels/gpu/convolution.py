@@ -2,10 +2,9 @@
 
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, kernel
 from lanewise.core.kernels.ops import Operand
 
 _CHUNK = constexpr(512)

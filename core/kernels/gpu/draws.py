@@ -3,10 +3,10 @@
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.thresholds import GROUP, find_bars
 from lanewise.core.kernels.layout import Count, Layout
 from lanewise.core.kernels.ops import Draws, DrawTables

@@ -7,11 +7,11 @@ reach a pair's bits: like any row of a matmul, it has its own sums, here in a si
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu.formats import DECODERS
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.matmul import input_columns, sum_segment
 from lanewise.core.kernels.gpu.planes import TILE
 from lanewise.core.kernels.gpu.rows import sigmoid, softplus

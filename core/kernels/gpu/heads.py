@@ -6,11 +6,11 @@ This is the one place where keys and values take on the cache type.
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu import packed
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention
 from lanewise.core.state.cache_types import LARGEST_HALF

@@ -9,11 +9,10 @@ import math
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
 from lanewise.core.kernels.gpu.attention import PARTIAL_BYTES
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.rows import store_operand
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand

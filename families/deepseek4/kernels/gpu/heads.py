@@ -2,10 +2,10 @@
 
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.state.kinds import Pool
 from lanewise.families.deepseek4.kernels.gpu.entries import rotate, write_entries

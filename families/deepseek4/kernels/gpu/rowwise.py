@@ -2,10 +2,9 @@
 
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, jit, kernel
+from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, store_operand
 from lanewise.core.kernels.ops import Operand
 from lanewise.families.deepseek4.kernels.interface import COPIES, Mixing
