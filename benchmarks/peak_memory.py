@@ -2,11 +2,12 @@
 
     python benchmarks/peak_memory.py --synthetic qwen35-27b --gpu-memory 22 --context 32768
 
-Nothing else may start or stop on the GPUs meanwhile. Figures are in GiB, for all GPUs together; "outside" is what the
-driver counts beyond torch's allocator at the end of a step: contexts, kernels and graphs.
+Figures are in GiB, for all GPUs together; "outside" is what the driver counts beyond torch's allocator at the end of a
+step: contexts, kernels and graphs. Where it does not tell processes apart, nothing else may start or stop meanwhile.
 """
 
 import importlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -32,13 +33,13 @@ class Watch:
         self._nvml = importlib.import_module("pynvml")
         self._nvml.nvmlInit()
         self._cards = [self._nvml.nvmlDeviceGetHandleByIndex(n) for n in range(self._nvml.nvmlDeviceGetCount())]
-        self._others, self._step = self._used(), "Starting"
+        self._before, self._step = self._used_by_all(), "Starting"
         self._step_peak = self.peak = 0
         print("driver peak  reserved peak  allocated peak  allocated  outside  step")
         threading.Thread(target=self._sample, daemon=True).start()
 
     def step(self, name: str) -> None:
-        now = self._used() - self._others
+        now = self._used()
         peak, self._step_peak = max(self._step_peak, now), 0
         self.peak = max(self.peak, peak)
         counts = torch.cuda.max_memory_reserved, torch.cuda.max_memory_allocated, torch.cuda.memory_allocated
@@ -49,11 +50,16 @@ class Watch:
         self._step = name
 
     def _used(self) -> int:
+        processes = (each for card in self._cards for each in self._nvml.nvmlDeviceGetComputeRunningProcesses(card))
+        own = sum(process.usedGpuMemory or 0 for process in processes if process.pid == os.getpid())
+        return own if own or not _gpus() else self._used_by_all() - self._before
+
+    def _used_by_all(self) -> int:
         return sum(self._nvml.nvmlDeviceGetMemoryInfo(card).used for card in self._cards)
 
     def _sample(self) -> None:
         while True:
-            used = self._used() - self._others
+            used = self._used()
             self._step_peak = max(self._step_peak, used)
             time.sleep(SAMPLE_S)
 
