@@ -51,6 +51,8 @@ def serve(
 
     if ray_address is not None and replicas is None:
         raise SetupError("--ray-address needs --replicas")
+    if replicas and (options.target_gpus or options.draft_gpu):
+        raise SetupError("--replicas gives each copy one GPU, so it cannot go with --target-gpus or --draft-gpu")
     if name is not None and not (name.strip() and name.isprintable()):
         raise SetupError(f"--name must be printable text, not {name!r}")
     with listen(host, port) as listener:

@@ -87,6 +87,29 @@ def launch(lanewise, monkeypatch):
             {"target": "laguna-xs2-Q4_K_M.gguf", "context": 16384, "port": 8000},
         ),
         (
+            "serve --target T.gguf --draft D --max-ctx 8192 --budget 16 --fa-window 0 --prefill-compression auto "
+            "--prefill-threshold 4096 --prefill-keep-ratio 0.05 --prefill-drafter Qwen3-0.6B-BF16.gguf",
+            {"target": "T.gguf", "drafter": "D", "context": 8192, "budget": 16, "prefill_compression": "auto"}
+            | {"prefill_threshold": 4096, "prefill_drafter": "Qwen3-0.6B-BF16.gguf"},
+        ),
+        (
+            "serve a --target-gpus=0,1 --target-layer-split=1,3 --draft-gpu=0",
+            {"target": "a", "target_gpus": "0,1", "target_layer_split": "1,3", "draft_gpu": "0"},
+        ),
+        (
+            "run a --ctk q8_0 --ctv q4_0 --prompt hello",
+            {"target": "a", "cache_type_k": "q8_0", "cache_type_v": "q4_0", "messages": ["hello"], "parallel": 1},
+        ),
+        (
+            "serve a --target-devices cuda:0,hip:1 --draft-device auto:1 --spark-vram 14.5",
+            {"target": "a", "target_gpus": "cuda:0,cuda:1", "draft_gpu": "cuda:1", "gpu_memory": 14.5},
+        ),
+        (
+            "serve a --kv-tq3 -ctk Q8_0 --pflash on --prefill-drafter b",
+            {"target": "a", "cache_type_k": "q8_0", "cache_type_v": "tq3_0"}
+            | {"prefill_compression": "auto", "prefill_drafter": "b"},
+        ),
+        (
             "serve 'my models/a.gguf' --ddtree-budget=9 --draft-swa 512 --model-name luce --max-concurrency 3",
             {"target": "my models/a.gguf", "budget": 9, "drafter_window": 512, "name": "luce", "parallel": 3},
         ),
@@ -115,8 +138,19 @@ def test_their_spellings_give_our_settings(launch, line, settings):
     assert launch(line) == (settings, "")
 
 
+def test_a_line_with_plumbing_still_places_target_and_drafter(launch):
+    settings, notes = launch("serve a --target-gpu 1 --draft-gpu 0 --target-cache-slots 2 --port 8000 --daemon")
+    assert settings == {"target": "a", "device": "cuda:1", "draft_gpu": "0", "parallel": 2, "port": 8000}
+    assert notes.startswith("note: --daemon has no effect")
+
+
+def test_replicas_take_one_gpu_each(launch):
+    status, error = launch("serve a --replicas 2 --target-gpus 0,1")
+    assert (status, error.startswith("error: --replicas gives each copy one GPU")) == (1, True)
+
+
 def test_what_has_no_effect_gets_a_note_each(launch):
-    needless = ["--daemon", "--mtp", "--prefill-curve 1:0.5 2:0.2", "--ctk f16", "--parallel auto", "--draft-gpu 1"]
+    needless = ["--daemon", "--mtp", "--spark", "--kvflash off", "--parallel auto", "--target-layer-split"]
     settings, notes = launch(f"serve a {' '.join(needless)} --target-gpu 1")
     assert settings == {"target": "a", "device": "cuda:1"}
     assert re.findall("note: (.*) has no effect: .+\n", notes) == needless
@@ -125,17 +159,8 @@ def test_what_has_no_effect_gets_a_note_each(launch):
 @pytest.mark.parametrize(
     ("line", "refused"),
     [
-        (
-            "serve --target T.gguf --draft D --max-ctx 8192 --budget 16 --fa-window 0 --prefill-compression auto "
-            "--prefill-threshold 4096 --prefill-keep-ratio 0.05 --prefill-drafter Qwen3-0.6B-BF16.gguf",
-            ["--prefill-compression auto"],
-        ),
-        ("serve a --target-gpu 1 --draft-gpu 0 --target-cache-slots 2 --port 8000 --daemon", ["--draft-gpu 0"]),
-        (
-            "serve a --target-gpus=0,1 --target-layer-split=1,3 --draft-gpu=0",
-            ["--target-gpus 0,1", "--target-layer-split 1,3", "--draft-gpu 0"],
-        ),
-        ("run a --ctk q8_0 --ctv q4_0 --prompt hello", ["--ctk q8_0", "--ctv q4_0"]),
+        ("serve a --prefill-curve 1:0.5 2:0.2 --kvflash auto", ["--prefill-curve 1:0.5 2:0.2", "--kvflash auto"]),
+        ("serve a --target-devices cuda:0,metal", ["--target-devices cuda:0,metal"]),
         ("serve a --temp 1 --thinking", ["--temp 1", "--thinking"]),
         ("serve a --daemon=yes --learn-gib lots --max-ctx", ["--daemon yes", "--learn-gib lots", "--max-ctx"]),
     ],
@@ -148,7 +173,7 @@ def test_all_that_cannot_be_honoured_is_named_in_one_line(launch, line, refused)
 
 def test_variables_stand_in_for_flags_and_say_so(launch):
     settings, notes = launch("serve", DFLASH_TARGET="a", LUCE_DRAFT="b", DFLASH_TARGET_GPU="1", DFLASH_DRAFT_GPU="1")
-    assert settings == {"target": "a", "drafter": "b", "device": "cuda:1"}
+    assert settings == {"target": "a", "drafter": "b", "device": "cuda:1", "draft_gpu": "cuda:1"}
     assert "note: LUCE_DRAFT gives --drafter b\n" in notes
 
 
@@ -160,10 +185,23 @@ def test_a_flag_overrides_a_variable(launch, flags, name):
     assert ({key: value for key, value in settings.items() if value}, notes) == ({name: "b"}, "")
 
 
-def test_a_variable_is_refused_unless_its_own_flag_overrides_it(launch):
-    status, error = launch("serve a --ctv f16", DFLASH27B_KV_K="q4_0")
-    assert (status, error.startswith("error: cannot honour DFLASH27B_KV_K=q4_0 (")) == (1, True)
-    assert launch("serve a --ctk f16")[0] == {"target": "a"}
+def test_the_more_particular_setting_of_the_cache_wins(launch):
+    def types(line):
+        settings, _ = launch(line, DFLASH27B_KV_K="q4_0", DFLASH27B_KV_TQ3="1", DFLASH27B_KV_Q4="0")
+        return settings["cache_type_k"], settings["cache_type_v"]
+
+    assert types("serve a") == ("q4_0", "tq3_0")
+    assert types("serve a --ctv f16") == ("q4_0", "f16")
+    assert types("serve a --cache-type-k f16") == ("f16", "tq3_0")
+
+
+def test_a_split_overrides_the_variable_for_one_gpu(launch):
+    assert launch("serve a --target-gpus 0,1", DFLASH_TARGET_GPU="0") == ({"target": "a", "target_gpus": "0,1"}, "")
+
+
+def test_a_variable_can_be_refused(launch):
+    status, error = launch("serve a", DFLASH_EXPERT_BUDGET_MB="9")
+    assert (status, error.startswith("error: cannot honour DFLASH_EXPERT_BUDGET_MB=9 (")) == (1, True)
 
 
 def test_a_variable_for_another_command_only_gets_a_note(launch):
@@ -225,7 +263,7 @@ def test_the_engine_takes_short_names(monkeypatch):
 def test_help_shows_only_our_spellings(lanewise):
     status, text, _ = lanewise("serve", "--ctk", "q4_0", "--help")
     shown = set(re.findall(r"--[a-z][\w-]*", re.sub(r"\x1b\[[0-9;]*m", "", text)))
-    assert (status, shown & FLAGS.keys()) == (0, {"--cors", "--parallel", "--drafter-bits"})
+    assert (status, shown & FLAGS.keys()) == (0, {"--cors", "--parallel", "--drafter-bits", "--target-layer-split"})
 
 
 def test_the_docs_list_every_spelling_and_short_name():

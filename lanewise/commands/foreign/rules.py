@@ -36,6 +36,10 @@ def sets(flag: str, value: str | None = None) -> Rule:
     return Rule(lambda _, line: Meaning(((flag, value),)), "nothing")
 
 
+def sets_cache(form: str) -> Rule:
+    return Rule(lambda _, line: Meaning((("--cache-type-k", form), ("--cache-type-v", form))), "nothing")
+
+
 def needless(why: str) -> Rule:
     """Plumbing, tuning that is automatic here, or a request for what happens anyway. No reply depends on it."""
     return Rule(lambda value, line: Meaning(note=why))
@@ -69,6 +73,10 @@ def gpu(value: str) -> str:
     return f"cuda:{found[1].lstrip('0') or 0}"
 
 
+def gpus(value: str) -> str:
+    return ",".join(map(gpu, value.split(",")))
+
+
 def mib_of_gib(value: str) -> str:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", value):
         raise Unhonoured("it takes a number of GiB")
@@ -90,11 +98,3 @@ def keys_in_file(value: str, line: Line) -> Meaning:
     if not (keys := [key for key in lines if key and not key.startswith("#")]):
         raise Unhonoured("the file holds no key")
     return Meaning(tuple(("--api-key", key) for key in keys))
-
-
-def beside_target(value: str, line: Line) -> Meaning:
-    names = ("--target-gpu", "--target-device", "--target-gpus", "--target-devices", "--device")
-    target = next((device for name, device in reversed(list(line.items())) if name in names and device), "0")
-    if target == "cpu" or gpu(value) != gpu("0" if target in ("auto", "cuda") else target):
-        raise Unhonoured("the drafter runs on the target's device")
-    return Meaning(note="the drafter runs on the target's device anyway")

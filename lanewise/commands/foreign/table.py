@@ -6,15 +6,16 @@ from lanewise.commands.foreign.rules import (
     Rule,
     alias,
     bare,
-    beside_target,
     by_value,
     gpu,
+    gpus,
     keys_in_file,
     mib_of_bytes,
     mib_of_gib,
     needless,
     refused,
     sets,
+    sets_cache,
     unless_given,
 )
 
@@ -23,11 +24,6 @@ _DEFAULT = needless("that is the default here")
 _PLANNED = needless("the planner chooses each round's drafts")
 _EXACT = needless("drafts never change a reply here")
 _CACHE_SIZE = needless("the prefix cache sizes itself; see --snapshot-memory and --kv-cache-budget")
-_PLAIN_CACHE = needless("the cache is f16 on a GPU and f32 on a CPU")
-_NO_QUANTISED_CACHE = refused("the cache is f16 on a GPU and f32 on a CPU")
-_NO_SHORTENING = refused("prompts are always read whole")
-_NO_SPLIT = refused("a model runs on one device")
-_NO_OFFLOAD = refused("all weights and state stay on the device")
 _PER_REQUEST = refused("each request sets this for itself")
 _ALL_EXPERTS = refused("every expert that the model chooses is used")
 
@@ -76,12 +72,12 @@ _FLAGS: dict[str, Rule] = {
     "--lazy-draft": bare(needless("the drafter stays loaded")),
     "--draft-residency": needless("the drafter stays loaded"),
     # Caches
-    "--cache-type-k --ctk -ctk": by_value({"f16": _PLAIN_CACHE}, _NO_QUANTISED_CACHE),
-    "--cache-type-v --ctv -ctv": by_value({"f16": _PLAIN_CACHE}, _NO_QUANTISED_CACHE),
-    "--kv-f16": bare(_PLAIN_CACHE),
-    "--kv-q4 --kv-tq3": bare(_NO_QUANTISED_CACHE),
-    "--fa-window": _off_or(refused("full-attention layers see the whole context")),
-    "--kvflash --kvflash-policy": _off_or(_NO_OFFLOAD),
+    "--ctk -ctk": alias("--cache-type-k", str.lower),
+    "--ctv -ctv": alias("--cache-type-v", str.lower),
+    "--kv-f16": sets_cache("f16"),
+    "--kv-q4": sets_cache("q4_0"),
+    "--kv-tq3": sets_cache("tq3_0"),
+    "--kvflash --kvflash-policy": _off_or(refused("a stream's cache stays on the device; see --cache-type-k")),
     "--prefix-cache-slots --prompt-cache-gib": by_value({"0": sets("--no-prefix-cache")}, _CACHE_SIZE),
     "--prefill-cache-slots --kv-cache-min-tokens --kv-cache-interval": _CACHE_SIZE,
     "--kv-cache-continued-interval-tokens": _CACHE_SIZE,
@@ -91,16 +87,18 @@ _FLAGS: dict[str, Rule] = {
     "--learn-gib": alias("--kv-cache-budget", mib_of_gib),
     "--prefill-cache-bytes": by_value({"0": _CACHE_SIZE}, alias("--kv-cache-budget", mib_of_bytes)),
     # Shorter prompts
-    "--prefill-compression --pflash --compact-at": _off_or(_NO_SHORTENING),
-    "--prefill-threshold --prefill-keep-ratio --prefill-drafter --compact-keep": needless("no prompt is shortened"),
-    "--prefill-curve": replace(needless("no prompt is shortened"), takes="many"),
+    "--pflash": by_value({"on": sets("--prefill-compression", "auto")}, alias("--prefill-compression")),
+    "--prefill-curve": replace(refused("--prefill-keep-ratio holds at every length"), takes="many"),
+    "--compact-at": _off_or(refused("old turns are not summarised; see --prefill-compression")),
+    "--compact-keep": needless("old turns are not summarised"),
     "--prefill-skip-park": bare(_PLUMBING),
     # Placement
-    "--target-gpu --target-device --target-gpus --target-devices": alias("--device", gpu),
-    "--draft-gpu --draft-device": Rule(beside_target),
-    "--target-layer-split": replace(_NO_SPLIT, takes="maybe one"),
-    "--spark": bare(_NO_OFFLOAD),
-    "--spark-vram": _NO_OFFLOAD,
+    "--target-gpu --target-device": alias("--device", gpu),
+    "--target-devices": alias("--target-gpus", gpus),
+    "--target-layer-split": by_value({"": _DEFAULT}, alias("--target-layer-split")),
+    "--draft-device": alias("--draft-gpu", gpu),
+    "--spark": bare(needless("experts that do not fit stay in host memory anyway")),
+    "--spark-vram": alias("--gpu-memory"),
     "--adaptive-experts": replace(_ALL_EXPERTS, takes="maybe one"),
     "--ds4-expert-top-k": _off_or(_ALL_EXPERTS),
     # Replies
@@ -116,7 +114,7 @@ _FLAGS: dict[str, Rule] = {
     "--system -sys": alias("--system"),
 }
 FLAGS = {spelling: rule for spellings, rule in _FLAGS.items() for spelling in spellings.split()}
-WIDER = frozenset({"--cors", "--parallel", "--drafter-bits"})  # ours too, but they take more values there
+WIDER = frozenset({"--cors", "--parallel", "--drafter-bits", "--target-layer-split"})  # ours too, with more values
 
 _VARIABLES: dict[str, Rule] = {
     "DFLASH_TARGET": FLAGS["--model"],
@@ -124,14 +122,15 @@ _VARIABLES: dict[str, Rule] = {
     "DFLASH_MODEL_NAME": FLAGS["--model-name"],
     "DFLASH_DEFAULT_MAX_TOKENS": FLAGS["--max-tokens"],
     "DFLASH_TARGET_GPU": FLAGS["--target-gpu"],
-    "DFLASH_DRAFT_GPU": FLAGS["--draft-gpu"],
+    "DFLASH_DRAFT_GPU": FLAGS["--draft-device"],
     "DFLASH_SAMPLED_VERIFY": _EXACT,
-    "DFLASH_EXPERT_BUDGET_MB": _NO_OFFLOAD,
-    "DFLASH_FP_USE_BSA DFLASH_FP_ALPHA": FLAGS["--prefill-threshold"],
+    "DFLASH_EXPERT_BUDGET_MB": refused("--gpu-memory caps the experts with all else"),
+    "DFLASH_FP_USE_BSA DFLASH_FP_ALPHA": needless("the scorer sets its own sparsity"),
     "DFLASH27B_PREFILL_UBATCH": FLAGS["--chunk"],
     "DFLASH27B_KV_K": FLAGS["--ctk"],
     "DFLASH27B_KV_V": FLAGS["--ctv"],
-    "DFLASH27B_KV_TQ3 DFLASH27B_KV_Q4": _off_or(_NO_QUANTISED_CACHE),
+    "DFLASH27B_KV_TQ3": _off_or(replace(FLAGS["--kv-tq3"], takes="one")),
+    "DFLASH27B_KV_Q4": _off_or(replace(FLAGS["--kv-q4"], takes="one")),
 }
 VARIABLES = {  # later releases say LUCE_ for DFLASH_
     spelling: rule

@@ -9,7 +9,8 @@ from lanewise.commands.foreign.table import FLAGS, VARIABLES, WIDER
 from lanewise.core.errors import SetupError
 
 HELP = ["-h", "--help"]
-_RIVALS = {"--target": "--synthetic", "--drafter": "--synthetic-drafter"}  # either overrides the variable
+# Either of a pair overrides the variable for the first.
+_RIVALS = {"--target": "--synthetic", "--drafter": "--synthetic-drafter", "--device": "--target-gpus"}
 
 
 @dataclass(frozen=True)
