@@ -101,6 +101,7 @@ class Routes:
     experts: Tensor  # int32 [rows, used]; -1 in a row that is padding
     weights: Tensor  # float32 [rows, used]
     groups: tuple[Tensor, ...] = ()  # the pairs by expert, in a form that only their back end knows
+    launches: int | None = None  # that their back end had made once they were written
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,10 +45,10 @@ class Forward:
 
     def _attention(self, index: int, attention: Attention, u: Operand, layout: Layout, pools: Pools) -> Tensor:
         ops, rows = self.ops, len(layout.tokens)
-        queries, compressed = self._queries_and_keys(index, attention, u, layout, pools)
-        groups = self.kernels.attend(queries, attention.attending, pools[attention.window, index], compressed, layout)
         ties = self.ties.as_strided((rows, len(self.ties)), (0, 1))  # `expand` would give a lone row another stride
         routes = ops.route(ties, Router(attention.output_a.count), layout.slots)
+        queries, compressed = self._queries_and_keys(index, attention, u, layout, pools)
+        groups = self.kernels.attend(queries, attention.attending, pools[attention.window, index], compressed, layout)
         ranks = ops.expert_matmul(groups, attention.output_a, routes).view(rows, -1)
         return ops.matmul(ops.operand(ranks), attention.output_b)
 

@@ -34,7 +34,7 @@ def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cac
     rows, heads, size = queries.shape
     block, causal = next_power_of_2(size), attention.causal
     k_side, v_side, width = packed.sides(attention.types, kv_heads, size)
-    tile_pairs, keys, warps, stages = _tile_for(chip, block)
+    tile_pairs, keys, warps, stages = _tile_for(chip, block, rows > _SPLIT_ROWS and heads > kv_heads)
     if chip.ptx and attention.types and all(form.low < 16 for form in attention.types):
         stages += 2  # quantised tiles are small, so one more can be on its way
     parts = (cache.span + rows) // _SEGMENT.value + 2 if cache.span else _segments(cache.table.shape[1] * PAGE)
@@ -61,9 +61,11 @@ def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cac
     return out
 
 
-def _tile_for(chip: Chip, block: int) -> tuple[int, int, int, int]:
-    """Pairs of row and query head, keys, warps and stages. They order sums, so they may follow only chip and head."""
+def _tile_for(chip: Chip, block: int, wide: bool) -> tuple[int, int, int, int]:
+    """Pairs of row and query head, keys, warps and stages. What orders a sum may follow only the chip and the head."""
     keys, stages = 32 if block > 128 else 64, 3 if chip.shared_bytes > 128 << 10 else 1
+    if chip.ptx == 90 and wide:  # each four warps do as they would alone, and share their keys with the others
+        return 128, keys, 8, stages
     if chip.ptx == 90 or block <= 64:
         return 64, keys, 4, stages
     # Only Hopper's dots read queries from shared memory. Elsewhere large heads would crowd out the registers.
@@ -109,24 +111,28 @@ def _merge(peak: Value, mass: Value, other_peak: Value, other_mass: Value) -> Va
 
 
 @jit
-def _locate(key: Value, stream: Value, lineage: Value, reach: Value, SPAN: constexpr) -> Value:
-    """The entries of the keys at these positions, and which of them a run reads at all."""
-    table, table_stride, base, ancestors, slot, oldest, committed = stream
-    present = (key >= oldest) & (key < reach)
+def _locate(start: Value, places: Value, sight: Value, SPAN: constexpr, PAST: constexpr) -> Value:
+    """The entries of the keys at these places of a tile, and which of them a run reads at all."""
+    table, base, ancestors, oldest, committed, reach = sight
+    key = start + places
     if SPAN:
-        entry = base + slot * SPAN + key % SPAN
+        entry = base + key % SPAN
     else:
-        entry = tl.load(table + slot * table_stride + key // _PAGE, key < committed) + key % _PAGE
-    ancestor = tl.load(ancestors + lineage + key - committed, present & (key >= committed), 0)
-    return tl.where(key < committed, entry, ancestor).to(tl.int64), present
+        entry = tl.load(table + start // _PAGE, start < committed) + start % _PAGE + places
+    if PAST:
+        return entry.to(tl.int64), tl.full(places.shape, True, tl.int1)
+    else:
+        present = (key >= oldest) & (key < reach)
+        ancestor = tl.load(ancestors + key - committed, present & (key >= committed), 0)
+        return tl.where(key < committed, entry, ancestor).to(tl.int64), present
 
 
 @jit
 def _unpacked(
-    cache: Pointer, start: Value, stream: Value, lineage: Value, reach: Value, WIDTH: constexpr, SIDE: constexpr,
-    KEYS: constexpr, SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, PTX: constexpr,
+    cache: Pointer, start: Value, sight: Value, WIDTH: constexpr, SIDE: constexpr, KEYS: constexpr, SIZE: constexpr,
+    BLOCK: constexpr, SPAN: constexpr, PAST: constexpr, PTX: constexpr,
 ) -> Value:  # fmt: skip
-    entry, present = _locate(start + packed.places(SIDE, KEYS, BLOCK), stream, lineage, reach, SPAN)
+    entry, present = _locate(start, packed.places(SIDE, KEYS, BLOCK), sight, SPAN, PAST)
     return packed.read(cache + entry * WIDTH, present, tl.program_id(0), SIDE, KEYS, SIZE, BLOCK, PTX)
 
 
@@ -139,8 +145,10 @@ def _attend(
     SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr, K_SIDE: constexpr, V_SIDE: constexpr, WIDTH: constexpr,
     PTX: constexpr,
 ) -> None:  # fmt: skip
-    """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come."""
-    await_inputs(PTX)
+    """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come.
+
+    Pages that are wholly in the PAST are seen by every row, so they need no masks.
+    """
     group: constexpr = HEADS // KV_HEADS
     kv_head, index = tl.program_id(0), tl.arange(0, BLOCK)
     inside = (index < SIZE)[None, :]
@@ -158,10 +166,10 @@ def _attend(
             position, run_end = tl.load(positions + row), tl.load(run_ends + row)
             newest = position if CAUSAL else tl.load(positions + run_end - 1)  # the last key that it sees
             slot, committed = tl.load(slots + first), tl.load(positions + first) - tl.load(depths + first)
-            query = tl.load(queries + head[:, None] * SIZE + index[None, :], inside, 0.0)
             first_row, end_row = first + first_pair // group, tl.max(row) + 1
             oldest = _oldest(tl.min(position), SPAN)
-            stream = table, table_stride, base, ancestors, slot, oldest, committed
+            await_inputs(PTX)
+            query = tl.load(queries + head[:, None] * SIZE + index[None, :], inside, 0.0)
 
             first_segment, last_segment = _segment_of(oldest, SPAN), _segment_of(tl.max(newest), SPAN)
             if SPLIT:
@@ -175,35 +183,36 @@ def _attend(
                 shared = committed // KEYS * KEYS  # all rows take the tiles before this one together
                 run = first_row
                 while run < end_row:
-                    end, lineage = tl.load(run_ends + run), tl.load(lineages + run)
+                    end, lineage = tl.load(run_ends + run), ancestors + tl.load(lineages + run)
                     reach = tl.load(positions + (tl.minimum(end, end_row) if CAUSAL else end) - 1) + 1
-                    for start in range(low, tl.minimum(_segment_start(segment + 1, SPAN), reach), KEYS):
-                        key = start + tl.arange(0, KEYS)
-                        if K_SIDE is None:
-                            entry, present = _locate(key, stream, lineage, reach, SPAN)
-                            at = cache + ((entry * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + index[None, :]
-                            keys = tl.load(at, present[:, None] & inside, 0.0)
-                        else:
-                            keys = _unpacked(
-                                cache, start, stream, lineage, reach, WIDTH, K_SIDE, KEYS, SIZE, BLOCK, SPAN, PTX
-                            )
-                        scores = tl.dot(query, tl.trans(keys)) * scale
+                    sight = table + slot * table_stride, base + slot * SPAN, lineage, oldest, committed, reach
+                    for PAST in tl.static_range(0 if SPAN else 1, -1, -1):
+                        high = tl.minimum(_segment_start(segment + 1, SPAN), shared if PAST else reach)
+                        for start in range(low, high, KEYS):
+                            if K_SIDE is None:
+                                entry, present = _locate(start, tl.arange(0, KEYS), sight, SPAN, PAST)
+                                at = cache + ((entry * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + index[None, :]
+                                keys = tl.load(at, present[:, None] & inside, 0.0)
+                            else:
+                                keys = _unpacked(cache, start, sight, WIDTH, K_SIDE, KEYS, SIZE, BLOCK, SPAN, PAST, PTX)
+                            scores = tl.dot(query, tl.trans(keys)) * scale
+                            if not PAST:
+                                key = start + tl.arange(0, KEYS)[None, :]
+                                visible = (key <= newest[:, None]) & ((run_end == end) | (start < shared))[:, None]
+                                if SPAN:
+                                    visible &= key > position[:, None] - SPAN
+                                scores = tl.where(visible, scores, -float("inf"))
 
-                        visible = (key[None, :] <= newest[:, None]) & ((run_end == end) | (start < shared))[:, None]
-                        if SPAN:
-                            visible &= key[None, :] > position[:, None] - SPAN
-                        scores = tl.where(visible, scores, -float("inf"))
-                        new_peak = tl.maximum(peak, tl.max(scores, 1))
-                        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-                        peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
-                        if V_SIDE is None:
-                            values = tl.load(at + KV_HEADS * SIZE, present[:, None] & inside, 0.0)
-                        else:
-                            values = _unpacked(
-                                cache, start, stream, lineage, reach, WIDTH, V_SIDE, KEYS, SIZE, BLOCK, SPAN, PTX
-                            )
-                        total = tl.dot(weights.to(tl.float16), values, total * fade[:, None])
-                    low, run = tl.maximum(low, shared), end
+                            new_peak = tl.maximum(peak, tl.max(scores, 1))
+                            weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+                            peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
+                            if V_SIDE is None:
+                                held = tl.load(at + KV_HEADS * SIZE, present[:, None] & inside, 0.0)
+                            else:
+                                held = _unpacked(cache, start, sight, WIDTH, V_SIDE, KEYS, SIZE, BLOCK, SPAN, PAST, PTX)
+                            total = tl.dot(weights.to(tl.float16), held, total * fade[:, None])
+                        low = tl.maximum(low, shared)
+                    run = end
 
                 live = pair < pairs
                 stat = stats + (head * parts + part) * 2
@@ -219,6 +228,7 @@ def _attend(
                 tl.store(stat, peak, live)
                 tl.store(stat + 1, mass, live)
                 tl.store(summed, total, live[:, None] & inside)
+    await_inputs(PTX)
 
 
 @kernel("parts")
@@ -228,7 +238,6 @@ def _finish(
     HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr,
     ROTATED: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(PTX)
     row, value = tl.program_id(0), tl.arange(0, _FINISHED * BLOCK)
     own, index = tl.program_id(1) * _FINISHED + value // BLOCK, value % BLOCK
     head = row * HEADS + tl.minimum(own, HEADS - 1)
@@ -240,6 +249,7 @@ def _finish(
         first, last = _segment_of(_oldest(position, SPAN), SPAN) - origin, _segment_of(newest, SPAN) - origin
     peak, mass = tl.full(head.shape, _NONE, tl.float32), tl.zeros(head.shape, tl.float32)
     total = tl.zeros(head.shape, tl.float32)
+    await_inputs(PTX)
     for segment in tl.range(first, last + live.to(tl.int32), loop_unroll_factor=4):
         part = head * parts + segment
         peak, mass, old, new = _merge(peak, mass, tl.load(stats + 2 * part), tl.load(stats + 2 * part + 1))

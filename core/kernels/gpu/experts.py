@@ -12,10 +12,10 @@ from triton.language import constexpr
 
 from lanewise.core.kernels.gpu.formats import DECODERS
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
-from lanewise.core.kernels.gpu.matmul import input_columns, sum_segment
+from lanewise.core.kernels.gpu.matmul import input_columns, prefetch, step_strides, sum_segment
 from lanewise.core.kernels.gpu.planes import TILE
 from lanewise.core.kernels.gpu.rows import sigmoid, softplus
-from lanewise.core.kernels.gpu.tiles import expert_tile, pairs_in_a_tile
+from lanewise.core.kernels.gpu.tiles import expert_tile, pairs_in_a_tile, steps_ahead
 from lanewise.core.kernels.ops import Operand, Packed, Router, Routes
 
 _INF = constexpr(float("inf"))
@@ -34,18 +34,20 @@ def route(chip: Chip, logits: Tensor, router: Router, slots: Tensor, tokens: Ten
         slots, experts, weights, counters, lists, tiles, height,
         count, router.used, router.score, max(next_power_of_2(count), 64), warps=1,
     )  # fmt: skip
-    return Routes(experts, weights, (lists, tiles))
+    return Routes(experts, weights, (lists, tiles), chip.launches)
 
 
 def matmul(chip: Chip, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
     lists, tiles = routes.groups
     (count, rows), decoder = lists.shape, DECODERS[weights.format]
     tile = expert_tile(chip, weights, rows)
-    strides = tuple(plane.numel() // count if plane.ndim == 4 else 0 for plane in weights.tensors)  # tables are shared
+    sizes = tuple(plane.numel() // count if plane.ndim == 4 else 0 for plane in weights.tensors)  # tables are shared
+    grid, strides = (cdiv(weights.rows, tile.weights), len(tiles) - 1), step_strides(weights, x.values.shape[1])
     chip(
-        _matmul, (cdiv(weights.rows, tile.weights), len(tiles) - 1),
-        x.values, x.scales, len(out) // len(x.values), weights.tensors, strides, weights.scale, lists, tiles, rows,
-        out, out.stride(0), weights.rows, x.values.shape[1],
+        _matmul, grid,
+        x.values, x.scales, len(out) // len(x.values), weights.tensors, sizes, strides, weights.scale, lists, tiles,
+        rows, out, out.stride(0), weights.rows, x.values.shape[1],
+        int(chip.settled(routes.launches)), steps_ahead(decoder.step, strides, grid[0] * grid[1]),
         decoder.decode, decoder.step, tile.rows, tile.weights, bool(decoder.tables),
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
@@ -69,8 +71,11 @@ def _route(
     COUNT: constexpr, USED: constexpr, SCORE: constexpr, BLOCK: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """A program for each row. The last one to finish makes the tiles."""
-    await_inputs(PTX)
     row, rows, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    live = tl.load(slots + row) >= 0
+    if bias is not None:
+        offsets = tl.load(bias + expert, expert < COUNT, 0.0)
+    await_inputs(PTX)
     x = tl.load(logits + row * stride + expert, expert < COUNT, -_INF)
     scores = sigmoid(x) if SCORE == "sigmoid" else x
     if SCORE == "sqrt_softplus":
@@ -82,7 +87,7 @@ def _route(
             keys += (expert == tl.load(listed + place)).to(tl.float32)
         scores = tl.where(keys > 0, scores * keys, 0.0)
     if bias is not None:
-        keys += tl.load(bias + expert, expert < COUNT, 0.0)
+        keys += offsets
     keys = tl.where(keys == keys, keys, _INF)
 
     ranks = tl.full((BLOCK,), USED, tl.int32)
@@ -90,18 +95,22 @@ def _route(
         left = (ranks == USED) & (expert < COUNT)
         best = tl.max(tl.where(left, keys, -_INF))
         ranks = tl.where(expert == tl.min(tl.where(left & (keys == best), expert, BLOCK)), rank, ranks)
-    chosen, live, pairs = ranks < USED, tl.load(slots + row) >= 0, row * USED + ranks
+    chosen, pairs = ranks < USED, row * USED + ranks
     if SCORE == "softmax":
         scores = tl.exp(x - tl.max(tl.where(chosen, x, -_INF)))
     tl.store(experts + pairs, tl.where(live, expert, -1), chosen)
     tl.store(weights + pairs, scores / tl.sum(tl.where(chosen, scores, 0.0)) * scale, chosen)
 
-    places = tl.atomic_add(counters + expert, 1, chosen & live, sem="relaxed")
-    tl.store(lists + expert * rows + places, pairs, chosen & live)
-    tl.debug_barrier()
-    if tl.atomic_add(counters + BLOCK, 1, sem="acq_rel") == rows - 1:
-        tl.store(counters + BLOCK, 0)
-        _cut(tl.atomic_xchg(counters + expert, 0, sem="relaxed"), expert * rows, tiles, height)
+    if rows == 1:  # there is no one to wait for
+        tl.store(lists + expert, pairs, chosen & live)
+        _cut((chosen & live).to(tl.int32), expert, tiles, height)
+    else:
+        places = tl.atomic_add(counters + expert, 1, chosen & live, sem="relaxed")
+        tl.store(lists + expert * rows + places, pairs, chosen & live)
+        tl.debug_barrier()
+        if tl.atomic_add(counters + BLOCK, 1, sem="acq_rel") == rows - 1:
+            tl.store(counters + BLOCK, 0)
+            _cut(tl.atomic_xchg(counters + expert, 0, sem="relaxed"), expert * rows, tiles, height)
 
 
 @jit
@@ -115,14 +124,16 @@ def _cut(sizes: Value, starts: Value, tiles: Pointer, height: Value) -> None:
         tl.store(tiles + 2 * (firsts + index) + 1, tl.minimum(sizes - index * height, height), index < counts)
 
 
-@kernel("fan", "rows")
+@kernel("fan", "rows", "routed", "ahead")
 def _matmul(
-    x: Pointer, x_scales: Pointer, fan: Value, planes: Pointer, strides: Value, scale: Value, lists: Pointer,
-    tiles: Pointer, rows: Value, out: Pointer, out_stride: Value, outputs: Value, columns: Value,
+    x: Pointer, x_scales: Pointer, fan: Value, planes: Pointer, sizes: Value, strides: Value, scale: Value,
+    lists: Pointer, tiles: Pointer, rows: Value, out: Pointer, out_stride: Value, outputs: Value, columns: Value,
+    routed: Value, ahead: Value,
     DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, TABLES: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
-    """Each row of x is read by `fan` pairs."""
-    await_inputs(PTX)
+    """Each row of x is read by `fan` pairs. It is `routed` if the kernel before it is not the router."""
+    if routed == 0:
+        await_inputs(PTX)
     tile = 1 + tl.program_id(1)
     count, start, size = tl.load(tiles), tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)  # in one wait
     if tile <= count:
@@ -130,15 +141,20 @@ def _matmul(
         pair = tl.load(lists + start + tl.arange(0, ROWS), there, 0)
         own: Value = ()
         for index in tl.static_range(len(planes)):
-            own += (planes[index] + (start // rows).to(tl.int64) * strides[index],)
+            own += (planes[index] + (start // rows).to(tl.int64) * sizes[index],)
 
         output, steps = tl.program_id(0) * WEIGHTS + tl.arange(0, WEIGHTS), columns // WIDTH
+        if PTX >= 90 and ROWS == 16 and WEIGHTS == TILE:
+            prefetch(own, strides, tl.program_id(0) * steps, tl.minimum(ahead, steps))
+        await_inputs(PTX)
         tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
         inputs = (x + (pair // fan * columns)[None, :] + input_columns(WIDTH, TABLES)[:, None], there[None, :])
         total = sum_segment(inputs, own, tile_step, output, 0, steps, steps, DECODE, TABLES, PTX)
         total = total * scale * tl.load(x_scales + pair // fan)[None, :]
         live = (output < outputs)[:, None] & there[None, :]
         tl.store(out + pair[None, :].to(tl.int64) * out_stride + output[:, None], total, live)
+    else:
+        await_inputs(PTX)
 
 
 @kernel()
@@ -154,9 +170,10 @@ def _combine(
         total = tl.load(shared + row * shared_stride + column, column < WIDTH) * sigmoid(
             tl.load(gate + row * gate_stride)
         )
-    routed = (column < WIDTH) & (tl.load(experts + row * USED) >= 0)
+    routed = tl.load(experts + row * USED) >= 0
     for rank in tl.static_range(USED):
         pair = row * USED + rank
-        total = tl.fma(tl.load(y + pair * y_stride + column, routed, 0.0), tl.load(weights + pair), total)
+        product = tl.where(routed, tl.load(y + pair * y_stride + column, column < WIDTH), 0.0)  # a mask would wait
+        total = tl.fma(product, tl.load(weights + pair), total)
     total += tl.load(residual + row * residual_stride + column, column < WIDTH)
     tl.store(out + row * WIDTH + column, total, column < WIDTH)

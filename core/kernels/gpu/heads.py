@@ -44,18 +44,22 @@ def _half(x: Value) -> Value:
 @jit
 def _turned(
     heads: Pointer, there: Value, weight: Pointer, eps: Value, frequencies: Pointer, position: Value,
-    SIZE: constexpr, BLOCK: constexpr, PAIRS: constexpr,
+    SIZE: constexpr, BLOCK: constexpr, PAIRS: constexpr, PTX: constexpr,
 ) -> Value:  # fmt: skip
+    """It awaits the heads once all else is at hand."""
     index = tl.arange(0, BLOCK)[None, :]
     turning = index < 2 * PAIRS
     other = tl.where(index < PAIRS, index + PAIRS, index - PAIRS)
+    if weight is not None:
+        gains = tl.load(weight + index, index < SIZE, 0.0), tl.load(weight + other, turning, 0.0)
+    angle = position.to(tl.float32) * tl.load(frequencies + index % PAIRS)
+    cos, sin = tl.cos(angle), tl.sin(angle)
+    await_inputs(PTX)
     x, partner = tl.load(heads + index, there & (index < SIZE), 0.0), tl.load(heads + other, there & turning, 0.0)
     if weight is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
-        x = x * factor * tl.load(weight + index, index < SIZE, 0.0)
-        partner = partner * factor * tl.load(weight + other, turning, 0.0)
-    angle = position.to(tl.float32) * tl.load(frequencies + index % PAIRS)
-    turned = tl.fma(x, tl.cos(angle), tl.where(index < PAIRS, -partner, partner) * tl.sin(angle))
+        x, partner = x * factor * gains[0], partner * factor * gains[1]
+    turned = tl.fma(x, cos, tl.where(index < PAIRS, -partner, partner) * sin)
     return tl.where(turning, turned, x)
 
 
@@ -67,12 +71,11 @@ def _prepare_heads(
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, PAIRS: constexpr,
     K_SIDE: constexpr, V_SIDE: constexpr, WIDTH: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(PTX)
     row, first, index = tl.program_id(0), tl.program_id(1) * _GROUP, tl.arange(0, BLOCK)[None, :]
     head, position = first + tl.arange(0, _GROUP)[:, None], tl.load(positions + row)
     if first < HEADS:
-        there = head < HEADS
-        query = _turned(q + row * q_row + head * q_head, there, q_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS)
+        there, at = head < HEADS, q + row * q_row + head * q_head
+        query = _turned(at, there, q_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS, PTX)
         if K_SIDE is not None and K_SIDE.form.rotated:
             query = packed.rotated(packed.saturated(query, _LARGEST), K_SIDE.group, 0)
         query = _half(query)
@@ -80,7 +83,8 @@ def _prepare_heads(
     else:
         head -= (HEADS + _GROUP - 1) // _GROUP * _GROUP
         there, inside = head < KV_HEADS, (head < KV_HEADS) & (index < SIZE)
-        key = _turned(k + row * k_row + head * k_head, there, k_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS)
+        at = k + row * k_row + head * k_head
+        key = _turned(at, there, k_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS, PTX)
         if K_SIDE is None:
             key = _half(key)
         value = tl.load(v + row * v_row + head * v_head + index, inside, 0.0)

@@ -55,6 +55,10 @@ class Chip:
         self._run(kernel, grid, (*args, self.ptx), options)
         self.launches += 1
 
+    def settled(self, launches: int | None) -> bool:
+        """Whether the next kernel may read, before it awaits its inputs, what was written by so many launches."""
+        return launches is not None and launches < self.launches
+
     def _run(self, kernel: Kernel, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]) -> None:
         if self.index is not None and torch.cuda.current_device() != self.index:
             torch.cuda.set_device(self.index)  # Triton launches on the thread's current device
@@ -88,7 +92,7 @@ def await_inputs(PTX: constexpr, release: Value = True) -> None:
     """Every kernel calls this before it writes anything, or reads what the kernel before it wrote.
 
     From Hopper on, the next kernel may then start, unless `release` is false. So its launch is hidden, and when a
-    kernel starts, all but the one before it have ended.
+    kernel starts, all but the one before it have ended. No kernel writes a round's layout, so that can be read sooner.
     """
     if PTX >= 90:
         tl.extra.cuda.gdc_wait()

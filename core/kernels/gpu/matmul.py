@@ -5,6 +5,8 @@ products at a time in column order, and the segments are then added in order. Ti
 so a row's bits ignore the row count.
 """
 
+import math
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -14,11 +16,9 @@ from lanewise.core.kernels.gpu.formats import DECODERS
 from lanewise.core.kernels.gpu.halves import beside
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.planes import STEP, TILE, opened
-from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
+from lanewise.core.kernels.gpu.tiles import segment_columns, steps_ahead, tile_for
 from lanewise.core.kernels.ops import Operand, Packed
 from lanewise.core.weights.formats import F16
-
-_AHEAD = constexpr(256)  # columns that a program fetches while the kernel before it still runs
 
 
 def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor, tickets: Tensor) -> None:
@@ -26,22 +26,29 @@ def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out
     rows, columns = x.values.shape
     segment = segment_columns(weights, columns)
     segments, tile = cdiv(columns, segment), tile_for(chip, weights, rows)
-    early = x.launches is not None and x.launches < chip.launches
+    early = chip.settled(x.launches)
     if tile.copy and DECODERS[weights.format] is not DECODERS[F16]:
         weights, early = dequantise(chip, weights), False
     decoder, split = DECODERS[weights.format], tile.split and segments > 1
     grid = cdiv(rows, tile.rows), cdiv(weights.rows, tile.weights), segments if split else 1
     partials = out.new_empty(*grid, tile.rows, tile.weights) if split else out
-    strides = tuple(plane.stride(0) * decoder.step // columns for plane in weights.tensors if plane.ndim == 4)
+    strides = step_strides(weights, columns)
+    ahead = steps_ahead(decoder.step, strides, math.prod(grid))
     added = out if residual is None else residual
     chip(
         _matmul, grid,
         x.values, x.scales, weights.tensors, strides, weights.scale, added, added.stride(0), int(residual is not None),
         out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step, int(early),
-        decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
+        ahead, decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
         bool(decoder.tables), tile.tail,
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
+
+
+def step_strides(weights: Packed, columns: int) -> tuple[int, ...]:
+    """The 16-bit words that one step of one tile has in each plane."""
+    step = DECODERS[weights.format].step
+    return tuple(plane.stride(0) * step // columns for plane in weights.tensors if plane.ndim == 4)
 
 
 def dequantise(chip: Chip, weights: Packed) -> Packed:
@@ -62,11 +69,11 @@ def embed(chip: Chip, table: Packed, tokens: Tensor, out: Tensor) -> None:
     )  # fmt: skip
 
 
-@kernel("rows", "has_residual", "segment_steps", "early")
+@kernel("rows", "has_residual", "segment_steps", "early", "ahead")
 def _matmul(
     x: Pointer, x_scales: Pointer, planes: Pointer, strides: Value, scale: Value, residual: Pointer,
     residual_stride: Value, has_residual: Value, out: Pointer, out_stride: Value, partials: Pointer, tickets: Pointer,
-    rows: Value, outputs: Value, columns: Value, segment_steps: Value, early: Value,
+    rows: Value, outputs: Value, columns: Value, segment_steps: Value, early: Value, ahead: Value,
     DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, SPLIT: constexpr, FOLD: constexpr,
     TABLES: constexpr, TAIL: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
@@ -80,7 +87,8 @@ def _matmul(
     first = tl.program_id(2) * segment_steps
     tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
     if PTX >= 90 and ROWS <= 32 and WEIGHTS == TILE:
-        _prefetch(planes, strides, tl.program_id(1) * steps + first, tl.minimum(_AHEAD // WIDTH, steps - first))
+        ahead = tl.minimum(tl.minimum(ahead, segment_steps), steps - first)
+        prefetch(planes, strides, tl.program_id(1) * steps + first, ahead)
     if early == 0:
         await_inputs(PTX)
 
@@ -129,7 +137,7 @@ def _matmul(
 
 
 @jit
-def _prefetch(planes: Pointer, strides: Value, step: Value, count: Value) -> None:
+def prefetch(planes: Pointer, strides: Value, step: Value, count: Value) -> None:
     """One thread asks for so many steps of each plane to be brought into the cache."""
     for index in tl.static_range(len(strides)):
         start, nbytes = planes[index] + step * strides[index], 2 * count * strides[index]

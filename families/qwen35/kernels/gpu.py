@@ -65,28 +65,33 @@ def _delta_steps(
     row, head = tl.program_id(1), tl.program_id(0) * _HEADS + tl.arange(0, _HEADS)
     channel = head[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     inside = channel < channels
-    await_inputs(PTX, tl.num_programs(1) <= _CROWD)  # or the recurrence would pile onto the first processors to be free
     slot, position, depth = tl.load(slots + row), tl.load(positions + row), tl.load(depths + row)
     lineage, note, is_draft = tl.load(lineages + row), tl.load(notes + row), tl.load(guesses + row) > 0
 
-    total = tl.zeros((_HEADS, SIZE), tl.float32)
-    for back in tl.static_range(TAPS - 1, 0, -1):
-        ancestor = qkv + tl.load(ancestors + lineage + depth - back, depth >= back, 0) * stride
-        committed = conv_inputs + (conv_base + slot * (TAPS - 1) + (position - back) % (TAPS - 1)) * channels
-        # Triton 3.6 cannot compile a choice between two pointers for AMD.
-        remembered = tl.load(committed + channel, inside & (depth < back) & (position >= back), 0.0)
-        earlier = tl.where(depth >= back, tl.load(ancestor + channel, inside & (depth >= back), 0.0), remembered)
-        total = tl.fma(earlier, tl.load(conv + (TAPS - 1 - back) * channels + channel, inside, 0.0), total)
-    own = tl.load(qkv + row * stride + channel, inside, 0.0)
-    x = silu(tl.fma(own, tl.load(conv + (TAPS - 1) * channels + channel, inside, 0.0), total))
-    unit = tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
-    x *= tl.where(head < KEY_HEADS, unit * SIZE**-0.5, tl.where(head < 2 * KEY_HEADS, unit, 1.0))[:, None]
-
     value_head = head - 2 * KEY_HEADS
     gated = (value_head >= 0) & (value_head < VALUE_HEADS)
-    rate = tl.load(alphas + row * alpha_stride + value_head, gated, 0.0) + tl.load(dt_bias + value_head, gated, 0.0)
-    decay = tl.exp(tl.load(a + value_head, gated, 0.0) * softplus(rate))
+    bias, gain = tl.load(dt_bias + value_head, gated, 0.0), tl.load(a + value_head, gated, 0.0)
+    taps: Value = ()
+    for back in tl.static_range(TAPS - 1, 0, -1):
+        committed = conv_inputs + (conv_base + slot * (TAPS - 1) + (position - back) % (TAPS - 1)) * channels
+        remembered = tl.load(committed + channel, inside & (depth < back) & (position >= back), 0.0)
+        ancestor = tl.load(ancestors + lineage + depth - back, depth >= back, 0)
+        taps += ((tl.load(conv + (TAPS - 1 - back) * channels + channel, inside, 0.0), remembered, ancestor),)
+    last_tap = tl.load(conv + (TAPS - 1) * channels + channel, inside, 0.0)
+    await_inputs(PTX, tl.num_programs(1) <= _CROWD)  # or the recurrence would pile onto the first processors to be free
+
+    own, total = tl.load(qkv + row * stride + channel, inside, 0.0), tl.zeros((_HEADS, SIZE), tl.float32)
+    rate = tl.load(alphas + row * alpha_stride + value_head, gated, 0.0) + bias
     beta = sigmoid(tl.load(betas + row * beta_stride + value_head, gated, 0.0))
+    for index in tl.static_range(TAPS - 1):
+        tap, remembered, ancestor = taps[index]
+        fresh = depth >= TAPS - 1 - index  # Triton 3.6 cannot compile a choice between two pointers for AMD
+        earlier = tl.where(fresh, tl.load(qkv + ancestor * stride + channel, inside & fresh, 0.0), remembered)
+        total = tl.fma(earlier, tap, total)
+    x = silu(tl.fma(own, last_tap, total))
+    unit = tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
+    x *= tl.where(head < KEY_HEADS, unit * SIZE**-0.5, tl.where(head < 2 * KEY_HEADS, unit, 1.0))[:, None]
+    decay = tl.exp(gain * softplus(rate))
 
     tl.store(conv_inputs + note * channels + channel, own, inside & (note >= 0))
     for copy in tl.static_range(2):
@@ -134,7 +139,6 @@ def _delta_recur(
     KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """Replayed, certain and drafted rows all take the one serial step, each from its parent's state."""
-    await_inputs(PTX)
     head, window = tl.program_id(1), tl.program_id(2)
     first, size = tl.load(window_firsts + window), tl.load(window_sizes + window)
     certain, behind = tl.load(window_certain + window), tl.load(window_behind + window)
@@ -153,6 +157,7 @@ def _delta_recur(
 
         for position in tl.range(committed - behind, committed, num_stages=_STAGES):
             state, _ = _advance(state, trail + (trail_base + slot * trail_span + position % trail_span) * WIDTH, at)
+        await_inputs(PTX)
         for row in tl.range(first, first + certain, num_stages=3, loop_unroll_factor=4):
             state, read = _advance(state, steps + row * WIDTH, at)
             tl.store(out + row * VALUE_HEADS * SIZE + value, read)
@@ -166,6 +171,7 @@ def _delta_recur(
                 draft = tl.load(ancestors + lineage + depth)
                 path, guess = _advance(path, steps + draft * WIDTH, at)
                 tl.store(out + draft * VALUE_HEADS * SIZE + value, guess)
+    await_inputs(PTX)
 
 
 @kernel()
