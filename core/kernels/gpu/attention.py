@@ -23,7 +23,7 @@ PARTIAL_BYTES = 256 << 20  # the most that is spent on giving each segment a pro
 _SPLIT_ROWS = 256  # a wider round fills the card without that
 
 _SEGMENT = constexpr(256)  # keys, at the least
-_EVEN = constexpr(5)  # in pages, so many bits of a position tell its segment
+_ALIKE = constexpr(16)  # in pages, segments double in length after so many; the first time, after twice as many
 _FINISHED = constexpr(4)  # heads that one program finishes
 _PAGE = constexpr(PAGE)
 _NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be subtracted
@@ -74,26 +74,25 @@ def _tile_for(chip: Chip, block: int, wide: bool) -> tuple[int, int, int, int]:
 
 def _segments(keys: int) -> int:
     unit = (keys - 1) // _SEGMENT.value
-    doublings = max(unit.bit_length() - _EVEN.value, 0)
-    return int((doublings << _EVEN.value - 1) + (unit >> doublings) + 1)
+    doublings = max((unit // _ALIKE.value).bit_length() - 1, 0)
+    return int(doublings * _ALIKE.value + (unit >> doublings) + 1)
 
 
 @jit
 def _segment_of(position: Value, SPAN: constexpr) -> Value:
-    """In pages, segments double in length after the first 32 and then after every 16, so there are never many."""
     unit = position // _SEGMENT
     if SPAN:
         return unit
-    doublings = tl.maximum((unit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126 - _EVEN, 0)
-    return (doublings << _EVEN - 1) + (unit >> doublings)
+    doublings = tl.maximum(((unit // _ALIKE).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127, 0)
+    return doublings * _ALIKE + (unit >> doublings)
 
 
 @jit
 def _segment_start(segment: Value, SPAN: constexpr) -> Value:
     if SPAN:
         return segment * _SEGMENT
-    doublings = tl.maximum((segment >> _EVEN - 1) - 1, 0)
-    return (segment - (doublings << _EVEN - 1) << doublings) * _SEGMENT
+    doublings = tl.maximum(segment // _ALIKE - 1, 0)
+    return (segment - doublings * _ALIKE << doublings) * _SEGMENT
 
 
 @jit
@@ -115,10 +114,7 @@ def _locate(start: Value, places: Value, sight: Value, SPAN: constexpr, PAST: co
     """The entries of the keys at these places of a tile, and which of them a run reads at all."""
     table, base, ancestors, oldest, committed, reach = sight
     key = start + places
-    if SPAN:
-        entry = base + key % SPAN
-    else:
-        entry = tl.load(table + start // _PAGE, start < committed) + start % _PAGE + places
+    entry = base + key % SPAN if SPAN else tl.load(table + start // _PAGE, start < committed) + start % _PAGE + places
     if PAST:
         return entry.to(tl.int64), tl.full(places.shape, True, tl.int1)
     else:
