@@ -113,8 +113,8 @@ def _merge(peak: Value, mass: Value, other_peak: Value, other_mass: Value) -> Va
 def _locate(start: Value, places: Value, sight: Value, SPAN: constexpr, PAST: constexpr) -> Value:
     """The entries of the keys at these places of a tile, and which of them a run reads at all."""
     table, base, ancestors, oldest, committed, reach = sight
-    key = start + places
-    entry = base + key % SPAN if SPAN else tl.load(table + start // _PAGE, start < committed) + start % _PAGE + places
+    key, page = start + places, start // _PAGE
+    entry = base + key % SPAN if SPAN else tl.load(table + page, start < committed) - page * _PAGE + key
     if PAST:
         return entry.to(tl.int64), tl.full(places.shape, True, tl.int1)
     else:
