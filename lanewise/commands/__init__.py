@@ -2,6 +2,8 @@
 
 import os
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 from typer.core import TyperOption
@@ -19,12 +21,26 @@ from lanewise.core.errors import LanewiseError
 app = typer.Typer(
     help="Fast LLM serving with exactly the reply that plain decoding gives.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": HELP},
 )
 for command in (serve, run, chat, info, bench, verify, contract):
     app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("lanewise", metadata.version("lanewise"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declares the flags that belong to no command."""
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +32,19 @@ def scripted(lanewise, lanes, monkeypatch):
         return [b"".join(pieces).decode() for pieces in prompts], outcome
 
     return call
+
+
+def test_the_version_is_the_projects(lanewise):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert lanewise("--version") == (0, f"lanewise {project['version']}\n", "")
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("ve", "verify"), ("serve --drafter-b", "--drafter-bits")])
+def test_a_shell_completes_commands_and_flags(lanewise, monkeypatch, typed, offered):
+    monkeypatch.setenv("_LANEWISE_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"lanewise {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+    assert lanewise() == (0, offered + "\n", "")
 
 
 def test_run_prints_only_the_reply(scripted):
