@@ -9,6 +9,7 @@ import numpy as np
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.request import Request
 from lanewise.core.lanes.stream import Stream
+from lanewise.core.shortage import Shortage, allocating
 from lanewise.core.state.archive import Fetched
 from lanewise.core.state.cache import Cache
 from lanewise.core.state.kinds import PAGE
@@ -29,6 +30,7 @@ class Ticket:
     marks: set[int] = field(default_factory=set)  # the lengths to keep prefixes at
     leaders: dict[Stream, int] = field(default_factory=dict)  # that it has waited for, each up to a length
     fetching: Future[Fetched | None] | None = None
+    fetches: bool = True  # until a prefix from disk finds no memory to pass through
 
     def __post_init__(self) -> None:
         self.prompt = np.array(self.request.prompt, np.int32)
@@ -50,6 +52,10 @@ class Admission:
 
     def add(self, ticket: Ticket) -> None:
         self._tickets[ticket.stream_id] = ticket
+
+    def put_back(self, tickets: Sequence[Ticket]) -> None:
+        self._tickets = {ticket.stream_id: ticket for ticket in tickets} | self._tickets
+        self._stalled = None
 
     def drop(self, stream_id: int) -> None:
         if (ticket := self._tickets.pop(stream_id, None)) and ticket.guide:
@@ -107,7 +113,7 @@ def _open(ticket: Ticket, match: Match) -> Seats | None:
     if ticket.fetching and not ticket.fetching.done():
         return None
     fetched = ticket.fetching.result() if ticket.fetching else None
-    if not fetched and cache.archive and Match().has_room(stores, ticket.room):
+    if not fetched and ticket.fetches and cache.archive and Match().has_room(stores, ticket.room):
         ticket.fetching = cache.archive.fetch(ticket.prompt, stores, match.length)
         if ticket.fetching:
             return None
@@ -115,10 +121,24 @@ def _open(ticket: Ticket, match: Match) -> Seats | None:
     last = len(ticket.prompt) - 1
     ticket.marks = {mark for mark in ticket.request.marks if mark <= last and needs_snapshot(stores)} or {last}
     if fetched and fetched.length > match.length and Match().has_room(stores, ticket.room):
-        fetched.fill(seats := Match().open(stores, ticket.room))
-        cache.prefixes.keep(ticket.prompt[: fetched.length], seats, ticket.marks)
+        if seats := _filled(ticket, fetched):
+            cache.prefixes.keep(ticket.prompt[: fetched.length], seats, ticket.marks)
         return seats
     if needs_snapshot(stores) and match.parting >= match.length + PAGE:  # others may well part here too
         ticket.marks.add(match.parting)
     cache.prefixes.use(match, ticket.prompt, ticket.marks)
     return match.open(stores, ticket.room)
+
+
+def _filled(ticket: Ticket, fetched: Fetched) -> Seats | None:
+    """None if memory ran out. The ticket then tries again without the disk, as its match may have been reclaimed."""
+    seats = Match().open(ticket.stores, ticket.room)
+    try:
+        with allocating():
+            fetched.fill(seats)
+    except Shortage:
+        ticket.fetching, ticket.fetches = None, False
+        for store, seat in seats.items():
+            store.close(seat)
+        return None
+    return seats

@@ -18,6 +18,7 @@ from lanewise.core.lanes.runner import Outcome, Runner
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.lanes.window import Window
+from lanewise.core.shortage import Shortage, allocating
 from lanewise.core.state.cache import Cache
 from lanewise.core.state.store import Kept
 from lanewise.core.text.tokenizer import Tokenizer
@@ -60,11 +61,8 @@ class Lanes:
         """Queue a request that has passed its `check`."""
         if request.rate and self.scorer:
             self.scorer.add(stream_id, request.prompt)
-            return
-        stores = [self.runner.store, *(drafter.store for drafter in self._drafters_of(request) if drafter.store)]
-        cache = self.cache if request.cache and not request.score else None
-        guide = self._compilers.submit(Guide, request, self.tokenizer) if request.grammar else None
-        self._admission.add(Ticket(stream_id, request, stores, request.room(self.summary.context), cache, guide))
+        else:
+            self._admission.add(self._ticket(stream_id, request))
 
     def cancel(self, stream_id: int) -> None:
         """What the stream has computed stays in the cache."""
@@ -110,6 +108,12 @@ class Lanes:
         costs = self.planner.costs.table() if self.summary.costs else None
         return Pulse(lanes, len(self._admission) + self._rating, replace(self._totals), use, costs)
 
+    def _ticket(self, stream_id: int, request: Request) -> Ticket:
+        stores = [self.runner.store, *(drafter.store for drafter in self._drafters_of(request) if drafter.store)]
+        cache = self.cache if request.cache and not request.score else None
+        guide = self._compilers.submit(Guide, request, self.tokenizer) if request.grammar else None
+        return Ticket(stream_id, request, stores, request.room(self.summary.context), cache, guide)
+
     def _admit(self) -> list[Update]:
         """Returns the errors of those that could not start."""
         refusals = []
@@ -131,7 +135,11 @@ class Lanes:
         return refusals
 
     def _run(self, windows: Mapping[Stream, Window]) -> list[Update]:
-        outcomes = self.runner.run(list(windows.values()), self.planner.learn)
+        try:
+            with allocating():
+                outcomes = self.runner.run(list(windows.values()), self.planner.learn)
+        except Shortage as shortage:
+            return self._shed(windows, shortage)
         updates, last_rows = {}, {}
         for (stream, window), outcome in zip(windows.items(), outcomes, strict=True):
             if self.observer:
@@ -152,6 +160,19 @@ class Lanes:
         for stream, update in updates.items():
             self._settle(stream, update, windows[stream])
         return [update for update in updates.values() if update.has_news]
+
+    def _shed(self, windows: Mapping[Stream, Window], shortage: Shortage) -> list[Update]:
+        """Fail the newest stream with most rows, and any that scores, which would send its logits twice.
+
+        The others' slots may be torn, so they read their tokens again, first in line.
+        """
+        logger.error("A round ran out of memory, and its widest request failed: %s", shortage.__cause__)
+        widest = max(reversed([*windows]), key=lambda stream: len(windows[stream].tokens))
+        failed = [stream for stream in windows if stream is widest or stream.request.score]
+        for stream in windows:
+            self._close(stream)
+        self._admission.put_back([self._ticket(stream.id, stream.rest) for stream in windows if stream not in failed])
+        return [Update(stream.id, error=str(shortage)) for stream in failed]
 
     def _count(self, windows: Collection[Window], paths: Collection[Kept], updates: Collection[Update]) -> None:
         totals = self._totals

@@ -1,5 +1,7 @@
 """A request in flight."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from lanewise.core.errors import GenerationError
@@ -9,6 +11,7 @@ from lanewise.core.lanes.pulse import Lane
 from lanewise.core.lanes.request import Finish, FinishReason, Request, Update
 from lanewise.core.lanes.runner import Outcome
 from lanewise.core.lanes.window import Window
+from lanewise.core.shortage import allocating
 from lanewise.core.state.prefixes import Seats, needs_snapshot
 from lanewise.core.text.reply import ReplyText
 from lanewise.core.text.tokenizer import Tokenizer
@@ -50,6 +53,11 @@ class Stream:
     def lane(self) -> Lane:
         return Lane(self.id, len(self.prompt), self.cached_tokens, self.seat.length, self._drafted, self._accepted)
 
+    @property
+    def rest(self) -> Request:
+        """The request that would give the rest of this reply."""
+        return replace(self.request, given=tuple(self.tokens[len(self.prompt) :]))
+
     def chunk(self, rows: int) -> Window:
         """The next rows of the prompt."""
         start = self.seat.length
@@ -63,8 +71,8 @@ class Stream:
         if self.seat.length == self.cached_tokens:
             update.cached_tokens = self.cached_tokens
         if self.request.score:
-            update.logits = outcome.logits.to("cpu", copy=True).numpy()
-        if not self.room and window.certain == self.pending:
+            _report_logits(outcome, update)
+        if not self.room and window.certain == self.pending and not update.error:
             update.finish = self._finish("length")
         if self.request.score or not window.outputs:
             return update, root
@@ -74,7 +82,8 @@ class Stream:
         for row in window.verify(outcome.tokens):
             self._accepted += row != root
             try:
-                self._emit(outcome, row - root, update)
+                with allocating():
+                    self._emit(outcome, row - root, update)
             except GenerationError as error:
                 update.error = str(error)
             if update.finish or update.error:
@@ -85,12 +94,12 @@ class Stream:
         if not self.decoding:
             self._recall()
         token = self._draw(outcome, output)
+        if self.request.top_logprobs:
+            update.top_logprobs.append(outcome.top_logprobs(output, self.request.top_logprobs))
         self.guide.push(token)
         self.tokens.append(token)
         update.tokens.append(token)
         update.logprobs.append(outcome.logprobs[output])
-        if self.request.top_logprobs:
-            update.top_logprobs.append(outcome.top_logprobs(output, self.request.top_logprobs))
         ends_turn = token in self._stop_ids
         if not ends_turn:
             update.text += self._text.push(token)
@@ -115,3 +124,11 @@ class Stream:
     def _finish(self, reason: FinishReason) -> Finish:
         counts = self._rounds, self._drafted, self._accepted, self.cached_tokens, self.guide.reasoning_tokens
         return Finish(reason, *counts, self._text.stopped if self._text.stopped in self.request.stop else None)
+
+
+def _report_logits(outcome: Outcome, update: Update) -> None:
+    try:
+        with allocating():
+            update.logits = outcome.logits.to("cpu", copy=True).numpy()
+    except GenerationError as error:
+        update.error = str(error)

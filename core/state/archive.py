@@ -5,6 +5,7 @@ file with the remaining entries and the snapshot. A file is named by a hash of t
 """
 
 import hashlib
+import logging
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -12,9 +13,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lanewise.core.shortage import Shortage, allocating
 from lanewise.core.state.prefixes import Prefix, Seats, Tokens
 from lanewise.core.state.shelf import FORMAT, HEADER_BYTES, Shelf
 from lanewise.core.state.store import Store
+
+logger = logging.getLogger(__name__)
 
 BLOCK = 256  # tokens
 
@@ -89,7 +93,7 @@ class Archive:
             prefix, files = next(reversed(self._unwritten.items()))
             names = [file.name for file in files]
             if file := next((file for file in files if file.name not in self.shelf.sizes), None):
-                self._writing = prefix, self._thread.submit(self.shelf.put, file.name, _gather(prefix, file), {*names})
+                self._write(prefix, file, {*names})
             else:
                 self._writing = prefix, self._thread.submit(lambda: bool(self.shelf.touch(names)))
 
@@ -115,6 +119,14 @@ class Archive:
                 files = [file for store in stores for file in self._files(store, length, digests)]
                 return self._thread.submit(self._read, length, files)
         return None
+
+    def _write(self, prefix: Prefix, file: File, spared: set[str]) -> None:
+        try:
+            with allocating():
+                self._writing = prefix, self._thread.submit(self.shelf.put, file.name, _gather(prefix, file), spared)
+        except Shortage:
+            logger.warning("A prefix is not kept on disk, for lack of memory to copy it")
+            del self._unwritten[prefix]
 
     def _read(self, length: int, files: Iterable[File]) -> Fetched | None:
         contents = {}

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from lanewise import Engine, SetupError
 from lanewise.core.state import identity, shelf
+from lanewise.core.state.store import Store
 from tests.families.llama.models import tiny_llama
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
@@ -155,6 +156,14 @@ def test_a_full_disk_costs_a_warning_and_no_reply(target, ask, tmp_path, monkeyp
     assert ask(target, tmp_path) == 0
     assert caplog.text.count("No space left") == 1
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_prefix_that_finds_no_memory_to_pass_through_is_computed_instead(target, folder, ask, monkeypatch):
+    before = files(folder)
+    for method in ("read", "write"):
+        monkeypatch.setattr(Store, method, lambda *_: bytearray(1 << 60))
+    assert ask(target, folder, PROMPT + random_tokens(200, 1)) == 0
+    assert files(folder) == before
 
 
 def test_a_write_that_was_cut_off_is_cleared_away(target, folder, ask):
