@@ -12,6 +12,7 @@ from lanewise.core.lanes.host import Host
 from lanewise.server.access import Access
 from lanewise.server.admission import Admission
 from lanewise.server.bodies import json_response
+from lanewise.server.description import describe
 from lanewise.server.endpoint import QueryEndpoint, ReplyEndpoint, Service
 from lanewise.server.exchange import Fault
 from lanewise.server.limits import Limits
@@ -58,6 +59,10 @@ def _routes(service: Service) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         return service.metrics.response()
+
+    @app.get("/openapi.json")
+    async def description() -> Response:
+        return await service.query_workers.run(lambda: json_response(describe()))
 
     @app.api_route("/", methods=["GET", "HEAD"])
     async def page() -> Response:

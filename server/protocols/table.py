@@ -28,4 +28,8 @@ QUERIES: dict[str, Query] = {
 
 def fault_body(path: str, fault: Fault) -> Json:
     """The body that goes with an error status, whether or not anything answers at this path."""
-    return anthropic_error(fault) if f"{path}/".startswith("/v1/messages/") else openai_error(fault)
+    return anthropic_error(fault) if is_anthropics(path) else openai_error(fault)
+
+
+def is_anthropics(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
