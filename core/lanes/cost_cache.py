@@ -1,5 +1,6 @@
 """Keeps cost tables on disk, so that only a first start calibrates. A file that cannot be used is timed again."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -20,13 +21,15 @@ def cached_costs(identity: object, calibrate: Callable[[], CostTable]) -> CostTa
     if table := _read(path):
         return table
     table = calibrate()
+    draft = path.with_suffix(f".{os.getpid()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}.part")
         draft.write_text(json.dumps(asdict(table)))
         draft.replace(path)
     except OSError as error:
         logger.warning("Round costs will be timed again at the next start, as they could not be saved: %s", error)
+        with contextlib.suppress(OSError):
+            draft.unlink()
     return table
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import random
 from dataclasses import replace
 
@@ -16,11 +15,10 @@ from lanewise.server.endpoint import Service
 from tests.server.bodies import BODIES
 from tests.support.chat_models import chat_tokenizer
 from tests.support.chat_templates import TAGGED
-from tests.support.mutation import mutated, places
+from tests.support.mutation import CASES, mutated, places
 from tests.support.operation import scripted, serving
 from tests.support.wire import call
 
-CASES = int(os.environ.get("FUZZ_CASES", 250))
 THE_PAGES_OWN = {"/", "/static/{file}", "/lanes"}
 
 

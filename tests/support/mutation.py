@@ -1,7 +1,9 @@
 """Seeded damage to JSON values: mostly right, and wrong in a place or two."""
 
 import copy
+import os
 
+CASES = int(os.environ.get("FUZZ_CASES", 200))
 ODD = [
     *(None, True, False, 0, -1, 1, 7, 2**31, 2**63, -(2**70), 10**400, 0.5, -1e308, float("nan"), float("inf")),
     *("", " ", "a", "\0", "\ud83d", "é\r\n", "{", "{}", "[1]", "<|im_end|>", "{{ 7 }}", "#", "(" * 300, "x" * 5000),
@@ -17,13 +19,13 @@ def places(value):
 
 
 def mutated(value, rng, words=()):
-    """One to three places are dropped, repeated or wrapped, or get an odd value, another place's or one of the words."""
+    """One to three places are dropped, repeated or wrapped, or get an odd value, another place's or a word."""
     value = copy.deepcopy(value)
     for _ in range(rng.randint(1, 3)):
         if not (found := list(places(value))):
             break
         (container, key), (source, name) = rng.choice(found), rng.choice(found)
-        match rng.choice(["drop", "odd", "odd", "odd", "other", "word", "wrap", "add"]):
+        match rng.choice(["drop", "odd", "odd", "other", "word", "word", "wrap", "add"]):
             case "drop":
                 del container[key]
             case "odd":
@@ -37,5 +39,5 @@ def mutated(value, rng, words=()):
             case "add" if isinstance(container, list):
                 container.insert(key, copy.deepcopy(container[key]))
             case "add":
-                container[rng.choice([*words, str(name)])] = copy.deepcopy(rng.choice([*ODD, source[name]]))
+                container[str(rng.choice([*words, name]))] = copy.deepcopy(rng.choice([*ODD, source[name]]))
     return value

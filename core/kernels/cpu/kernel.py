@@ -105,7 +105,11 @@ def _compile(body: Callable[..., None], forms: tuple[Hashable, ...]) -> Any:
     name = f"{body.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "body": inline(body), "unpack": unpack}, name)
     entry.__qualname__ = name
-    return numba.cfunc(types.void(types.voidptr, types.int64), cache=True, **OPTIONS)(entry)
+    signature = types.void(types.voidptr, types.int64)
+    try:
+        return numba.cfunc(signature, cache=True, **OPTIONS)(entry)
+    except (OSError, RuntimeError):  # a full disk, or no folder that Numba may write to; any other cause comes again
+        return numba.cfunc(signature, **OPTIONS)(entry)
 
 
 def _describe(value: Any) -> object:
