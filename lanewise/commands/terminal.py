@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from contextlib import closing
@@ -28,7 +29,10 @@ def load(options: Options) -> ThreadHost:
     from lanewise.core.assembly import assemble
     from lanewise.core.lanes.thread_host import ThreadHost
 
-    return ThreadHost(assemble, options, note)
+    try:
+        return ThreadHost(assemble, options, note)
+    except KeyboardInterrupt:
+        os._exit(130)  # loading goes on in its thread, where torch would abort at an orderly exit
 
 
 def print_reply(host: ThreadHost, request: Request) -> str:

@@ -37,8 +37,7 @@ def outcome(target):
             Options(str(target), device="cpu", parallel=1, context=8, no_drafts=True, no_prefix_cache=True)
         )
     except LanewiseError as error:
-        assert str(error).isprintable()
-        return "refused"
+        return "refused" if str(error).isprintable() else str(error)
     (got,) = trace(lanes, [Request((1, 2, 3), Sampling(0), 2)])
     assert got.finish or "not finite" in got.error
     return "served"
@@ -65,7 +64,7 @@ def test_odd_bytes(sound, tmp_path):
         file.unlink(missing_ok=True)  # an earlier model may still have it mapped
         file.write_bytes(odd_safetensors(data, rng) if sound.is_dir() else odd_gguf(data, rng))
         outcomes.add(outcome(target))
-    assert "refused" in outcomes
+    assert outcomes - {"served"} == {"refused"}
 
 
 def odd_gguf(data, rng):

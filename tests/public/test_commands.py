@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 import tomllib
@@ -138,3 +140,16 @@ def test_help_imports_nothing_heavy():
     )
     assert "serve" in done.stdout
     assert not {"torch", "numba", "numpy", "fastapi"} & set(done.stderr.split())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs process groups")
+@pytest.mark.parametrize("arguments", [["serve", "--port", "0"], ["run", "--prompt", "Hi"]], ids=lambda line: line[0])
+def test_ctrl_c_while_a_model_loads_ends_the_command_quietly(arguments):
+    command = [sys.executable, "-m", "lanewise", *arguments, "--target", smollm2(), "--device", "cpu"]
+    terminal = os.environ | {"FORCE_COLOR": "1"}  # or `run` shows no progress
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=terminal, start_new_session=True) as process:
+        assert "Loading" in process.stderr.readline()
+        os.killpg(process.pid, signal.SIGINT)
+        rest = process.stderr.read()
+    assert process.returncode == 130, rest
+    assert "Traceback" not in rest
