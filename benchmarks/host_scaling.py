@@ -37,8 +37,8 @@ def bodies(rng: random.Random, words: int, tools: int, turns: int) -> dict[str, 
     def text(count: int = 100) -> str:
         return " ".join(rng.choices(_WORDS, k=count))
 
-    def schema(tool: int) -> Json:
-        properties = {f"field_{tool}_{n}": {"type": "string", "description": text(10)} for n in range(4)}
+    def schema() -> Json:
+        properties = {f"f{rng.getrandbits(32):08x}": {"type": "string", "description": text(10)} for _ in range(4)}
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
     functions = [{"name": f"tool_{n}", "description": text(40), "strict": True} for n in range(tools)]
@@ -62,7 +62,7 @@ def bodies(rng: random.Random, words: int, tools: int, turns: int) -> dict[str, 
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": key, "content": result}]},
         ]
     last = {"role": "user", "content": text(words)}
-    declared = [function | {"parameters": schema(n)} for n, function in enumerate(functions)]
+    declared = [function | {"parameters": schema()} for function in functions]
     return {
         "/v1/chat/completions": {
             "messages": [*chat, last],
@@ -71,7 +71,7 @@ def bodies(rng: random.Random, words: int, tools: int, turns: int) -> dict[str, 
         "/v1/responses": {"input": [*items, last], "tools": [{"type": "function", **tool} for tool in declared]},
         "/v1/messages": {
             "messages": [*messages, last],
-            "tools": [function | {"input_schema": schema(n)} for n, function in enumerate(functions)],
+            "tools": [function | {"input_schema": schema()} for function in functions],
         },
     }
 
@@ -107,7 +107,7 @@ def cases(tokenizer: Tokenizer, usual: dict[str, int]) -> Iterator[tuple[str, li
     rng = random.Random(0)
 
     def work(path: str, sizes: dict[str, int]) -> Callable[[], None]:
-        """Every run has new text, or the tokenizer would remember it."""
+        """Every run has new text and schemas, so that no cache helps."""
         unseen = [json.dumps(bodies(rng, **sizes)[path]).encode() for _ in range(_RUNS + 1)]
         return lambda: prepare(tokenizer, path, unseen.pop())
 
