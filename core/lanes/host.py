@@ -75,7 +75,7 @@ def _serve(
     lanes = None
     try:
         lanes = assemble(options, notify)
-        lanes.outlives_drafters = True
+        lanes.serving = True
         notify(lanes.summary)
         next_pulse = 0.0
         while True:

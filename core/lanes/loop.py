@@ -41,7 +41,7 @@ class Lanes:
     ) -> None:
         self.runner, self.planner, self.tokenizer, self.summary, self.cache = runner, planner, tokenizer, summary, cache
         self.observer: Observer | None = None  # sees every window's logits, before its stream moves on
-        self.outlives_drafters = False  # when serving; checks and benchmarks must not pass over a drafter's failure
+        self.serving = False  # if not, a drafter's failure or a round's shortage is raised, and not outlived
         self.scorer: Scorer | None = None  # if prompts are compressed
         self._archive = cache.archive if cache else None
         self._admission = Admission()
@@ -139,6 +139,8 @@ class Lanes:
             with allocating():
                 outcomes = self.runner.run(list(windows.values()), self.planner.learn)
         except Shortage as shortage:
+            if not self.serving:
+                raise
             return self._shed(windows, shortage)
         updates, last_rows = {}, {}
         for (stream, window), outcome in zip(windows.items(), outcomes, strict=True):
@@ -214,7 +216,7 @@ class Lanes:
 
     def _stop_drafting(self, error: Exception) -> None:
         """Drafters never decide a bit, so replies go on without them. Their state may be torn, so it is not kept."""
-        if not (self.outlives_drafters and self.planner.drafters):
+        if not (self.serving and self.planner.drafters):
             raise error
         logger.error("Drafting failed, and is off until a restart. Replies are the same, but slower", exc_info=error)
         self.planner.drafters = ()

@@ -40,7 +40,7 @@ def test_running_and_waiting_replies_are_the_same_and_are_still_cached(lanes, me
     monkeypatch.setattr(drafter, method, lambda *arguments: (broken if next(calls) else sound)(*arguments))
     lanes.cache.prefixes.clear()
     served = replanned(lanes, lanes.planner.drafters, cached=True)
-    served.outlives_drafters = True
+    served.serving = True
     first, again = trace(served, REQUESTS), trace(served, REQUESTS[-1:])
     assert [difference(*pair) for pair in zip(first + again, plain + plain[-1:], strict=True)] == [None] * 7
     assert again[0].finish.cached_tokens == len(REQUESTS[-1].prompt) - 1

@@ -9,6 +9,7 @@ from lanewise.core.assembly import assemble
 from lanewise.core.lanes.request import Request, Sampling
 from lanewise.core.lanes.runner import Outcome
 from lanewise.core.options import Options
+from lanewise.core.shortage import Shortage
 from lanewise.verify.tracing import difference, replanned, scoring, solo, trace
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
@@ -24,6 +25,12 @@ def lanes(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("pair")
     target, drafter = tiny_qwen35(folder / "target"), tiny_dflash(folder / "drafter")
     return assemble(Options(str(target), drafter=str(drafter), device=device, context=512, parallel=4))
+
+
+def serving(lanes, *policy, **more):
+    served = replanned(lanes, *policy, **more)
+    served.serving = True
+    return served
 
 
 def on_the_device(lanes):
@@ -53,7 +60,7 @@ def test_the_widest_request_fails_and_the_others_keep_their_replies(lanes, monke
     plain = solo(lanes, [*BYSTANDERS, LONG])
     lanes.cache.prefixes.clear()
     fail_once(lanes, monkeypatch, allocate(lanes))
-    served = replanned(lanes, lanes.planner.drafters, cached=True)
+    served = serving(lanes, lanes.planner.drafters, cached=True)
     first, second, failed, retried = trace(served, [*BYSTANDERS, LONG, LONG], [0, 0, 4, 9])
     assert (failed.error, failed.tokens) == (SHORTAGE, [])
     assert [difference(*pair) for pair in zip((first, second, retried), plain, strict=True)] == [None] * 3
@@ -64,7 +71,7 @@ def test_the_widest_request_fails_and_the_others_keep_their_replies(lanes, monke
 
 def test_a_request_that_scores_fails_rather_than_send_its_logits_twice(lanes, monkeypatch):
     fail_once(lanes, monkeypatch, on_the_device(lanes))
-    traces = trace(replanned(lanes), [scoring(random_tokens(5)), LONG])
+    traces = trace(serving(lanes), [scoring(random_tokens(5)), LONG])
     assert [each.error for each in traces] == [SHORTAGE] * 2
 
 
@@ -77,7 +84,15 @@ def test_a_stream_without_memory_for_its_logprobs_fails_alone(lanes, monkeypatch
 
 def test_another_failure_of_a_round_is_not_taken_for_a_shortage(lanes, monkeypatch):
     fail_once(lanes, monkeypatch, lambda: torch.zeros(2) + torch.zeros(3))
-    served = replanned(lanes)
+    served = serving(lanes)
     with pytest.raises(RuntimeError, match="must match the size"):
         trace(served, [LONG])
     served.close()
+
+
+def test_a_check_does_not_pass_over_a_shortage(lanes, monkeypatch):
+    fail_once(lanes, monkeypatch, on_the_device(lanes))
+    checked = replanned(lanes)
+    with pytest.raises(Shortage):
+        trace(checked, [LONG])
+    checked.close()
