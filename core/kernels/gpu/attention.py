@@ -35,8 +35,9 @@ def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cac
     block, causal = next_power_of_2(size), attention.causal
     k_side, v_side, width = packed.sides(attention.types, kv_heads, size)
     tile_pairs, keys, warps, stages = _tile_for(chip, block, rows > _SPLIT_ROWS and heads > kv_heads)
-    if chip.ptx and attention.types and all(form.low < 16 for form in attention.types):
-        stages += 2  # quantised tiles are small, so one more can be on its way
+    quantised = attention.types and all(form.low < 16 for form in attention.types)
+    if (chip.ptx and quantised) or (chip.ptx == 90 and rows <= _SPLIT_ROWS):
+        stages += 2  # there is room for one more tile to be on its way
     parts = (cache.span + rows) // _SEGMENT.value + 2 if cache.span else _segments(cache.table.shape[1] * PAGE)
     split = rows <= _SPLIT_ROWS and 2 * parts * queries.nbytes <= PARTIAL_BYTES
     parts = parts if split else 1
@@ -56,7 +57,8 @@ def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cac
     chip(
         _finish, (rows, cdiv(heads, _FINISHED.value)),
         sums, stats, parts, out, layout.slots, layout.positions, layout.depths, layout.run_ends,
-        heads, size, block, cache.span, split, causal, rotated, warps=_FINISHED.value,
+        heads, size, block, cache.span, split, causal, rotated, warps=8 if split and block > 128 else 4,
+        registers=128 if split else None,  # or ptxas would save registers, and wait for each segment in turn
     )  # fmt: skip
     return out
 
@@ -246,7 +248,7 @@ def _finish(
     peak, mass = tl.full(head.shape, _NONE, tl.float32), tl.zeros(head.shape, tl.float32)
     total = tl.zeros(head.shape, tl.float32)
     await_inputs(PTX)
-    for segment in tl.range(first, last + live.to(tl.int32), loop_unroll_factor=4):
+    for segment in tl.range(first, last + live.to(tl.int32), loop_unroll_factor=8):
         part = head * parts + segment
         peak, mass, old, new = _merge(peak, mass, tl.load(stats + 2 * part), tl.load(stats + 2 * part + 1))
         total = tl.fma(total, old, tl.load(sums + part * SIZE + index, index < SIZE) * new)

@@ -15,7 +15,7 @@ from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs,
 from lanewise.core.kernels.gpu.matmul import input_columns, prefetch, step_strides, sum_segment
 from lanewise.core.kernels.gpu.planes import TILE
 from lanewise.core.kernels.gpu.rows import sigmoid, softplus
-from lanewise.core.kernels.gpu.tiles import expert_tile, pairs_in_a_tile, steps_ahead
+from lanewise.core.kernels.gpu.tiles import expert_tile, pairs_in_a_tile
 from lanewise.core.kernels.ops import Operand, Packed, Router, Routes
 
 _INF = constexpr(float("inf"))
@@ -46,8 +46,7 @@ def matmul(chip: Chip, x: Operand, weights: Packed, routes: Routes, out: Tensor)
     chip(
         _matmul, grid,
         x.values, x.scales, len(out) // len(x.values), weights.tensors, sizes, strides, weights.scale, lists, tiles,
-        rows, out, out.stride(0), weights.rows, x.values.shape[1],
-        int(chip.settled(routes.launches)), steps_ahead(decoder.step, strides, grid[0] * grid[1]),
+        rows, out, out.stride(0), weights.rows, x.values.shape[1], int(chip.settled(routes.launches)),
         decoder.decode, decoder.step, tile.rows, tile.weights, bool(decoder.tables),
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
@@ -124,11 +123,11 @@ def _cut(sizes: Value, starts: Value, tiles: Pointer, height: Value) -> None:
         tl.store(tiles + 2 * (firsts + index) + 1, tl.minimum(sizes - index * height, height), index < counts)
 
 
-@kernel("fan", "rows", "routed", "ahead")
+@kernel("fan", "rows", "routed")
 def _matmul(
     x: Pointer, x_scales: Pointer, fan: Value, planes: Pointer, sizes: Value, strides: Value, scale: Value,
     lists: Pointer, tiles: Pointer, rows: Value, out: Pointer, out_stride: Value, outputs: Value, columns: Value,
-    routed: Value, ahead: Value,
+    routed: Value,
     DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, TABLES: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """Each row of x is read by `fan` pairs. It is `routed` if the kernel before it is not the router."""
@@ -145,7 +144,7 @@ def _matmul(
 
         output, steps = tl.program_id(0) * WEIGHTS + tl.arange(0, WEIGHTS), columns // WIDTH
         if PTX >= 90 and ROWS == 16 and WEIGHTS == TILE:
-            prefetch(own, strides, tl.program_id(0) * steps, tl.minimum(ahead, steps))
+            prefetch(own, strides, tl.program_id(0) * steps, steps, WIDTH)
         await_inputs(PTX)
         tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
         inputs = (x + (pair // fan * columns)[None, :] + input_columns(WIDTH, TABLES)[:, None], there[None, :])

@@ -5,8 +5,6 @@ products at a time in column order, and the segments are then added in order. Ti
 so a row's bits ignore the row count.
 """
 
-import math
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -16,9 +14,11 @@ from lanewise.core.kernels.gpu.formats import DECODERS
 from lanewise.core.kernels.gpu.halves import beside
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.planes import STEP, TILE, opened
-from lanewise.core.kernels.gpu.tiles import segment_columns, steps_ahead, tile_for
+from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
 from lanewise.core.kernels.ops import Operand, Packed
 from lanewise.core.weights.formats import F16
+
+_AHEAD = constexpr(256)  # columns that a narrow round's programs prefetch; more would hold up the kernel before
 
 
 def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor, tickets: Tensor) -> None:
@@ -33,13 +33,12 @@ def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out
     grid = cdiv(rows, tile.rows), cdiv(weights.rows, tile.weights), segments if split else 1
     partials = out.new_empty(*grid, tile.rows, tile.weights) if split else out
     strides = step_strides(weights, columns)
-    ahead = steps_ahead(decoder.step, strides, math.prod(grid))
     added = out if residual is None else residual
     chip(
         _matmul, grid,
         x.values, x.scales, weights.tensors, strides, weights.scale, added, added.stride(0), int(residual is not None),
         out, out.stride(0), partials, tickets, rows, weights.rows, columns, segment // decoder.step, int(early),
-        ahead, decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
+        decoder.decode, decoder.step, tile.rows, tile.weights, tile.split, not tile.split and segments > 1,
         bool(decoder.tables), tile.tail,
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
@@ -69,11 +68,11 @@ def embed(chip: Chip, table: Packed, tokens: Tensor, out: Tensor) -> None:
     )  # fmt: skip
 
 
-@kernel("rows", "has_residual", "segment_steps", "early", "ahead")
+@kernel("rows", "has_residual", "segment_steps", "early")
 def _matmul(
     x: Pointer, x_scales: Pointer, planes: Pointer, strides: Value, scale: Value, residual: Pointer,
     residual_stride: Value, has_residual: Value, out: Pointer, out_stride: Value, partials: Pointer, tickets: Pointer,
-    rows: Value, outputs: Value, columns: Value, segment_steps: Value, early: Value, ahead: Value,
+    rows: Value, outputs: Value, columns: Value, segment_steps: Value, early: Value,
     DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, SPLIT: constexpr, FOLD: constexpr,
     TABLES: constexpr, TAIL: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
@@ -87,8 +86,7 @@ def _matmul(
     first = tl.program_id(2) * segment_steps
     tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
     if PTX >= 90 and ROWS <= 32 and WEIGHTS == TILE:
-        ahead = tl.minimum(tl.minimum(ahead, segment_steps), steps - first)
-        prefetch(planes, strides, tl.program_id(1) * steps + first, ahead)
+        prefetch(planes, strides, tl.program_id(1) * steps + first, tl.minimum(segment_steps, steps - first), WIDTH)
     if early == 0:
         await_inputs(PTX)
 
@@ -137,8 +135,9 @@ def _matmul(
 
 
 @jit
-def prefetch(planes: Pointer, strides: Value, step: Value, count: Value) -> None:
-    """One thread asks for so many steps of each plane to be brought into the cache."""
+def prefetch(planes: Pointer, strides: Value, step: Value, steps: Value, WIDTH: constexpr) -> None:
+    """One thread asks for the first of these steps of each plane to be brought into the cache."""
+    count = tl.minimum(steps, _AHEAD // WIDTH)
     for index in tl.static_range(len(strides)):
         start, nbytes = planes[index] + step * strides[index], 2 * count * strides[index]
         tl.inline_asm_elementwise(

@@ -1,7 +1,6 @@
 """How a matmul is cut up. Segments decide its bits; tiles decide only its speed."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lanewise.core.kernels.gpu.launch import Chip, cdiv
@@ -12,7 +11,6 @@ from lanewise.core.weights.formats import F16, FLOAT_TYPES, GRID_FORMATS, NVFP4_
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
 _UNSPLIT = 100, 16  # with so many tiles of so few steps, adding up segments would cost more than they save
-_AHEAD = 256, 12 << 20  # at least so many columns are prefetched, and more while all of them stay within these bytes
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,6 @@ def segment_columns(weights: Packed, columns: int) -> int:
     programs = _PROGRAMS << (weights.format in GRID_FORMATS) >> (weights.format in FLOAT_TYPES)
     wanted = 1 if tiles >= _UNSPLIT[0] and steps <= _UNSPLIT[1] else programs // tiles or 1
     return int(max(cdiv(steps, wanted), _SHORTEST) * STEP.value)
-
-
-def steps_ahead(step: int, strides: Sequence[int], programs: int) -> int:
-    """Of so many columns each, that a narrow round's programs ask the cache for as they start."""
-    return max(_AHEAD[0] // step, _AHEAD[1] // (2 * sum(strides) * programs))
 
 
 def tile_for(chip: Chip, weights: Packed, rows: int) -> Tile:
