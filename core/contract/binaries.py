@@ -50,7 +50,7 @@ def _findings(binary: Any, most_shared: int, most_stack: int) -> Iterator[str]:
         yield f"needs {binary.metadata.shared} bytes of shared memory, of {most_shared}"
     if (stack := _stack_bytes(binary)) > most_stack:
         yield f"spills to a stack of {stack} bytes, of {most_stack}"
-    if "ptx" in binary.asm and "wgmma.mma_async" in binary.asm["ptx"]:
+    if binary.metadata.target.arch == 90 and binary.metadata.shared:  # a wgmma reads from there; PTX may not be kept
         listing = _read(binary, triton.knobs.nvidia.nvdisasm.path, "-c")
         if registers := sass.overwritten_in_flight(listing):
             yield f"overwrites {len(registers)} registers that a wgmma has yet to read"
