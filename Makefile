@@ -2,8 +2,10 @@ PYTHON ?= python3
 TARGET ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 CHIPS ?= all
+JOBS ?= 2
 
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
 .PHONY: install serve test interpret chips lint
 
@@ -13,10 +15,10 @@ serve: install
 	$(BIN)/lanewise serve --target "$(TARGET)" $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 interpret: install
-	$(BIN)/pytest --device interpreter $(ARGS)
+	$(PYTEST) --device interpreter $(ARGS)
 
 chips: install
 	$(BIN)/lanewise contract --gates 6 --chips $(CHIPS)
