@@ -1,10 +1,13 @@
 """What docs/compatibility.md promises. Lines are added to the pinned list, and never taken from it."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
+from lanewise.commands import _in_our_spelling, app
 from tests.public.surface import pinned, surface
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +33,15 @@ def test_every_flag_route_and_metric_is_in_the_manual():
     names |= {words[1].partition("{")[0] for words in lines if words[0] == "route"}
     names |= {re.sub("^lanewise_|_(bucket|count|sum)$", "", words[1]) for words in lines if words[0] == "metric"}
     assert sorted(name for name in names if not re.search(rf"{re.escape(name)}(?![a-z_-])", manual)) == []
+
+
+def test_every_command_line_in_the_manual_is_understood():
+    manual, commands = "\n".join(PAGES.values()).replace("\\\n", ""), typer.main.get_group(app).commands
+    lines = re.findall(r"^(?:git diff \| )?lanewise (.+)", manual, re.MULTILINE)
+    assert len(lines) > 30
+    for line in lines:
+        name, *arguments = _in_our_spelling(shlex.split(line, comments=True))
+        assert commands[name].make_context(name, arguments).args == [], line
 
 
 def test_every_link_in_the_manual_leads_somewhere():

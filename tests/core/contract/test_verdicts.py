@@ -105,6 +105,7 @@ def test_the_interpreter_does_not_claim_the_bits_of_dots():
         "matmul",
         "attend",
         "attend_block",
+        "attend_packed",
         "expert_matmul",
     }
 
