@@ -87,9 +87,11 @@ def _wake(rig: Rig) -> None:
 
 
 def _compile(checks: Sequence[Check]) -> dict[Check, Verdict]:
+    """A check that crashes among the compilers' threads gets no verdict here, and is judged again on its own."""
     for check in {check.case: check for check in checks if check.rig.device}.values():
         _build(check)
-    return {check: judge(check) for check in checks if check.rig.device is None}
+    verdicts = {check: judge(check) for check in checks if check.rig.device is None}
+    return {check: verdict for check, verdict in verdicts.items() if verdict.finding is not Finding.CRASHED}
 
 
 def _build(check: Check) -> None:
