@@ -4,19 +4,20 @@ import hashlib
 import os
 import platform
 from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
+
+from lanewise.core.version import version_of
 
 _ROOT = Path(__file__).resolve().parent.parent  # holds core/ and families/, in a checkout and once installed
 
 
 def build_name(device: torch.device) -> str:
     libraries = ", ".join(
-        f"{name} {_version(name)}" for name in ("torch", "triton" if device.type == "cuda" else "numba")
+        f"{name} {version_of(name)}" for name in ("torch", "triton" if device.type == "cuda" else "numba")
     )
-    return f"Lanewise {_version('lanewise')} (source {source_hash(_own_sources())}), {libraries}"
+    return f"Lanewise {version_of('lanewise')} (source {source_hash(_own_sources())}), {libraries}"
 
 
 def hardware_name(device: torch.device) -> str:
@@ -30,13 +31,6 @@ def hardware_name(device: torch.device) -> str:
 
 def _cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "(not installed)"
 
 
 @cache

@@ -1,10 +1,10 @@
 """The OpenAPI description. Its requests come from the very classes that read them."""
 
 from collections.abc import Sequence
-from importlib import metadata
 
 from pydantic.json_schema import models_json_schema
 
+from lanewise.core.version import version_of
 from lanewise.server.exchange import Json
 from lanewise.server.protocols import answers
 from lanewise.server.protocols.chat_request import ChatFields
@@ -54,7 +54,7 @@ def describe() -> Json:
     about = "Unknown fields are ignored, and null means absent. A key is needed if the server was started with one."
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Lanewise", "version": metadata.version("lanewise"), "description": about},
+        "info": {"title": "Lanewise", "version": version_of("lanewise"), "description": about},
         "security": [{}, *({name: []} for name in _KEYS)],
         "paths": paths,
         "components": {"schemas": definitions["$defs"], "securitySchemes": _KEYS},

@@ -13,7 +13,7 @@ from lanewise.core.shortage import Shortage, allocating
 from lanewise.core.state.archive import Fetched
 from lanewise.core.state.cache import Cache
 from lanewise.core.state.kinds import PAGE
-from lanewise.core.state.prefixes import Match, Seats, needs_snapshot, shared_length
+from lanewise.core.state.prefixes import Match, Seats, close_seats, needs_snapshot, shared_length
 from lanewise.core.state.store import Store
 
 _PAUSE_S = 0.005
@@ -138,7 +138,6 @@ def _filled(ticket: Ticket, fetched: Fetched) -> Seats | None:
             fetched.fill(seats)
     except Shortage:
         ticket.fetching, ticket.fetches = None, False
-        for store, seat in seats.items():
-            store.close(seat)
+        close_seats(seats)
         return None
     return seats

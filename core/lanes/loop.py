@@ -20,6 +20,7 @@ from lanewise.core.lanes.summary import Summary
 from lanewise.core.lanes.window import Window
 from lanewise.core.shortage import Shortage, allocating
 from lanewise.core.state.cache import Cache
+from lanewise.core.state.prefixes import close_seats
 from lanewise.core.state.store import Kept
 from lanewise.core.text.tokenizer import Tokenizer
 
@@ -121,8 +122,7 @@ class Lanes:
             request = ticket.request
             if ticket.guide and (error := ticket.guide.exception()):
                 refusals.append(Update(ticket.stream_id, error=f"the grammar could not be compiled: {error!r}"))
-                for store, seat in seats.items():
-                    store.close(seat)
+                close_seats(seats)
                 continue
             guide = ticket.guide.result() if ticket.guide else Guide(request, self.tokenizer)
             stream = Stream(ticket.stream_id, request, seats, ticket.marks, guide, self.tokenizer)
@@ -204,8 +204,7 @@ class Lanes:
     def _close(self, stream: Stream) -> None:
         del self._streams[stream.id]
         self._tell_drafters(stream, lambda drafter, stream: drafter.close(stream))
-        for store, seat in stream.seats.items():
-            store.close(seat)
+        close_seats(stream.seats)
 
     def _tell_drafters(self, stream: Stream, tell: Callable[[Drafter, Stream], None]) -> None:
         try:

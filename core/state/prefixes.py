@@ -30,6 +30,11 @@ def needs_snapshot(stores: Collection[Store]) -> bool:
     return any(store.snapshot_bytes for store in stores)
 
 
+def close_seats(seats: Seats) -> None:
+    for store, seat in seats.items():
+        store.close(seat)
+
+
 @dataclass(eq=False)
 class Prefix:
     tokens: Tokens

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -17,6 +16,7 @@ from lanewise.commands.run import run
 from lanewise.commands.serve import serve
 from lanewise.commands.verify import verify
 from lanewise.core.errors import LanewiseError
+from lanewise.core.version import version_of
 
 app = typer.Typer(
     help="Fast LLM serving with exactly the reply that plain decoding gives.",
@@ -30,7 +30,7 @@ for command in (serve, run, chat, info, bench, verify, contract):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print("lanewise", metadata.version("lanewise"))
+        print("lanewise", version_of("lanewise"))
         raise typer.Exit
 
 

@@ -40,9 +40,9 @@ def target(tmp_path_factory):
     return tiny_qwen35(tmp_path_factory.mktemp("model"))
 
 
-def ask_here(target, folder, **controls):
+def ask_here(target, folder):
     with Engine(target, device="cpu", context=1024, kv_cache_dir=folder) as engine:
-        reply = engine.generate(PROMPT, max_tokens=5, seed=1, **controls)
+        reply = engine.generate(PROMPT, max_tokens=5, seed=1)
     return [list(reply.token_ids), list(reply.logprobs)], reply.cached_tokens
 
 
