@@ -1,14 +1,15 @@
 """From a drafter's logits to its likeliest tokens, and the trees that they make."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lanewise.core.kernels.reference import noise_at
+from lanewise.core.kernels.reference import noise_at, noise_keys
+from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.drafts import Node
 from lanewise.core.lanes.request import Sampling
 
@@ -53,27 +54,28 @@ class Candidates:
 
 def candidates(logits: Tensor, draws: Sequence[Draw]) -> Candidates:
     """Each row of logits guesses one of the draws."""
-    values, ids = highest(logits[: len(draws)], min(WIDTH, logits.shape[1]))
-    tokens = ids.cpu().numpy()
-    return ranked(tokens, values.cpu().numpy() + leanings(tokens, draws))
+    found, lean = Download(*highest(logits[: len(draws)], min(WIDTH, logits.shape[1]))), leanings(draws)
+    values, tokens = found.wait()
+    return ranked(tokens, values + lean(tokens))
 
 
-def leanings(tokens: NDArray[np.int64], draws: Sequence[Draw]) -> NDArray[np.float64]:
-    """What each draw's noise adds to the scores of a row of tokens."""
-    temperatures = np.array([sampling.temperature for sampling, _ in draws])
-    if not temperatures.any():
-        return np.zeros(tokens.shape)
+def leanings(draws: Sequence[Draw]) -> Callable[[NDArray[np.int64]], NDArray[np.float64]]:
+    """What each draw's noise adds to the scores of a row of tokens. Most of that is done before they are known."""
+    weights = _NOISE_WEIGHT * np.array([sampling.temperature for sampling, _ in draws])[:, None]
+    if not weights.any():
+        return lambda tokens: np.zeros(tokens.shape)
     seeds = np.array([sampling.seed % 2**64 for sampling, _ in draws], np.uint64)
-    positions = np.array([position for _, position in draws])
-    return np.asarray(_NOISE_WEIGHT * temperatures[:, None] * noise_at(seeds[:, None], positions[:, None], tokens))
+    keys = noise_keys(seeds, np.array([position for _, position in draws]))[:, None]
+    return lambda tokens: weights * noise_at(keys, tokens)
 
 
 def ranked(
     tokens: NDArray[np.int64], scores: NDArray[np.float64], follows: NDArray[np.int64] | None = None
 ) -> Candidates:
-    scores = np.nan_to_num(scores, posinf=_LARGEST, neginf=-_LARGEST)
-    order = np.argsort(-scores, 1) + np.arange(0, scores.size, scores.shape[1])[:, None]
-    weights = np.exp(scores.take(order) - scores.take(order[:, :1]))
+    scores = np.fmin(np.fmax(scores, -_LARGEST), _LARGEST)  # which also replaces NaN
+    order = (-scores).argsort(1) + np.arange(0, scores.size, scores.shape[1])[:, None]
+    scores = scores.take(order)
+    weights = np.exp(scores - scores[:, :1])
     beliefs = weights / weights.sum(1, keepdims=True)
     return Candidates(tokens.take(order), beliefs, None if follows is None else follows.take(order))
 
@@ -113,15 +115,16 @@ class Confidence:
 def best_first(guesses: Candidates, chances: NDArray[np.float64], budget: int, deepest: int) -> list[Node]:
     """The `budget` likeliest paths of at most `deepest` candidates, which makes the most expected tokens."""
     root, (rows, width) = Node(-1, 1.0), chances.shape
-    heap = [(-chances.item(0, 0), 0, 1, 0, 0, root)]
+    token_at, chance_at = guesses.tokens.item, chances.item
+    heap = [(-chance_at(0, 0), 0, 1, 0, 0, root)]
     for order in range(1, budget + 1):
         if not heap:
             break
         negated, _, depth, row, rank, parent = heapq.heappop(heap)
-        parent.children.append(node := Node(guesses.tokens.item(row, rank), -negated))
+        parent.children.append(node := Node(token_at(row, rank), -negated, []))
         if rank + 1 < width:
-            sibling = -parent.chance * chances.item(row, rank + 1)
+            sibling = -parent.chance * chance_at(row, rank + 1)
             heapq.heappush(heap, (sibling, 2 * order + 1, depth, row, rank + 1, parent))
         if depth < deepest and (below := guesses.after(row, rank)) < rows:
-            heapq.heappush(heap, (negated * chances.item(below, 0), 2 * order, depth + 1, below, 0, node))
+            heapq.heappush(heap, (negated * chance_at(below, 0), 2 * order, depth + 1, below, 0, node))
     return root.children

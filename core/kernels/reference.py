@@ -107,12 +107,18 @@ def draw(logits: Tensor, tables: DrawTables, slot: int, position: int) -> int:
 
 
 def noise(seed: int, position: int, vocab: int) -> Tensor:
-    return torch.from_numpy(noise_at(np.array([seed % 2**64], np.uint64), np.array([position]), np.arange(vocab)))
+    keys = noise_keys(np.array([seed % 2**64], np.uint64), np.array([position]))
+    return torch.from_numpy(noise_at(keys, np.arange(vocab)))
 
 
-def noise_at(seeds: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """Gumbel noise, hashed from the seed, the position of the row that draws, and the token's id."""
-    bits = _hash(_hash(_hash(seeds, np.array([0])), positions), tokens)
+def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Hashed from the seed, and the position of the row that draws."""
+    return _hash(_hash(seeds, np.array([0])), positions)
+
+
+def noise_at(keys: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """Gumbel noise, hashed from a draw's key and the token's id."""
+    bits = _hash(keys, tokens)
     return np.asarray(-np.log(-np.log1p(-((bits >> np.uint64(12)) + 0.5) / 2**52)))
 
 

@@ -1,8 +1,10 @@
-"""Small tables that the host writes and kernels read."""
+"""Small tables on their way between the host and a device."""
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+from torch import Tensor
 
 _ALIGNMENT = 4  # values; Triton compiles a kernel again for a pointer that is not on 16 bytes
 
@@ -31,3 +33,16 @@ class Staging:
         """The host's side is not pinned, so the driver has read it by the time this returns."""
         if self._device is not self._host:
             self._device.copy_(self._host, non_blocking=True)
+
+
+class Download:
+    """Copies tensors to the host once the work before it is done. Waiting for it is no wait for later work."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._arrays = [tensor.to("cpu", non_blocking=True).numpy() for tensor in tensors]
+        self._arrival = torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
+
+    def wait(self) -> list[np.ndarray]:
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._arrays

@@ -43,6 +43,7 @@ class Costs:
         self._ms = [ms.copy() for ms in self._timed_ms]
         self._draft_ms = np.array([table.drafts[streams] for streams in self._streams])
         self._drift = 1.0
+        self._priced: dict[tuple[int, int], NDArray[np.float64]] = {}
 
     def round_ms(self, streams: int, rows: int | NDArray[np.int64]) -> NDArray[np.float64]:
         """Between the nearest counts of streams that were timed.
@@ -55,6 +56,12 @@ class Costs:
         common = np.maximum(rows, self._rows[high][0])
         mixed = below(rows) + weight * (above(common) - below(common))
         return np.asarray(self._drift * np.where(np.greater(rows, self._rows[low][-1]), above(rows), mixed))
+
+    def by_drafts_ms(self, streams: int, most: int) -> NDArray[np.float64]:
+        """A round's cost with each count of drafts, from none. It is worked out once between two corrections."""
+        if (streams, most) not in self._priced:
+            self._priced[streams, most] = self.round_ms(streams, streams + np.arange(most + 1))
+        return self._priced[streams, most]
 
     def draft_ms(self, streams: int) -> float:
         return float(np.interp(streams, self._streams, self._draft_ms)) if streams else 0.0
@@ -70,6 +77,7 @@ class Costs:
     def learn_round(self, streams: int, rows: int, ms: float) -> None:
         surprise = _surprise(ms, float(self.round_ms(streams, rows)))
         self._drift *= surprise**_SHARED
+        self._priced.clear()
         for level, share in _between(self._streams, streams):
             self._ms[level] = self._timed_ms[level] * (self._ms[level] / self._timed_ms[level]) ** (_FADE**share)
             for point, weight in _between(self._rows[level], rows):

@@ -10,7 +10,7 @@ from lanewise.core.lanes.stream import Stream
 from lanewise.core.state.store import Kept, Store
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """A drafted token, with the chance that the reply takes the whole path to it: never more than its parent's."""
 
@@ -49,7 +49,8 @@ def walk(forest: Sequence[Node]) -> Iterator[tuple[Node, Node | None]]:
     while stack:
         node, parent = stack.pop()
         yield node, parent
-        stack += [(child, node) for child in reversed(node.children)]
+        for child in reversed(node.children):
+            stack.append((child, node))
 
 
 @dataclass(frozen=True)

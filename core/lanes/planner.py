@@ -24,7 +24,7 @@ class Planner:
         self._limits, self._clock = limits, clock
         self._round = 0
         self._started = self._draft_ms = 0.0
-        self._unlearned: list[tuple[int, int, float]] = []  # a round's streams, rows and milliseconds
+        self._unlearned: tuple[int, int, float] | None = None  # a round's streams, rows and milliseconds
 
     def plan(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         """A row for every decoding stream, the drafts that pay, and a share of the oldest prompts."""
@@ -46,23 +46,25 @@ class Planner:
         """The round is over. Unless it read prompts, its time will correct the costs."""
         if all(window.seat.length > stream.preset for stream, window in windows.items()):
             elapsed_ms = 1e3 * (self._clock() - self._started) - self._draft_ms
-            self._unlearned.append((len(windows), sum(len(window.tokens) for window in windows.values()), elapsed_ms))
+            self._unlearned = len(windows), sum(len(window.tokens) for window in windows.values()), elapsed_ms
 
     def learn(self) -> None:
-        """Correct the costs. This can wait until the device is busy with the next round."""
-        while self._unlearned:
-            self.costs.learn_round(*self._unlearned.pop())
+        """Correct the costs, and price a round of as many streams. This is for when the device is busy."""
+        if self._unlearned:
+            (streams, rows, ms), self._unlearned = self._unlearned, None
+            self.costs.learn_round(streams, rows, ms)
+            self.costs.by_drafts_ms(streams, self._limits.drafts)
 
     def _draft(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
-        depths = {stream: min(self._limits.depth, stream.room - 1) for stream in streams if stream.drafting}
-        depths = {stream: depth for stream, depth in depths.items() if depth > 0}  # a reply's last token needs no row
-        free = [drafter.propose(depths, _NO_PRICES) for drafter in self.drafters if not drafter.costly]
+        drafting = [stream for stream in streams if stream.drafting and stream.room > 1]  # a last token needs no row
+        depths = {stream: min(self._limits.depth, stream.room - 1) for stream in drafting}
+        free = [drafter.propose(depths, _NO_PRICES) for drafter in self.drafters if depths and not drafter.costly]
         costly = [drafter for drafter in self.drafters if drafter.costly]
         due = {stream: depth for stream, depth in depths.items() if stream.duty.due(self._round)} if costly else {}
         if not due and not any(any(proposal.values()) for proposal in free):
-            return {stream: window_of(stream, []) for stream in streams}
+            return {stream: Window(stream.seat, stream.tokens[-1:], outputs=1) for stream in streams}
 
-        ms = self.costs.round_ms(len(streams), len(streams) + np.arange(self._limits.drafts + 1))
+        ms = self.costs.by_drafts_ms(len(streams), self._limits.drafts)
         if due and not _could_pay(len(streams), ms[: 1 + sum(due.values())], self.costs.draft_ms(len(due))):
             due = {}
         few = min(4 * len(streams), self._limits.drafts)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Draws
+from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.recorder import Recorder
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
@@ -113,19 +114,24 @@ class Runner:
         self.recorder.warm_up()
 
     def run(self, windows: Sequence[Window], meanwhile: Callable[[], None] = lambda: None) -> list[Outcome]:
-        """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it."""
+        """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it.
+
+        Without drafts, every row will be kept, so their entries are moved without waiting for the draws.
+        """
         taps: dict[int, Tensor] = {}
         for recorder, following in self._relays:
             x, tapped = recorder.run(windows, last=False)[1]
             following.receive(x[: _rows(windows)])
             taps |= tapped
         self._batch, forward = self.recorder.run(windows)
-        drawn = forward.draws.tokens.to("cpu", non_blocking=True)  # there once the logprobs have been waited for
+        self._drawn = Download(forward.draws.tokens, forward.draws.logprobs)  # held, as freeing it takes time
+        drafted = any(window.draft_parents for window in windows)
+        self._moved = None if drafted else self._move({window: window.certain - 1 for window in windows})
         meanwhile()
         if self._taps_to:  # devices pad a round differently
             taps = {layer: x[: _rows(windows)].to(self._taps_to) for layer, x in (taps | forward.taps).items()}
             forward = replace(forward, taps=taps)
-        logprobs, tokens = forward.draws.logprobs.tolist(), drawn.tolist()
+        tokens, logprobs = (drawn.tolist() for drawn in self._drawn.wait())
         outcomes, first = [], 0
         for window in windows:
             outputs = slice(first, first := first + window.outputs)
@@ -134,8 +140,14 @@ class Runner:
 
     def commit(self, last_rows: Mapping[Window, int]) -> list[Kept]:
         """Keep each window of the last round down to the given row, which is its last certain one or a draft."""
+        paths = self._moved or self._move(last_rows)
+        for kept in paths:
+            kept.extend_seat()
+        return paths
+
+    def _move(self, last_rows: Mapping[Window, int]) -> list[Kept]:
         paths = [self._batch.kept(window, row) for window, row in last_rows.items()]
-        self.store.commit(paths)
+        self.store.move(paths)
         return paths
 
     def _forward(self, layout: Layout) -> Forward:

@@ -2,8 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lanewise.core.state.store import Seat
+
+
+class Shape(NamedTuple):
+    """A window without its stream and its tokens."""
+
+    certain: int
+    draft_parents: tuple[int, ...]
+    outputs: int
+
+    @property
+    def size(self) -> int:
+        return self.certain + len(self.draft_parents)
+
+    def path(self, row: int) -> list[int]:
+        """The rows from the window's first down to this one."""
+        certain, drafts = self.certain, []
+        while row >= certain:
+            drafts.append(row)
+            row = self.draft_parents[row - certain]
+        return [*range(row + 1), *reversed(drafts)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,16 +43,12 @@ class Window:
     def certain(self) -> int:
         return len(self.tokens) - len(self.draft_parents)
 
-    def parent(self, row: int) -> int:
-        return row - 1 if row < self.certain else self.draft_parents[row - self.certain]
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.certain, tuple(self.draft_parents), self.outputs)
 
     def path(self, row: int) -> list[int]:
-        """The rows from the window's first down to this one."""
-        drafts = []
-        while row >= self.certain:
-            drafts.append(row)
-            row = self.parent(row)
-        return [*range(row + 1), *reversed(drafts)]
+        return self.shape.path(row)
 
     def verify(self, draws: Sequence[int]) -> Iterator[int]:
         """The last certain row, then each draft that equals its parent's draw. `draws` covers just these outputs.

@@ -38,6 +38,11 @@ class Kept:
     notes: Sequence[int]  # of each row
     drafts: int  # how many of them, at the end, were drafts
 
+    def extend_seat(self) -> None:
+        """Once the rows' entries have been moved."""
+        self.seat.length += len(self.rows)
+        self.seat.behind = self.drafts
+
 
 @dataclass(frozen=True, eq=False)
 class Saved:
@@ -142,6 +147,11 @@ class Store:
                 self._append(seat, kind, self._take(kind, count))
 
     def commit(self, paths: Sequence[Kept]) -> None:
+        self.move(paths)
+        for kept in paths:
+            kept.extend_seat()
+
+    def move(self, paths: Sequence[Kept]) -> None:
         """Copy each path out of the round's scratch entries. Whatever was not kept is simply left behind."""
         for kept in paths:
             self.grow(kept.seat, kept.seat.length + len(kept.rows))
@@ -151,9 +161,6 @@ class Store:
                 moves.host[name][: 1 + len(pairs)] = [len(pairs) // 2, *pairs]
             moves.upload()
             replay()
-        for kept in paths:
-            kept.seat.length += len(kept.rows)
-            kept.seat.behind = kept.drafts
 
     def save(self, seat: Seat, snapshot: Tensor) -> Saved:
         """Fill a snapshot. The pages outlive the seat only if they are held."""

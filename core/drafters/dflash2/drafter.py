@@ -9,6 +9,7 @@ from torch import Tensor
 from lanewise.core.drafters.blocks import BlockDrafter
 from lanewise.core.drafters.candidates import WIDTH, Candidates, Draw, leanings, ranked
 from lanewise.core.drafters.dflash2.network import DFlash2
+from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.request import Sampling
 
 
@@ -27,14 +28,13 @@ class SelectingDrafter(BlockDrafter):
         """A stream has a row of candidates for each token of its block, after each candidate for the token before."""
         ids, scores = (x.flatten(0, 1) for x in self.network.selector.scores(guessed[: len(draws)], anchors))
         count = ids.shape[1]
-        best, picks = scores.topk(min(WIDTH, count), sorted=False)
-        numbers = torch.cat([ids[..., None], picks], 2).cpu().numpy()
-        tokens, places = numbers[..., 0], numbers[..., 1:]
+        found, lean = Download(ids, *scores.topk(min(WIDTH, count), sorted=False)), leanings(draws)
+        tokens, best, places = found.wait()
 
         row = np.arange(len(draws))[:, None, None]
         columns = (
             tokens[row, places],
-            best.cpu().numpy() + leanings(tokens, draws)[row, places],
+            best + lean(tokens)[row, places],
             (row % (self.network.block_size - 1) + 1) * count + places,
         )
         by_stream = (column.reshape(len(anchors), -1, places.shape[2]) for column in columns)

@@ -6,11 +6,16 @@ from dataclasses import dataclass, replace
 from lanewise.core.kernels.gpu.launch import Chip, cdiv
 from lanewise.core.kernels.gpu.planes import STEP, TILE
 from lanewise.core.kernels.ops import Packed
+from lanewise.core.weights import formats
 from lanewise.core.weights.formats import F16, FLOAT_TYPES, GRID_FORMATS, NVFP4_FORMATS, Format
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
 _UNSPLIT = 100, 16  # with so many tiles of so few steps, adding up segments would cost more than they save
+_LABORIOUS = {  # to decode: these wait on instructions, not on memory
+    *GRID_FORMATS, formats.Q2_K, formats.Q3_K, formats.IQ4_NL, formats.IQ4_XS, formats.MXFP4,
+    formats.ROCMFP2, formats.ROCMFP3, formats.ROCMFP4, formats.ROCMFP4_FAST,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,13 @@ def segment_columns(weights: Packed, columns: int) -> int:
     Grid formats wait on gathers, so they get twice the programs. Floats get half, each with more loads in flight.
     """
     steps, tiles = columns // STEP.value, cdiv(weights.rows, TILE.value)
-    programs = _PROGRAMS << (weights.format in GRID_FORMATS) >> (weights.format in FLOAT_TYPES)
-    wanted = 1 if tiles >= _UNSPLIT[0] and steps <= _UNSPLIT[1] else programs // tiles or 1
+    gathers = weights.format in GRID_FORMATS
+    if tiles >= _UNSPLIT[0] and steps <= _UNSPLIT[1]:
+        wanted = 1
+    elif weights.format in _LABORIOUS and _PROGRAMS < tiles < 2 * _PROGRAMS:
+        wanted = 2 << gathers  # shorter programs shorten a thin last wave
+    else:
+        wanted = (_PROGRAMS << gathers >> (weights.format in FLOAT_TYPES)) // tiles or 1
     return int(max(cdiv(steps, wanted), _SHORTEST) * STEP.value)
 
 
@@ -50,7 +60,7 @@ def tile_for(chip: Chip, weights: Packed, rows: int) -> Tile:
 def _listed(chip: Chip, form: Format, rows: int) -> Tile:
     table = _HOPPER if chip.ptx == 90 else _SMALL if chip.shared_bytes >= 99 << 10 else _SMALLEST
     if table is _HOPPER:
-        table = next((own for formats, own in _HOPPER_BY_FORMAT if form in formats), table)
+        table = next((own for some, own in _HOPPER_BY_FORMAT if form in some), table)
     return next(tile for most, tile in table.items() if rows <= most)
 
 

@@ -107,7 +107,7 @@ def test_a_guesss_children_are_the_selectors_best_after_that_guess(targets, file
             before, after = (weights[f"candidate_selector.{side}cessor_codebook"] for side in ("prede", "suc"))
             scores, places = (logits + after[ids] @ (before[token] * guessed[level, VOCAB:])).topk(WIDTH)
             tokens = ids[places].numpy()
-            scores = scores.numpy() + leanings(tokens[None], [(stream.request.sampling, len(prompt) + level)])[0]
+            scores = scores.numpy() + leanings([(stream.request.sampling, len(prompt) + level)])(tokens[None])[0]
             assert [child.token for child in children] == tokens[np.argsort(-scores)][: len(children)].tolist()
 
 
