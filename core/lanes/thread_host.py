@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import threading
 from collections.abc import Generator
 from queue import SimpleQueue
@@ -32,11 +34,11 @@ class ThreadHost(Host):
 
         arguments = (assemble_and_share, options, self._orders, self._receive)
         self._thread = threading.Thread(target=run_loop, args=arguments, name="lanewise rounds", daemon=True)
-        self._thread.start()
         try:
+            self._thread.start()
             self.summary = self._loaded.result()
         except BaseException:
-            self._send(None)  # loading cannot be interrupted, but nothing waits for it
+            self._abandon()
             raise
 
     def updates(self, request: Request) -> Generator[Update, None, None]:
@@ -51,6 +53,13 @@ class ThreadHost(Host):
             raise GenerationError(update.error)
         finally:
             self.cancel(stream_id)
+
+    def _abandon(self) -> None:
+        """Loading ends as soon as its thread runs Python again. Only the exit waits for that, or torch would abort."""
+        self._send(None)
+        if self.failure is None and (ident := self._thread.ident):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(SystemExit))
+            atexit.register(self._thread.join)
 
     def _send(self, order: Order) -> None:
         self._orders.put(order)

@@ -4,44 +4,23 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from lanewise.commands import flags
 from lanewise.commands.terminal import load, note, notes, print_reply
 from lanewise.core.errors import RequestError
 from lanewise.core.options import Options
 
+if TYPE_CHECKING:
+    from lanewise.core.lanes.controls import Controls
+
 
 @flags.takes_model(parallel=1)
-def chat(
-    options: Options,
-    system: flags.System = None,
-    max_tokens: flags.MaxTokens = None,
-    stop: flags.Stop = None,
-    seed: flags.Seed = None,
-    temperature: flags.Temperature = 0.0,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    presence_penalty: flags.PresencePenalty = 0.0,
-    frequency_penalty: flags.FrequencyPenalty = 0.0,
-) -> None:
+@flags.takes_controls("ignore_eos")
+def chat(options: Options, controls: "Controls", system: flags.System = None) -> None:
     """Talk to a model in the terminal."""
-    from lanewise.core.lanes.controls import Controls
     from lanewise.core.text.chat import Chat
 
-    controls = Controls(
-        max_tokens=max_tokens,
-        stop=stop,
-        seed=seed,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-    )
     opening = [] if system is None else [{"role": "system", "content": system}]
     with load(options) as host:
         host.prepare(Chat([*opening, {"role": "user", "content": ""}]), controls)  # refuse before anything is typed

@@ -1,6 +1,6 @@
 """Flags that several commands share. A parameter's name gives the flag its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
@@ -77,38 +77,55 @@ _MODEL_FLAGS = {
 }
 NO_DISK = {"kv_cache_dir": None, "kv_cache_budget": DEFAULT_DISK_MIB}  # for commands whose prompts nobody wants kept
 
+_CONTROL_FLAGS = {
+    "max_tokens": (int | None, None, _reply("The longest reply. By default, whatever the context has room for.", "N")),
+    "stop": (list[str] | None, None, _reply("End the reply before this text. May be repeated.", "TEXT")),
+    "ignore_eos": (bool, False, _switch("--ignore-eos", "Go on past the end of the model's turn.", "Reply")),
+    "seed": (int | None, None, _reply("The same seed gives the same reply. By default a random one.", "N")),
+    "temperature": (float, 0.0, _reply("0 is greedy.", "X")),
+    "top_k": (int | None, None, _reply("Draw from the likeliest N tokens; 0 keeps all.", "N")),
+    "top_p": (float | None, None, _reply("Draw from the likeliest tokens that add up to this probability.", "X")),
+    "min_p": (float | None, None, _reply("Drop tokens less than X times as likely as the best.", "X")),
+    "repetition_penalty": (float | None, None, _reply("Above 1, tokens seen before become less likely.", "X")),
+    "presence_penalty": (float, 0.0, _reply("Taken from the logit of each token already in the reply.", "X")),
+    "frequency_penalty": (float, 0.0, _reply("The same, once for each time that it appears.", "X")),
+}
+System = Annotated[str | None, _reply("A system message.", "TEXT")]
 
-def takes_model(**fixed: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+_Command = Callable[..., None]
+
+
+def takes_model(**fixed: Any) -> Callable[[_Command], _Command]:
     """Gives a command a flag for each field of `Options` that is not fixed here, and passes them on as `options`."""
+    known = {field.name: field for field in fields(Options)}
+    flags = {name: (known[name].type, known[name].default, _MODEL_FLAGS[name]) for name in _MODEL_FLAGS}
+    return _gathering("options", flags, fixed, lambda values: resolved(Options(**values | fixed)))
+
+
+def takes_controls(*left_out: str) -> Callable[[_Command], _Command]:
+    """The same for the flags that shape a reply, as `controls`."""
+    return _gathering("controls", _CONTROL_FLAGS, left_out, dict)
+
+
+def _gathering(
+    name: str, table: Mapping[str, tuple[Any, Any, Any]], left_out: Collection[str], make: Callable[[Any], object]
+) -> Callable[[_Command], _Command]:
+    """Replaces a command's parameter by flags, each given as its type, default and option."""
     flags = [
-        Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=Annotated[field.type, option])
-        for name, option in _MODEL_FLAGS.items()
-        for field in fields(Options)
-        if field.name == name and name not in fixed
+        Parameter(flag, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+        for flag, (kind, default, option) in table.items()
+        if flag not in left_out
     ]
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def with_options(**values: Any) -> None:
-            command(resolved(Options(**{flag.name: values.pop(flag.name) for flag in flags} | fixed)), **values)
+    def decorate(command: _Command) -> _Command:
+        def gathered(**values: Any) -> None:
+            value = make({flag.name: values.pop(flag.name) for flag in flags})
+            command(**values, **{name: value})
 
-        _, *own = signature(command).parameters.values()
-        with_options.__name__, with_options.__doc__ = command.__name__, command.__doc__
-        with_options.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
-        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
-        return with_options
+        own = [parameter for parameter in signature(command).parameters.values() if parameter.name != name]
+        gathered.__name__, gathered.__doc__ = command.__name__, command.__doc__
+        gathered.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
+        gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        return gathered
 
     return decorate
-
-
-System = Annotated[str | None, _reply("A system message.", "TEXT")]
-MaxTokens = Annotated[int | None, _reply("The longest reply. By default, whatever the context has room for.", "N")]
-Stop = Annotated[list[str] | None, _reply("End the reply before this text. May be repeated.", "TEXT")]
-IgnoreEos = Annotated[bool, _switch("--ignore-eos", "Go on past the end of the model's turn.", "Reply")]
-Seed = Annotated[int | None, _reply("The same seed gives the same reply. By default a random one.", "N")]
-Temperature = Annotated[float, _reply("0 is greedy.", "X")]
-TopK = Annotated[int | None, _reply("Draw from the likeliest N tokens; 0 keeps all.", "N")]
-TopP = Annotated[float | None, _reply("Draw from the likeliest tokens that add up to this probability.", "X")]
-MinP = Annotated[float | None, _reply("Drop tokens less than X times as likely as the best.", "X")]
-RepetitionPenalty = Annotated[float | None, _reply("Above 1, tokens seen before become less likely.", "X")]
-PresencePenalty = Annotated[float, _reply("Taken from the logit of each token already in the reply.", "X")]
-FrequencyPenalty = Annotated[float, _reply("The same, once for each time that it appears.", "X")]

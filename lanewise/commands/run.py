@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,43 +12,23 @@ from lanewise.commands.terminal import load, note, print_reply
 from lanewise.core.errors import RequestError
 from lanewise.core.options import Options
 
+if TYPE_CHECKING:
+    from lanewise.core.lanes.controls import Controls
+
 
 @flags.takes_model(parallel=1)
+@flags.takes_controls()
 def run(
     options: Options,
+    controls: "Controls",
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="By default, standard input is read.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(metavar="PATH", help="A file that holds the prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: flags.System = None,
-    max_tokens: flags.MaxTokens = None,
-    stop: flags.Stop = None,
-    ignore_eos: flags.IgnoreEos = False,
-    seed: flags.Seed = None,
-    temperature: flags.Temperature = 0.0,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    presence_penalty: flags.PresencePenalty = 0.0,
-    frequency_penalty: flags.FrequencyPenalty = 0.0,
 ) -> None:
     """Answer one prompt."""
-    from lanewise.core.lanes.controls import Controls
     from lanewise.core.text.chat import Chat
 
-    controls = Controls(
-        max_tokens=max_tokens,
-        stop=stop,
-        ignore_eos=ignore_eos,
-        seed=seed,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-    )
     if raw and system is not None:
         raise RequestError("system", "--system needs the chat template, which --raw leaves out")
     text = _prompt_text(prompt, prompt_file)

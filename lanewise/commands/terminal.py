@@ -32,7 +32,7 @@ def load(options: Options) -> ThreadHost:
     try:
         return ThreadHost(assemble, options, note)
     except KeyboardInterrupt:
-        os._exit(130)  # loading goes on in its thread, where torch would abort at an orderly exit
+        os._exit(130)  # an orderly exit would wait for a download
 
 
 def print_reply(host: ThreadHost, request: Request) -> str:

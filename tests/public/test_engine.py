@@ -2,6 +2,7 @@ import gc
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -150,3 +151,22 @@ def test_running_a_model_imports_no_web_library_and_needs_no_close(tmp_path):
     done = subprocess.run([sys.executable, "-c", program, tiny_llama(tmp_path)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert not {"fastapi", "starlette", "uvicorn", "httpx", "transformers"} & set(done.stdout.split())
+
+
+def test_ctrl_c_while_an_engine_loads_ends_the_loading_and_the_program_cleanly():
+    program = textwrap.dedent("""
+        import os, signal, torch
+        from lanewise.core.lanes.thread_host import ThreadHost
+
+        def load(options, report):
+            os.kill(os.getpid(), signal.SIGINT)
+            while True:
+                torch.ones(500, 500) @ torch.ones(500, 500)
+
+        try:
+            ThreadHost(load, None)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "interrupted\n", "")

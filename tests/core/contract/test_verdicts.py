@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from lanewise.core.contract import report
+from lanewise.core.contract import report, runner
 from lanewise.core.contract.checks import Check, contract_of, judge
 from lanewise.core.contract.registry import Contract, Control, kernel
 from lanewise.core.contract.rigs import CHIPS, Rig
 from lanewise.core.contract.runner import Runner
 from lanewise.core.contract.shared import SHARED
 from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
-from lanewise.core.contract.verdicts import Finding, Gate
+from lanewise.core.contract.verdicts import Finding, Gate, Verdict
 from lanewise.core.family import Family
 from tests.families.qwen35.models import tiny_qwen35
 from tests.support.launches import launched_by, registered
@@ -96,6 +96,13 @@ def test_every_gate_has_a_control_on_every_back_end(rig):
     ]
     gates = set(Gate) - {Gate.LIMITS} if rig.device else {Gate.LIMITS}
     assert gates <= {control.gate for control in controls if control.chip in (None, rig.chip)}
+
+
+def test_a_check_that_crashes_among_the_compilers_is_left_to_be_judged_alone(monkeypatch):
+    sound, crashing = (Check(Rig(None, chip), TAKE.edges[0], Gate.LIMITS) for chip in CHIPS[:2])
+    verdicts = {sound: Verdict(Finding.HELD), crashing: Verdict(Finding.CRASHED, "ptxas was killed")}
+    monkeypatch.setattr(runner, "judge", verdicts.get)
+    assert runner._compile([sound, crashing]) == {sound: verdicts[sound]}
 
 
 def test_the_interpreter_does_not_claim_the_bits_of_dots():

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from lanewise.core.lanes.chats import chat_request, reply_parser
 from lanewise.core.text.chat import Tool
 from lanewise.core.text.markup import between_placeholders
 from lanewise.core.text.parser import ReplyParser
@@ -18,6 +19,7 @@ from tests.support.chat_forms import (
     parts_of,
     tokenizer_for,
 )
+from tests.support.mutation import CASES
 
 OSLO = ("weather", {"city": '  Os"lo\\\n\n<b>é😀 </parameter> </arg_value>.\n', "days": [1, 2]})
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
@@ -60,14 +62,17 @@ def test_any_text_gives_the_same_parts_wherever_it_is_cut(form, guided):
     scraps += ["weather", "days", "\n", " ", "<", '"', "\\", "\\u00", "[1", "}", ",", "é" * 70, " " * 70]
     chat = asking(thinking=True if markup.thought else None, parallel_calls=not guided)
     reply = as_the_template_writes(form, chat, Said("Hm." if markup.thought else "", "", [OSLO]))
-    for _ in range(40):
+    tokenizer = tokenizer_for(form)
+    request = chat_request(tokenizer, chat, {})
+    for case in range(CASES // 5):
         text = reply
         for _ in range(rng.randrange(4)):
             at = rng.randrange(len(text) + 1)
             text = text[:at] + rng.choice([*scraps, reply, reply[8:]]) + text[at + rng.choice([0, 0, 3, 999]) :]
-        whole, cut = parts_of(parser_for(form, chat), text), rng.randrange(len(text) + 1)
-        assert parts_of(parser_for(form, chat), *text) == whole
-        assert parts_of(parser_for(form, chat), text[:cut], text[cut:]) == whole
+        whole = parts_of(reply_parser(tokenizer, chat, request), text)
+        assert parts_of(reply_parser(tokenizer, chat, request), *text) == whole
+        for cut in range(len(text) + 1) if case % 5 == 0 else [rng.randrange(len(text) + 1)]:
+            assert parts_of(reply_parser(tokenizer, chat, request), text[:cut], text[cut:]) == whole
 
 
 def test_reasoning_is_opened_by_the_prompt_or_by_the_reply():
