@@ -11,6 +11,7 @@ from lanewise.core.weights.formats import F16, FLOAT_TYPES, GRID_FORMATS, NVFP4_
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
+_MOST = 16  # segments: their sums are fetched at most so many at a time
 _UNSPLIT = 100, 16  # with so many tiles of so few steps, adding up segments would cost more than they save
 _LABORIOUS = {  # to decode: these wait on instructions, not on memory
     *GRID_FORMATS, formats.Q2_K, formats.Q3_K, formats.IQ4_NL, formats.IQ4_XS, formats.MXFP4,
@@ -43,7 +44,7 @@ def segment_columns(weights: Packed, columns: int) -> int:
         wanted = 2 << gathers  # shorter programs shorten a thin last wave
     else:
         wanted = (_PROGRAMS << gathers >> (weights.format in FLOAT_TYPES)) // tiles or 1
-    return int(max(cdiv(steps, wanted), _SHORTEST) * STEP.value)
+    return int(max(cdiv(steps, min(wanted, _MOST)), _SHORTEST) * STEP.value)
 
 
 def tile_for(chip: Chip, weights: Packed, rows: int) -> Tile:
