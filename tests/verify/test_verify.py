@@ -99,12 +99,12 @@ def test_a_matmul_whose_last_bits_follow_the_row_count_is_caught_though_no_token
 
 
 def test_a_commit_that_keeps_rows_in_window_order_is_caught_by_trees_alone(results, monkeypatch):
-    commit = Store.commit
+    move = Store.move
 
     def faulty(self, paths):
-        commit(self, [replace(kept, rows=range(kept.rows[0], kept.rows[0] + len(kept.rows))) for kept in paths])
+        move(self, [replace(kept, rows=range(kept.rows[0], kept.rows[0] + len(kept.rows))) for kept in paths])
 
-    monkeypatch.setattr(Store, "commit", faulty)
+    monkeypatch.setattr(Store, "move", faulty)
     assert failed(results(parallel=2)) - {"resumed = fresh, drafted"} == {"drafted = plain, trees"}
 
 
