@@ -1,6 +1,5 @@
 import json
 import random
-import time
 from dataclasses import replace
 
 import jsonschema
@@ -26,6 +25,7 @@ from tests.support.chat_forms import (
     tokenizer_for,
 )
 from tests.support.chat_models import CHAT_VOCAB
+from tests.support.work import counted
 
 
 def closed(**properties):
@@ -233,11 +233,10 @@ def nested(depth):
 def test_a_schema_that_cannot_be_enforced_is_refused_quickly_by_name(schema, cause, field):
     tool = Tool("f", parameters=closed(a=schema), strict=True)
     chat, tokenizer = asking(tools=[tool]) if field == "tools" else asking(schema=schema), tokenizer_for("tagged")
-    start = time.process_time()
-    with pytest.raises(RequestError, match=cause) as refusal:
+    with counted() as work, pytest.raises(RequestError, match=cause) as refusal:
         chat_request(tokenizer, chat, {})
     assert refusal.value.field == field
-    assert time.process_time() - start < 1
+    assert work.lines < 3_000 + len(str(schema))
 
 
 def test_a_tool_that_is_not_strict_may_be_forced_whatever_its_schema():

@@ -1,6 +1,5 @@
 import json
 import random
-import time
 
 import pytest
 
@@ -9,6 +8,7 @@ from lanewise.core.text.chat import Tool
 from lanewise.core.text.markup import between_placeholders
 from lanewise.core.text.parser import ReplyParser
 from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
+from lanewise.core.text.scanner import Scanner
 from tests.support.chat_forms import (
     CALLING_FORMS,
     REASONING_FORMS,
@@ -20,6 +20,7 @@ from tests.support.chat_forms import (
     tokenizer_for,
 )
 from tests.support.mutation import CASES
+from tests.support.work import counted
 
 OSLO = ("weather", {"city": '  Os"lo\\\n\n<b>é😀 </parameter> </arg_value>.\n', "days": [1, 2]})
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
@@ -221,11 +222,19 @@ def test_arguments_in_json_are_typed_too(schema, text, value):
 
 @pytest.mark.parametrize("unit", [" ", "<tool_call>\n", CALL[:50], CALL[:40].replace("weather", "clock") + "days>[1,"])
 @pytest.mark.parametrize("thinking", [False, True])
-def test_time_grows_with_the_text_and_no_faster(unit, thinking):
-    def seconds(length):
+def test_work_grows_with_the_text_and_no_faster(unit, thinking, monkeypatch):
+    def lines_and_characters(length):
         text, parser = unit * (length // len(unit)), parser_for("tagged", asking(thinking=thinking))
-        start = time.process_time()
-        parts_of(parser, *(text[at : at + 4] for at in range(0, len(text), 4)))
-        return time.process_time() - start
+        scanned.clear()
+        with counted() as work:
+            parts_of(parser, *(text[at : at + 4] for at in range(0, len(text), 4)))
+        return work.lines, sum(scanned)
 
-    assert seconds(32_000) < 24 * seconds(4_000) + 0.05
+    def add(scanner, text, add=Scanner.add):
+        add(scanner, text)
+        scanned.append(len(scanner._text))
+
+    scanned = []
+    monkeypatch.setattr(Scanner, "add", add)
+    for short, long in zip(lines_and_characters(2_000), lines_and_characters(16_000), strict=True):
+        assert long < 9 * short

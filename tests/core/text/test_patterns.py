@@ -2,15 +2,15 @@
 
 import random
 import re
-import time
 
 import pytest
 
 from lanewise.core.text.chat import Tool
 from lanewise.core.text.lark import Unsupported
-from lanewise.core.text.patterns import pattern_of
+from lanewise.core.text.patterns import _TOKEN, pattern_of
 from tests.core.text.test_grammar import accepts, closed, walk
 from tests.support.chat_forms import CALLING_FORMS, REASONING_FORMS, WEATHER, Said, as_the_template_writes, asking
+from tests.support.work import counted
 
 # The language of Codex's apply_patch, with each construct that its definition uses.
 PATCHES = r"""start: opening section+ closing
@@ -122,7 +122,12 @@ DOUBLING = "start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(6
     ids=lambda value: ascii(value)[:24],
 )
 def test_what_cannot_be_enforced_is_refused_quickly_with_its_cause(syntax, definition, cause):
-    start = time.process_time()
-    with pytest.raises(Unsupported, match=cause):
+    with counted() as work, pytest.raises(Unsupported, match=cause):
         pattern_of(syntax, definition)
-    assert time.process_time() - start < 1
+    assert work.lines < 200 + 10 * len(definition)
+
+
+@pytest.mark.parametrize("opener", ['"', "/"])
+def test_what_is_never_closed_is_one_token_so_that_no_text_is_searched_twice(opener):
+    unclosed = f"{opener}\\" * 100 + "n"
+    assert [found[0] for found in _TOKEN.finditer(unclosed)] == [unclosed]

@@ -1,10 +1,10 @@
-import time
 from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lanewise.core.text.reply import ReplyText
+from tests.support.work import counted
 
 
 def sent(pieces, stops=()):
@@ -48,7 +48,7 @@ def test_the_reply_ends_before_the_first_stop_to_be_completed(pieces, stops):
 
 
 def test_a_long_stop_that_keeps_almost_matching_is_cheap():
-    start = time.process_time()
-    texts, _ = sent([b"a"] * 20_000, ["a" * 5_000 + "b" * 5_000_000])
+    with counted() as work:
+        texts, _ = sent([b"a"] * 20_000, ["a" * 5_000 + "b" * 5_000_000])
     assert "".join(texts) == "a" * 20_000
-    assert time.process_time() - start < 2
+    assert work.lines < 40 * 20_000

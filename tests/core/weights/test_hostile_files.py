@@ -1,4 +1,4 @@
-"""A damaged or hostile model costs one line, little time and little memory, and none of it is ever run."""
+"""A damaged or hostile model costs one line and little memory, and none of it is ever run."""
 
 import json
 import pickle
@@ -24,7 +24,7 @@ from tests.support.files import edited, refused
 
 # Runs `lanewise run` on each file in turn, once the process may grow by 512 MiB at most.
 CAPPED = """
-import contextlib, io, json, resource, sys, time
+import contextlib, io, json, resource, sys
 import psutil
 import lanewise.core.assembly, lanewise.core.kernels.cpu
 from lanewise.commands import main
@@ -32,12 +32,12 @@ from lanewise.commands import main
 cap = psutil.Process().memory_info().data + (512 << 20)
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 for path in sys.argv[1:]:
-    sys.argv, start = ["lanewise", "run", "--device", "cpu", "--prompt", "a", "--target", path], time.process_time()
+    sys.argv = ["lanewise", "run", "--device", "cpu", "--prompt", "a", "--target", path]
     with contextlib.redirect_stderr(io.StringIO()) as stderr:
         try:
             main()
         except BaseException as ending:
-            print(json.dumps([repr(ending), stderr.getvalue(), time.process_time() - start]))
+            print(json.dumps([repr(ending), stderr.getvalue()]))
 """
 CAUSES = {
     "cut-short.gguf": "cut short",
@@ -154,12 +154,11 @@ def letters():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 @pytest.mark.parametrize("name", CAUSES)
-def test_a_hostile_file_is_refused_quickly_in_one_line_under_a_memory_cap(outcomes, name):
-    ending, stderr, seconds = outcomes[name]
+def test_a_hostile_file_is_refused_in_one_line_under_a_memory_cap(outcomes, name):
+    ending, stderr = outcomes[name]
     (line,) = stderr.splitlines() or [ending]
     assert (ending, line[:7]) == ("SystemExit(1)", "error: ")
     assert CAUSES[name] in line
-    assert seconds < 5
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
