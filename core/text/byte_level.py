@@ -47,6 +47,8 @@ def to_bytes(token: str) -> bytes:
 def bpe(tokens: Sequence[str], merges: Sequence[str], pre: PreTokenizer) -> tokenizers.Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
     pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
+    if stray := next((pair for pair in pairs if "".join(pair) not in ids), None):  # tokenizers would panic
+        raise ValueError(f"the merge {stray} makes no token")
     backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=pre.whole_words))
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator
 import tokenizers
 from tokenizers import AddedToken
 
+from lanewise.core.errors import RequestError
+
 CAPACITY = 1 << 23  # characters, some two million tokens
 _ENTRY_COST = 256  # in characters, so that short segments are bounded too
 _BATCH = 1 << 17  # characters
@@ -32,7 +34,7 @@ class Segments:
         with self._lock:
             found = {segment: self._known[segment] for segment in segments if segment in self._known}
         for new in _batches(set(segments) - found.keys()):
-            encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
+            encodings = encodings_of(self._backend, new)
             found |= {segment: array("I", encoding.ids) for segment, encoding in zip(new, encodings, strict=True)}
         self._remember(found)
         ids = array("I")
@@ -48,6 +50,13 @@ class Segments:
                 self._known[segment] = ids
             while self._room < 0:
                 self._room += len(self._known.popitem(last=False)[0]) + _ENTRY_COST
+
+
+def encodings_of(backend: tokenizers.Tokenizer, texts: list[str]) -> list[tokenizers.Encoding]:
+    try:
+        return list(backend.encode_batch_fast(texts, add_special_tokens=False))
+    except Exception as error:  # the library raises nothing narrower
+        raise RequestError("prompt", f"this model's tokenizer cannot encode the prompt: {error!r:.200}") from error
 
 
 def _batches(segments: Collection[str]) -> Iterator[list[str]]:

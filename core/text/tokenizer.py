@@ -11,7 +11,7 @@ from tokenizers import AddedToken, normalizers
 
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.matcher import Trie
-from lanewise.core.text.segments import Segments
+from lanewise.core.text.segments import Segments, encodings_of
 from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions, Vocabulary, read_vocabulary
 
 if TYPE_CHECKING:
@@ -84,11 +84,11 @@ class Tokenizer:
 
     def count(self, text: str) -> int:
         """Without remembering the text."""
-        return len(self._backend.encode_batch_fast([text], add_special_tokens=False)[0])
+        return len(encodings_of(self._backend, [text])[0])
 
     def encode_fragment(self, text: str) -> list[int]:
         """Ids whose pieces spell exactly this text, for the middle of a reply."""
-        ids = list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        ids = list(encodings_of(self._backend, [text])[0].ids)
         if b"".join(map(self.piece, ids)) == text.encode():
             return ids
         return [self._byte_ids[byte] for byte in text.encode() if byte in self._byte_ids]  # it was normalised

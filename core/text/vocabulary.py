@@ -44,6 +44,8 @@ class Vocabulary:
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
             raise ValueError("the chat template is not a string")
+        if not all(isinstance(index, int) for index in self.stop_ids):
+            raise ValueError("an eos_token_id is not a whole number")
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,9 @@ def read_vocabulary(checkpoint: Checkpoint, conventions: Conventions) -> Vocabul
             return _from_gguf(checkpoint.name, checkpoint.metadata, conventions)
         if checkpoint.folder and (checkpoint.folder / "tokenizer.json").exists():
             return _from_folder(checkpoint.folder, checkpoint.metadata, conventions)
-    except ModelError:
+    except (ModelError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:  # the tokenizers library raises nothing narrower
+    except BaseException as error:  # the tokenizers library raises nothing narrower: its panics are no `Exception`
         raise ModelError(f"{checkpoint.name} has a damaged tokenizer: {error!r:.200}") from error
     return None
 
