@@ -9,6 +9,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from lanewise.core.compression.passages import Passage
+from lanewise.core.text.segments import refusing
 
 CHUNK = 32  # of the scorer's tokens
 GAP = "\n...\n"  # stands for what was dropped, so that the two sides cannot join into a word or a tag
@@ -59,4 +60,6 @@ def _encoded(tokenizer: tokenizers.Tokenizer, text: str) -> Iterator[tuple[int, 
     for first in range(0, len(offsets), _BATCH):
         batch = offsets[first : first + _BATCH]
         slices = [text[offset : offset + _SLICE] for offset in batch]
-        yield from zip(batch, tokenizer.encode_batch(slices, add_special_tokens=False), strict=True)
+        with refusing("the scorer's"):
+            encodings = tokenizer.encode_batch(slices, add_special_tokens=False)
+        yield from zip(batch, encodings, strict=True)

@@ -5,6 +5,7 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import tokenizers
 from tokenizers import AddedToken
@@ -52,11 +53,18 @@ class Segments:
                 self._room += len(self._known.popitem(last=False)[0]) + _ENTRY_COST
 
 
-def encodings_of(backend: tokenizers.Tokenizer, texts: list[str]) -> list[tokenizers.Encoding]:
+@contextmanager
+def refusing(whose: str) -> Iterator[None]:
+    """A damaged tokenizer can load, and then fail on some texts alone."""
     try:
-        return list(backend.encode_batch_fast(texts, add_special_tokens=False))
+        yield
     except Exception as error:  # the library raises nothing narrower
-        raise RequestError("prompt", f"this model's tokenizer cannot encode the prompt: {error!r:.200}") from error
+        raise RequestError("prompt", f"{whose} tokenizer cannot encode the prompt: {error!r:.200}") from error
+
+
+def encodings_of(backend: tokenizers.Tokenizer, texts: list[str]) -> list[tokenizers.Encoding]:
+    with refusing("this model's"):
+        return list(backend.encode_batch_fast(texts, add_special_tokens=False))
 
 
 def _batches(segments: Collection[str]) -> Iterator[list[str]]:

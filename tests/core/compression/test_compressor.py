@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from tokenizers import pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from lanewise.core.compression.chunks import GAP
 from lanewise.core.compression.compressor import Compressor
@@ -31,10 +31,10 @@ def user(content):
     return {"role": "user", "content": content}
 
 
-def plan(prompt, ratio=0.2, threshold=0, limit=1 << 20):
+def plan(prompt, ratio=0.2, threshold=0, limit=1 << 20, reader=BYTES):
     chat = isinstance(prompt, Chat)
     request = chat_request(TOKENIZER, prompt, {}) if chat else make_request(tuple(TOKENIZER.encode(prompt)), {})
-    return request, Compressor(Scoring(threshold, ratio, limit, BYTES.to_str())).plan(TOKENIZER, prompt, request)
+    return request, Compressor(Scoring(threshold, ratio, limit, reader.to_str())).plan(TOKENIZER, prompt, request)
 
 
 def compressed(prompt, prized=None, **settings):
@@ -127,3 +127,10 @@ def test_a_prompt_beyond_the_scorers_limit_is_too_long():
     with pytest.raises(RequestError, match="prompt is too long: 3000 tokens > 2999") as caught:
         plan("a" * 3000, limit=2999)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_prompt_that_the_scorer_cannot_encode_is_refused_with_the_cause():
+    reader = Tokenizer(models.BPE({"a": 0}, [], unk_token="<unk>"))
+    with pytest.raises(RequestError, match=r"the scorer's tokenizer cannot encode the prompt: .*`<unk>` not found"):
+        plan(filler(5000), reader=reader)
+    assert plan("a" * 5000, reader=reader)[1].tokens == (0,) * 5000
