@@ -1,24 +1,23 @@
 """Work is counted, since a clock also shows the machine's load and the garbage collector."""
 
 import sys
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 
-@contextmanager
-def counted():
-    """Yields a count of the lines of Lanewise that this thread runs."""
-    work, earlier = SimpleNamespace(lines=0), sys.gettrace()
+def steps(work, within="lanewise."):
+    """The calls, lines and returns that `work()` takes on this thread, in the modules whose names begin so."""
+    count, earlier = 0, sys.gettrace()
 
-    def count(frame, event, value):
-        work.lines += event == "line"
-        return count
+    def step(*_):
+        nonlocal count
+        count += 1
+        return step
 
-    def enter(frame, event, value):
-        return count if frame.f_globals.get("__name__", "").startswith("lanewise.") else None
+    def enter(frame, *_):
+        return step() if frame.f_globals.get("__name__", "").startswith(within) else None
 
     sys.settrace(enter)
     try:
-        yield work
+        work()
     finally:
         sys.settrace(earlier)
+    return count

@@ -25,7 +25,7 @@ from tests.support.chat_forms import (
     tokenizer_for,
 )
 from tests.support.chat_models import CHAT_VOCAB
-from tests.support.work import counted
+from tests.support.work import steps
 
 
 def closed(**properties):
@@ -233,10 +233,13 @@ def nested(depth):
 def test_a_schema_that_cannot_be_enforced_is_refused_quickly_by_name(schema, cause, field):
     tool = Tool("f", parameters=closed(a=schema), strict=True)
     chat, tokenizer = asking(tools=[tool]) if field == "tools" else asking(schema=schema), tokenizer_for("tagged")
-    with counted() as work, pytest.raises(RequestError, match=cause) as refusal:
-        chat_request(tokenizer, chat, {})
-    assert refusal.value.field == field
-    assert work.lines < 3_000 + len(str(schema))
+
+    def refuse():
+        with pytest.raises(RequestError, match=cause) as refusal:
+            chat_request(tokenizer, chat, {})
+        assert refusal.value.field == field
+
+    assert steps(refuse) < 3_000 + len(str(schema))
 
 
 def test_a_tool_that_is_not_strict_may_be_forced_whatever_its_schema():

@@ -20,7 +20,7 @@ from tests.support.chat_forms import (
     tokenizer_for,
 )
 from tests.support.mutation import CASES
-from tests.support.work import counted
+from tests.support.work import steps
 
 OSLO = ("weather", {"city": '  Os"lo\\\n\n<b>é😀 </parameter> </arg_value>.\n', "days": [1, 2]})
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
@@ -223,12 +223,11 @@ def test_arguments_in_json_are_typed_too(schema, text, value):
 @pytest.mark.parametrize("unit", [" ", "<tool_call>\n", CALL[:50], CALL[:40].replace("weather", "clock") + "days>[1,"])
 @pytest.mark.parametrize("thinking", [False, True])
 def test_work_grows_with_the_text_and_no_faster(unit, thinking, monkeypatch):
-    def lines_and_characters(length):
+    def steps_and_characters(length):
         text, parser = unit * (length // len(unit)), parser_for("tagged", asking(thinking=thinking))
         scanned.clear()
-        with counted() as work:
-            parts_of(parser, *(text[at : at + 4] for at in range(0, len(text), 4)))
-        return work.lines, sum(scanned)
+        taken = steps(lambda: parts_of(parser, *(text[at : at + 4] for at in range(0, len(text), 4))))
+        return taken, sum(scanned)
 
     def add(scanner, text, add=Scanner.add):
         add(scanner, text)
@@ -236,5 +235,5 @@ def test_work_grows_with_the_text_and_no_faster(unit, thinking, monkeypatch):
 
     scanned = []
     monkeypatch.setattr(Scanner, "add", add)
-    for short, long in zip(lines_and_characters(2_000), lines_and_characters(16_000), strict=True):
+    for short, long in zip(steps_and_characters(2_000), steps_and_characters(16_000), strict=True):
         assert long < 9 * short

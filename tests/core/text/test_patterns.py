@@ -10,7 +10,7 @@ from lanewise.core.text.lark import Unsupported
 from lanewise.core.text.patterns import _TOKEN, pattern_of
 from tests.core.text.test_grammar import accepts, closed, walk
 from tests.support.chat_forms import CALLING_FORMS, REASONING_FORMS, WEATHER, Said, as_the_template_writes, asking
-from tests.support.work import counted
+from tests.support.work import steps
 
 # The language of Codex's apply_patch, with each construct that its definition uses.
 PATCHES = r"""start: opening section+ closing
@@ -122,9 +122,11 @@ DOUBLING = "start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(6
     ids=lambda value: ascii(value)[:24],
 )
 def test_what_cannot_be_enforced_is_refused_quickly_with_its_cause(syntax, definition, cause):
-    with counted() as work, pytest.raises(Unsupported, match=cause):
-        pattern_of(syntax, definition)
-    assert work.lines < 200 + 10 * len(definition)
+    def refuse():
+        with pytest.raises(Unsupported, match=cause):
+            pattern_of(syntax, definition)
+
+    assert steps(refuse) < 200 + 10 * len(definition)
 
 
 @pytest.mark.parametrize("opener", ['"', "/"])

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lanewise.core.text.reply import ReplyText
-from tests.support.work import counted
+from tests.support.work import steps
 
 
 def sent(pieces, stops=()):
@@ -48,7 +48,8 @@ def test_the_reply_ends_before_the_first_stop_to_be_completed(pieces, stops):
 
 
 def test_a_long_stop_that_keeps_almost_matching_is_cheap():
-    with counted() as work:
+    def send():
         texts, _ = sent([b"a"] * 20_000, ["a" * 5_000 + "b" * 5_000_000])
-    assert "".join(texts) == "a" * 20_000
-    assert work.lines < 40 * 20_000
+        assert "".join(texts) == "a" * 20_000
+
+    assert steps(send) < 40 * 20_000
