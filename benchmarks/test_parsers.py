@@ -3,7 +3,6 @@
 import pytest
 
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.chats import chat_request
 from lanewise.core.text.lark import Unsupported
 from lanewise.core.text.patterns import pattern_of
 from lanewise.core.weights.gguf_file import open_gguf
@@ -11,6 +10,7 @@ from tests.core.text.test_parser import CALL
 from tests.core.text.test_patterns import DOUBLING
 from tests.core.weights.test_gguf_file import large_header
 from tests.support.chat_forms import asking, parser_for, parts_of, tokenizer_for
+from tests.support.requests import request_for
 
 REPLIES = {"spaces": " ", "openers": "<tool_call>\n", "half-calls": CALL[:50], "calls": CALL}
 GRAMMARS = {
@@ -36,7 +36,7 @@ def test_refused_grammar(benchmark, name):
 
 def test_refused_schema(benchmark):
     chat = asking(schema={"enum": [f"value {n}" for n in range(30_000)]})
-    benchmark(pytest.raises, RequestError, chat_request, tokenizer_for("tagged"), chat, {})
+    benchmark(pytest.raises, RequestError, request_for, tokenizer_for("tagged"), chat)
 
 
 def test_header(benchmark, tmp_path):

@@ -1,13 +1,14 @@
 """What a chat adds to its request, and how the reply to that request is read."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.controls import Controls, make_request
 from lanewise.core.lanes.request import Request, Thinking
 from lanewise.core.text.chat import Chat
+from lanewise.core.text.constraints import Constraint
 from lanewise.core.text.grammar import reply_grammar
-from lanewise.core.text.markup import Opening
+from lanewise.core.text.markup import Markup, Opening
 from lanewise.core.text.parser import ReplyParser
 from lanewise.core.text.prompt import encode_chat
 from lanewise.core.text.thinking import budget_of, opening_after
@@ -16,10 +17,17 @@ from lanewise.core.text.tokenizer import Tokenizer
 _TAIL = 16  # tokens that hold any tag at a prompt's end
 
 
-def chat_request(tokenizer: Tokenizer, chat: Chat, controls: Controls, context: int | None = None) -> Request:
+def chat_request(
+    tokenizer: Tokenizer,
+    chat: Chat,
+    request_of: Callable[[tuple[int, ...]], Request],
+    context: int | None = None,
+    constraint: Constraint | None = None,
+) -> Request:
+    """The request for a chat's reply: what `request_of` makes of its tokens, with its grammar and its reasoning."""
     encoded = encode_chat(tokenizer, chat, context)
-    request = make_request(encoded.tokens, controls, tokenizer.sampling_defaults)
-    grammar = reply_grammar(chat, tokenizer.markup, encoded.opening)
+    request = request_of(encoded.tokens)
+    grammar = reply_grammar(chat, tokenizer.markup, encoded.opening, constraint)
     if grammar and request.ignore_eos:
         raise RequestError("ignore_eos", "ignore_eos cannot be combined with a response format or enforced tools")
     return replace(
@@ -29,6 +37,11 @@ def chat_request(tokenizer: Tokenizer, chat: Chat, controls: Controls, context: 
         grammar=grammar,
         thinking=_thinking(tokenizer, chat, encoded.opening),
     )
+
+
+def text_grammar(constraint: Constraint) -> str:
+    """The checked grammar of the reply to a raw prompt."""
+    return reply_grammar(Chat([]), Markup(), Opening(), constraint) or ""
 
 
 def reply_parser(tokenizer: Tokenizer, chat: Chat, request: Request) -> ReplyParser:

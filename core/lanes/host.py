@@ -127,11 +127,12 @@ class Host(ABC):
     def prepare(self, prompt: Prompt, controls: Controls, *, top_logprobs: int = 0, score: bool = False) -> Request:
         """Tokenise and check a request. This is the slow part, and runs on the caller's thread."""
         reach = max(self.summary.context, self.summary.scoring.limit if self.summary.scoring else 0)
+        defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
+        request_of = partial(make_request, controls=controls, defaults=defaults)
         if isinstance(prompt, Chat):
-            request = chat_request(required(self.tokenizer, "messages"), prompt, controls, reach)
+            request = chat_request(required(self.tokenizer, "messages"), prompt, request_of, reach)
         else:
-            defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
-            request = make_request(encode_prompt(self.tokenizer, prompt, reach), controls, defaults)
+            request = request_of(encode_prompt(self.tokenizer, prompt, reach))
         request = replace(request, top_logprobs=top_logprobs, score=score)
         try:
             if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and not score:

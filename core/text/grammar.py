@@ -1,11 +1,13 @@
 """The grammar of a whole reply: free reasoning, then whatever the request demands of content and calls."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 
 from lanewise.core.errors import RequestError
 from lanewise.core.text.arguments import any_arguments, arguments_of
 from lanewise.core.text.chat import Chat, Schema, Tool
+from lanewise.core.text.constraints import Constraint
 from lanewise.core.text.lark import ANY, GAP, INDENTED, Rules, Unsupported, literal, without
 from lanewise.core.text.markup import Calls, Marker, Markup, Opening, between_placeholders
 from lanewise.core.text.matcher import grammar_fault
@@ -14,8 +16,11 @@ from lanewise.core.text.schemas import check_schema
 MAX_ENFORCED_BYTES = 1 << 19  # of all the tools' schemas that one request enforces
 
 
-def reply_grammar(chat: Chat, markup: Markup, opening: Opening) -> str | None:
+def reply_grammar(chat: Chat, markup: Markup, opening: Opening, constraint: Constraint | None = None) -> str | None:
     """None if any reply will do. The chat's tools have been checked."""
+    if constraint and constraint.kind != "json":
+        raise RequestError(constraint.field, f"{constraint.field} cannot be enforced")
+    chat = replace(chat, schema=constraint.source) if constraint else chat
     form, tools = markup.calls if chat.tools else None, chat.callable_tools
     limited = not tools or not chat.parallel_calls or any(tool.strict for tool in tools)
     if chat.schema is None and not (form and (chat.must_call or limited)):

@@ -4,7 +4,7 @@ import weakref
 import pytest
 
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.lanes.chats import reply_parser
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.text.parts import Content, Reasoning
 from lanewise.families.llama.chat import markup as llama_markup
@@ -23,6 +23,7 @@ from tests.support.chat_forms import (
     tokenizer_for,
 )
 from tests.support.chat_models import chat_tokenizer
+from tests.support.requests import request_for
 
 SYSTEM, RESULT = {"role": "system", "content": "Be brief."}, {"role": "tool", "content": "Sunny."}
 NOTE = {"role": "developer", "content": "Mind the time."}
@@ -32,7 +33,7 @@ QWEN = ["tagged", "qwen35"]
 
 
 def request_for(form, *messages, **fields):
-    return chat_request(tokenizer_for(form), asking(messages=messages or [ASK], **fields), {})
+    return request_for(tokenizer_for(form), asking(messages=messages or [ASK], **fields))
 
 
 def starts(longer, shorter):
@@ -66,7 +67,7 @@ def test_a_template_that_wants_only_alternating_turns_gets_them():
         "{% for m in messages %}{{ raise_exception('no') if m.role != loop.cycle('user', 'assistant') }}{% endfor %}"
     )
     tokenizer = chat_tokenizer(check + templates.PLAIN, llama_markup)
-    text = tokenizer.decode(chat_request(tokenizer, Chat([SYSTEM, ASK, NOTE]), {}).prompt)
+    text = tokenizer.decode(request_for(tokenizer, Chat([SYSTEM, ASK, NOTE])).prompt)
     assert text.startswith("<|im_start|>user\nBe brief.\n\nWhat is the weather?\n\nMind the time.<|im_end|>")
 
 
@@ -124,7 +125,7 @@ def test_thinking_is_turned_on_and_off_whether_or_not_the_template_has_a_switch(
 
 def test_whitespace_that_the_prompts_last_tag_is_owed_is_not_content():
     tokenizer, chat = tokenizer_for("laguna-xs"), Chat([ASK])
-    assert parts_of(reply_parser(tokenizer, chat, chat_request(tokenizer, chat, {})), "\n\nYes") == [Content("\nYes")]
+    assert parts_of(reply_parser(tokenizer, chat, request_for(tokenizer, chat)), "\n\nYes") == [Content("\nYes")]
 
 
 def test_an_effort_goes_to_a_template_that_reads_it_and_is_otherwise_a_budget():
@@ -151,7 +152,7 @@ def test_tools_that_may_not_be_called_leave_the_prompt_as_it_was():
 
 def test_tools_are_refused_if_the_template_drops_them_though_the_family_knows_calls():
     with pytest.raises(RequestError, match="cannot call tools"):
-        chat_request(chat_tokenizer(templates.PLAIN, qwen35_markup), asking(), {})
+        request_for(chat_tokenizer(templates.PLAIN, qwen35_markup), asking())
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ def test_tools_are_refused_if_the_template_drops_them_though_the_family_knows_ca
 )
 def test_what_cannot_be_obeyed_is_refused_by_field(form, fields, field):
     with pytest.raises(RequestError) as refusal:
-        chat_request(tokenizer_for(form), asking(**fields), {})
+        request_for(tokenizer_for(form), asking(**fields))
     assert refusal.value.field == field
 
 
@@ -206,7 +207,7 @@ def test_later_prompts_share_what_each_mark_promises(form):
 def test_a_tokenizer_that_has_served_is_freed():
     tokenizer = chat_tokenizer(templates.TAGGED, qwen35_markup)
     tokenizer.warm_up()
-    chat_request(tokenizer, asking(tool_choice="required"), {})
+    request_for(tokenizer, asking(tool_choice="required"))
     alive = weakref.ref(tokenizer)
     del tokenizer
     gc.collect()

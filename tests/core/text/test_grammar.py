@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from lanewise.core.errors import GenerationError, RequestError
-from lanewise.core.lanes.chats import chat_request
 from lanewise.core.text.chat import Tool
 from lanewise.core.text.matcher import Matcher
 from lanewise.core.text.reply import ReplyText
@@ -25,6 +24,7 @@ from tests.support.chat_forms import (
     tokenizer_for,
 )
 from tests.support.chat_models import CHAT_VOCAB
+from tests.support.requests import request_for
 from tests.support.work import steps
 
 
@@ -54,7 +54,7 @@ OSLO = ("weather", {"city": "Oslo", "days": [1, 2]})
 
 
 def matcher_for(form, chat):
-    return Matcher(tokenizer_for(form), chat_request(tokenizer_for(form), chat, {}).grammar)
+    return Matcher(tokenizer_for(form), request_for(tokenizer_for(form), chat).grammar)
 
 
 def accepts(form, chat, text):
@@ -145,14 +145,14 @@ def test_a_tagged_string_has_just_the_lengths_that_its_schema_allows(form, least
 
 
 def test_tools_that_are_not_constrained_need_no_grammar():
-    assert chat_request(tokenizer_for("tagged"), asking(), {}).grammar is None
+    assert request_for(tokenizer_for("tagged"), asking()).grammar is None
 
 
 @pytest.mark.parametrize("form", REASONING_FORMS)
 @pytest.mark.parametrize("fields", [{"schema": PRIME}, {"tool_choice": "none"}, {"tools": STRICT}], ids=str)
 def test_the_closing_of_a_spent_budget_fits_after_any_byte_of_the_reasoning(form, fields):
     tokenizer, chat = tokenizer_for(form), asking(thinking=True, **fields)
-    request = chat_request(tokenizer, chat, {})
+    request = request_for(tokenizer, chat)
     reasoning = f"中</thin{tokenizer.markup.calls.opener[:-1]}".encode()
     for cut in range(len(reasoning) + 1):
         matcher = Matcher(tokenizer, request.grammar)
@@ -236,7 +236,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_quickly_by_name(schema, cau
 
     def refuse():
         with pytest.raises(RequestError, match=cause) as refusal:
-            chat_request(tokenizer, chat, {})
+            request_for(tokenizer, chat)
         assert refusal.value.field == field
 
     assert steps(refuse) < 3_000 + len(str(schema))
@@ -268,5 +268,5 @@ def test_a_schema_cannot_loosen_the_compiler():
 )
 def test_what_cannot_go_with_a_schema_is_refused_by_name(form, fields, controls, field):
     with pytest.raises(RequestError) as refusal:
-        chat_request(tokenizer_for(form), asking(schema=PRIME, **fields), controls)
+        request_for(tokenizer_for(form), asking(schema=PRIME, **fields), controls)
     assert refusal.value.field == field
