@@ -4,7 +4,7 @@ import importlib
 import logging
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import entry_points
 
@@ -16,8 +16,8 @@ from lanewise.core.kernels.ops import Ops
 from lanewise.core.model import Model
 from lanewise.core.published import Published
 from lanewise.core.text.markup import ChooseMarkup, no_markup
-from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
-from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions
+from lanewise.core.text.tokenizer import Tokenizer
+from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions, read_vocabulary
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.settings import refusal
 from lanewise.core.weights.synthetic import Blueprint, synthesize
@@ -74,13 +74,19 @@ def family_of(checkpoint: Checkpoint) -> Family:
     return supported[checkpoint.architecture]
 
 
-def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
-    """A model's tokenizer, knowing its family's markup. A model of no family is left for its loader to refuse."""
+def tokenizer_of(checkpoint: Checkpoint, chat_template: str | None = None) -> Tokenizer | None:
+    """A model's tokenizer, knowing its family's markup. A model of no family is left for its loader to refuse.
+
+    `chat_template` takes the place of the file's, and so chooses the markup too.
+    """
     try:
         family = family_of(checkpoint)
+        markup, conventions = family.markup, family.conventions
     except ModelError:
-        return load_tokenizer(checkpoint)
-    return load_tokenizer(checkpoint, family.markup, family.conventions)
+        markup, conventions = no_markup, NO_CONVENTIONS
+    if (vocabulary := read_vocabulary(checkpoint, conventions)) is None:
+        return None
+    return Tokenizer(replace(vocabulary, chat_template=chat_template or vocabulary.chat_template), markup)
 
 
 def open_synthetic(name: str, device: torch.device) -> Checkpoint:
