@@ -147,6 +147,19 @@ def hf_renamer(prefix: str, names: Mapping[str, str]) -> Callable[[str], str]:
     return rename
 
 
+def unpermuted(head_size: int) -> dict[str, Fix]:
+    """The fixes for Q and K as llama.cpp converts a Llama's.
+
+    It puts the two rows that turn together side by side; the forward wants half a head between them.
+    """
+
+    def fix(stored: Stored) -> Stored:
+        pairs = stored.data.view(-1, head_size // 2, 2, stored.data.shape[1])
+        return Stored(stored.format, pairs.transpose(1, 2).flatten(0, 2), stored.scale)
+
+    return {"attn_q.weight": fix, "attn_k.weight": fix}
+
+
 def on_values(change: Callable[[Tensor], Tensor]) -> Fix:
     """A fix that computes in float32."""
     return lambda stored: Stored(F32, change(decode(stored)).contiguous().view(torch.uint8))

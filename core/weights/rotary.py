@@ -28,24 +28,27 @@ class Rotary:
     ramp: Ramp | None = None
 
     @classmethod
-    def from_gguf(cls, settings: Settings, head_size: int) -> "Rotary":
-        settings.expect("rope.scaling.type", "none", "linear", feature="this rope scaling")
+    def from_gguf(cls, settings: Settings, head_size: int, yarn: bool = False) -> "Rotary":
+        """With `yarn`, that scaling is accepted, and left for the caller to apply."""
+        settings.expect("rope.scaling.type", "none", "linear", *["yarn"] * yarn, feature="this rope scaling")
         stretch = 1.0
-        if settings.get("rope.scaling.type") != "none":
+        if settings.get("rope.scaling.type") in (None, "linear"):
             key = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
             stretch = settings.number(key) if settings.get(key) else 1.0
         width = checked_width(settings, settings.integer("rope.dimension_count", head_size), head_size)
         return cls(width, settings.number("rope.freq_base", _DEFAULT_BASE), stretch)
 
     @classmethod
-    def from_hf(cls, config: Settings, head_size: int, default_share: float = 1.0) -> "Rotary":
+    def from_hf(cls, config: Settings, head_size: int, default_share: float = 1.0, yarn: bool = False) -> "Rotary":
         """transformers 5 keeps everything in rope_parameters; earlier versions spread it over the config."""
-        rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+        rope = rope_section(config)
         share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", default_share))
         width = checked_width(config, int(head_size * share), head_size)
         base = rope.number("rope_theta", config.number("rope_theta", _DEFAULT_BASE))
-        match rope.text("rope_type", rope.text("type", "default")):
+        match scaling_of(rope):
             case "default":
+                return cls(width, base)
+            case "yarn" if yarn:
                 return cls(width, base)
             case "linear":
                 return cls(width, base, rope.number("factor"))
@@ -64,6 +67,14 @@ class Rotary:
         turns = self.ramp.context / (2 * math.pi / plain)
         kept = ((turns - self.ramp.slow) / max(self.ramp.fast - self.ramp.slow, 1e-30)).clamp(0, 1)
         return (1 - kept) * plain / self.stretch + kept * plain
+
+
+def rope_section(config: Settings) -> Settings:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def scaling_of(rope: Settings) -> str:
+    return rope.text("rope_type", rope.text("type", "default"))
 
 
 def checked_width(settings: Settings, width: int, head_size: int) -> int:

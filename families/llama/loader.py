@@ -6,8 +6,7 @@ from lanewise.core.kernels.ops import Attention, Ops
 from lanewise.core.state.caches import caches_for
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.decoder import Decoder
-from lanewise.core.weights.formats import Stored
-from lanewise.core.weights.loading import HF_NAMES, Dialect, Weights, hf_renamer, in_blocks
+from lanewise.core.weights.loading import HF_NAMES, Dialect, Weights, hf_renamer, in_blocks, unpermuted
 from lanewise.core.weights.rotary import Rotary
 from lanewise.families.llama.forward import Block, Llama
 
@@ -76,13 +75,7 @@ def _shapes(decoder: Decoder, has_divisors: bool) -> dict[str, Shape]:
 
 def _from_gguf(checkpoint: Checkpoint) -> Config:
     keys, decoder = checkpoint.settings, Decoder.from_gguf(checkpoint)
-
-    def split_pairs(stored: Stored) -> Stored:
-        """The converter puts the two rows that turn together side by side; the forward wants half a head between."""
-        pairs = stored.data.view(-1, decoder.head_size // 2, 2, stored.data.shape[1])
-        return Stored(stored.format, pairs.transpose(1, 2).flatten(0, 2), stored.scale)
-
-    dialect = Dialect(fixes={"attn_q.weight": split_pairs, "attn_k.weight": split_pairs})
+    dialect = Dialect(fixes=unpermuted(decoder.head_size))
     window = keys.integer("attention.sliding_window", 0, least=0)
     return Config(decoder, Rotary.from_gguf(keys, decoder.head_size), window, dialect)
 

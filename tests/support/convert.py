@@ -48,6 +48,14 @@ def convert(config: Any, weights: Mapping[str, Tensor], conversion: Conversion, 
     return rounded
 
 
+def permuted(config: Any, name: str, values: Tensor) -> Tensor:
+    """The layout of a Llama's queries and keys."""
+    if not name.endswith(("q_proj.weight", "k_proj.weight")):
+        return values
+    size = config.head_dim
+    return values[[row - row % size + row % size // 2 + row % 2 * size // 2 for row in range(len(values))]]
+
+
 def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -3,9 +3,8 @@ from typing import Any
 
 import gguf
 import numpy as np
-from torch import Tensor
 
-from tests.support.convert import Conversion
+from tests.support.convert import Conversion, permuted
 from tests.support.models import SIZES, make_tiny, smollm2
 from tests.support.suite import Models
 
@@ -20,14 +19,7 @@ def tiny_llama(
 
     fields = SIZES | config
     made = LlamaConfig(**fields) if window is None else MistralConfig(sliding_window=window, **fields)
-    return make_tiny(folder, made, seed, Conversion("llama", quant, _layout, _add_divisors) if gguf else None)
-
-
-def _layout(config: Any, name: str, values: Tensor) -> Tensor:
-    if not name.endswith(("q_proj.weight", "k_proj.weight")):
-        return values
-    size = config.head_dim
-    return values[[row - row % size + row % size // 2 + row % 2 * size // 2 for row in range(len(values))]]
+    return make_tiny(folder, made, seed, Conversion("llama", quant, permuted, _add_divisors) if gguf else None)
 
 
 def _add_divisors(writer: gguf.GGUFWriter, config: Any) -> None:
