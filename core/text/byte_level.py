@@ -24,13 +24,32 @@ def words(letters: str, digits: str) -> str:
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
-PRE_TOKENIZERS = {
-    "gpt-2": PreTokenizer((_GPT2,)),
-    "llama-bpe": PreTokenizer((words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
-    "qwen2": PreTokenizer((words(r"\p{L}", r"\p{N}"),), nfc=True),
-    "qwen35": PreTokenizer((words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
-    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
+_BY_THREES, _BY_ONES = (words(r"\p{L}", r"\p{N}{1,3}"),), (words(r"\p{L}", r"\p{N}"),)
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BY_CASE = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+# Converters name a pre-tokenizer after the first model that they saw it in, so most have many names.
+_NAMES = {
+    PreTokenizer((_GPT2,)): (
+        "gpt-2 a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es jina-v1-en jina-v2-code jina-v2-de "
+        "jina-v2-es mellum modern-bert phi-2 roberta-bpe trillion"
+    ),
+    PreTokenizer((_GPT2,), nfc=True): "mpt olmo",
+    PreTokenizer(_BY_THREES): "dbrx chatglm-bpe",
+    PreTokenizer(_BY_THREES, whole_words=True): "smaug-bpe glm4 glm5",
+    PreTokenizer(_BY_THREES, whole_words=True, adds_bos=True): (
+        "llama-bpe falcon-h1 falcon3 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0 pixtral"
+    ),
+    PreTokenizer(_BY_ONES): "stablelm2 grok-2 hunyuan solar-open",
+    PreTokenizer(_BY_ONES, nfc=True): "qwen2 deepseek-r1-qwen f2llmv2 kormo megrez",
+    PreTokenizer((words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True): "qwen35",
+    PreTokenizer((r"\p{N}", _GPT2)): "smollm codeshell command-r exaone mellum2 minerva-7b refact starcoder",
+    PreTokenizer((_BY_CASE,), whole_words=True, adds_bos=True): "tekken",
 }
+PRE_TOKENIZERS = {name: pre for pre, names in _NAMES.items() for name in names.split()}
 
 # Tokens spell a printable byte as itself, and the others, in order, from U+0100.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]

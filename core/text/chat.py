@@ -33,6 +33,7 @@ class Chat:
     effort: str | None = None
     reasoning_budget: int | None = None  # in tokens
     continued: bool = False  # go on from the final assistant message, which is otherwise a finished turn
+    special_tokens: bool | None = None  # False adds no BOS to what the template writes
 
     @property
     def callable_tools(self) -> Sequence[Tool]:

@@ -26,6 +26,19 @@ def plain_turns(messages: Sequence[Message], thought: Thought | None) -> list[Tu
     return [_with_reasoning_apart(turn, thought) if thought else turn for turn in turns]
 
 
+def note_for(kind: str) -> str:
+    """What the model reads in place of a part that is not text."""
+    return f"[{kind:.40} omitted: this model reads only text]"
+
+
+def part_text(part: object) -> str | None:
+    """The text that a content part holds, whichever vendor's it is. None if it holds none."""
+    match part:
+        case str(text) | {"text": str(text)} | {"refusal": str(text)} | {"source": {"type": "text", "data": str(text)}}:
+            return text
+    return None
+
+
 def plain_tools(chat: Chat) -> list[dict[str, Any]]:
     if len(chat.tools) > MAX_TOOLS:
         raise RequestError("tools", f"tools holds {len(chat.tools):,} tools, and the limit is {MAX_TOOLS:,}")

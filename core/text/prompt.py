@@ -1,7 +1,7 @@
 """From what a caller wrote, be it text, token ids or a chat, to the ids that the model reads."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -27,16 +27,21 @@ class EncodedChat:
 
 
 def encode_prompt(
-    tokenizer: Tokenizer | None, prompt: Prompt, context: int | None = None, reach: int = 0
+    tokenizer: Tokenizer | None,
+    prompt: Prompt,
+    context: int | None = None,
+    reach: int = 0,
+    special_tokens: bool | None = None,
 ) -> tuple[int, ...]:
     """Given a context, text that is far beyond both it and `reach` tokens is refused without being read to its end."""
     if isinstance(prompt, Chat):
-        return encode_chat(required(tokenizer, "messages"), prompt, context, reach).tokens
+        chat = prompt if special_tokens is None else replace(prompt, special_tokens=special_tokens)
+        return encode_chat(required(tokenizer, "messages"), chat, context, reach).tokens
     if not isinstance(prompt, str):
         return tuple(prompt)
     tokenizer, text = required(tokenizer, "prompt"), mended(prompt)
     _refuse_flood(tokenizer, text, context, reach, "prompt")
-    return tuple(tokenizer.encode(text))
+    return tuple(tokenizer.encode(text, special_tokens))
 
 
 def _refuse_flood(tokenizer: Tokenizer, text: str, context: int | None, reach: int, field: str) -> None:
@@ -74,7 +79,7 @@ def encode_chat(tokenizer: Tokenizer, chat: Chat, context: int | None = None, re
         text += opening.framing + _written(begun, thought)
         opening = Opening("content" if begun["content"] else "reasoning")
     _refuse_flood(tokenizer, text, context, reach, "messages")
-    tokens = tokenizer.encode_quoted(text)
+    tokens = tokenizer.with_bos(tokenizer.encode_quoted(text), chat.special_tokens)
     return EncodedChat(tuple(tokens), find_marks(tokenizer, habits, turns, variables, tokens), opening)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -46,7 +47,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary, markup: ChooseMarkup = no_markup) -> None:
         self._backend = vocabulary.backend
-        self._bos = vocabulary.bos
+        self.bos = vocabulary.bos
         added = self._backend.get_added_tokens_decoder()
         self.chat_template = vocabulary.chat_template
         self.markup = markup(self.chat_template or "")
@@ -73,10 +74,14 @@ class Tokenizer:
         """Build the trie now, so that no round waits for it."""
         _ = self.trie
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a raw prompt: control tokens are parsed, and a model that wants a BOS gets just one."""
-        ids = self.encode_quoted(text.replace(_ESCAPE, _ESCAPED_ESCAPE))
-        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+    def encode(self, text: str, special_tokens: bool | None = None) -> list[int]:
+        """The ids of a raw prompt, in which control tokens are parsed."""
+        return self.with_bos(self.encode_quoted(text.replace(_ESCAPE, _ESCAPED_ESCAPE)), special_tokens)
+
+    def with_bos(self, ids: list[int], special_tokens: bool | None = None) -> list[int]:
+        """With a BOS in front, if the model wants one, there is none yet, and `special_tokens` is not False."""
+        first = next((token for token in ids if not self.piece(token).isspace()), None)
+        return ids if self.bos is None or self.bos == first or special_tokens is False else [self.bos, *ids]
 
     def encode_quoted(self, text: str) -> list[int]:
         """The ids of markup whose untrusted parts went through a `Quoter`. Nothing is added."""
@@ -134,7 +139,12 @@ class Quoter:
 
 
 def load_tokenizer(
-    checkpoint: Checkpoint, markup: ChooseMarkup = no_markup, conventions: Conventions = NO_CONVENTIONS
+    checkpoint: Checkpoint,
+    markup: ChooseMarkup = no_markup,
+    conventions: Conventions = NO_CONVENTIONS,
+    chat_template: str | None = None,
 ) -> Tokenizer | None:
-    vocabulary = read_vocabulary(checkpoint, conventions)
-    return None if vocabulary is None else Tokenizer(vocabulary, markup)
+    """The tokenizer in a model's files, if they have one. A `chat_template` replaces theirs."""
+    if (vocabulary := read_vocabulary(checkpoint, conventions)) is None:
+        return None
+    return Tokenizer(replace(vocabulary, chat_template=chat_template or vocabulary.chat_template), markup)
