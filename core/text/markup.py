@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Literal
 
 _PLACEHOLDER = re.compile(r"\{(?:calls|name|arguments|key|value)\}")
+_TAG = r"<[^<>]+>|\[/?[A-Z_]+\]"
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,32 @@ class Calls:
         return between_placeholders(self.block)[0] + between_placeholders(self.call)[0]
 
     @cached_property
+    def head(self) -> str:
+        """The end of the opener, after the whole tags that wrap calls: `<function=`, for example."""
+        return re.sub(rf"\A(?:{_TAG}|\s)+", "", self.opener)
+
+    @cached_property
+    def wrappers(self) -> tuple[str, ...]:
+        """The whole tags before the head."""
+        return tuple(re.findall(_TAG, self.opener.removesuffix(self.head)))
+
+    @cached_property
+    def closers(self) -> tuple[str, ...]:
+        """The tags after the last call's arguments."""
+        end = between_placeholders(self.call)[-1] + between_placeholders(self.block)[-1]
+        return tuple(re.findall(rf"{_TAG}|[^\s<\[\]}}]+", end))
+
+    @cached_property
     def first_tag(self) -> str:
-        return self.opener.split()[0]
+        return (self.wrappers or self.opener.split())[0]
+
+    @cached_property
+    def starts(self) -> tuple[str, ...]:
+        """The tags that give a call away, even if its opener is missing. Text without them has no call's markup."""
+        if self.alone:
+            return (self.first_tag,)
+        inner = self.head if self.head.startswith("<") else between_placeholders(self.argument or "")[0]
+        return tuple(dict.fromkeys([self.first_tag, *inner.split()[:1], *self.closers[-1:]]))
 
     @cached_property
     def last_tag(self) -> str:
@@ -92,4 +117,10 @@ def between_placeholders(form: str) -> list[str]:
 THINK = Thought("<think>\n", "\n</think>\n\n")
 JSON_IN_TAGS = Calls(
     '<tool_call>\n{"name": "{name}", "arguments": {arguments}}\n</tool_call>', before="\n", between="\n"
+)
+FUNCTION_TAGS = Calls(
+    call="<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
+    argument="<parameter={key}>\n{value}\n</parameter>\n",
+    before="\n\n",
+    between="\n",
 )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from lanewise.core.text.calls import CallReader
-from lanewise.core.text.chat import Tool
+from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.text.markup import Calls, Marker, Markup, Opening, Thought
-from lanewise.core.text.parts import CallStart, Content, Part, Reasoning
+from lanewise.core.text.parts import CallArguments, CallStart, Content, Part, Reasoning
 from lanewise.core.text.scanner import Reading, Scanner, Sink, finished
 
 _NO_MARKUP, _IN_CONTENT = Markup(), Opening()
@@ -22,10 +22,11 @@ class ReplyParser:
     def __init__(
         self,
         markup: Markup = _NO_MARKUP,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[Tool] | Chat = (),
         opening: Opening = _IN_CONTENT,
         guided: bool = False,
     ) -> None:
+        tools = tools.callable_tools if isinstance(tools, Chat) else tools
         self._tools, self._guided, self._tail = tools, guided, markup.tail
         self._scanner = Scanner()
         self._parts: list[Part] = []
@@ -38,10 +39,10 @@ class ReplyParser:
         self._parts.clear()
         return parts
 
-    def finish(self) -> list[Part]:
-        """What was held back."""
+    def finish(self, *, cut: bool = False) -> list[Part]:
+        """What was held back. A reply is `cut` if a limit or a stop string ended it, and not the model."""
         self._scanner.ended = True
-        return self.feed("")
+        return [part for part in self.feed("") if not (cut and isinstance(part, CallArguments))]
 
     def _reply(self, thought: Thought | None, form: Calls | None, opening: Opening) -> Reading[None]:
         yield from self._scanner.skip(opening.framing)
