@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.lanes.chats import reply_parser
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.text.parser import joined
 from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
@@ -16,6 +16,7 @@ from lanewise.families.qwen35 import chat as qwen35
 from lanewise.families.ricursive import chat as ricursive
 from tests.support import chat_templates as templates
 from tests.support.chat_models import CONTROL, MARKERS, chat_tokenizer
+from tests.support.requests import request_for
 
 _DEEPSEEK_CONTROL = [f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "User", "Assistant", "end▁of▁sentence")]
 _LAGUNA_CONTROL = (*MARKERS[:4], "<assistant>", "</assistant>", "\u3008|EOS|\u3009")  # files differ on the markers
@@ -66,7 +67,7 @@ def asking(**fields):
 
 
 def parser_for(form, chat):
-    return reply_parser(tokenizer_for(form), chat, chat_request(tokenizer_for(form), chat, {}))
+    return reply_parser(tokenizer_for(form), chat, request_for(tokenizer_for(form), chat))
 
 
 def parts_of(parser, *pieces):
@@ -94,7 +95,7 @@ class Said:
 
 def rendered(form, chat):
     tokenizer = tokenizer_for(form)
-    return tokenizer.decode(chat_request(tokenizer, chat, {}).prompt)
+    return tokenizer.decode(request_for(tokenizer, chat).prompt)
 
 
 def as_the_template_writes(form, chat, said):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.lanes.chats import reply_parser
 from lanewise.core.text.chat import Tool
 from lanewise.core.text.markup import between_placeholders
 from lanewise.core.text.parser import ReplyParser
@@ -20,6 +20,7 @@ from tests.support.chat_forms import (
     tokenizer_for,
 )
 from tests.support.mutation import CASES
+from tests.support.requests import request_for
 from tests.support.work import steps
 
 OSLO = ("weather", {"city": '  Os"lo\\\n\n<b>é😀 </parameter> </arg_value>.\n', "days": [1, 2]})
@@ -64,7 +65,7 @@ def test_any_text_gives_the_same_parts_wherever_it_is_cut(form, guided):
     chat = asking(thinking=True if markup.thought else None, parallel_calls=not guided)
     reply = as_the_template_writes(form, chat, Said("Hm." if markup.thought else "", "", [OSLO]))
     tokenizer = tokenizer_for(form)
-    request = chat_request(tokenizer, chat, {})
+    request = request_for(tokenizer, chat)
     for case in range(CASES // 5):
         text = reply
         for _ in range(rng.randrange(4)):
