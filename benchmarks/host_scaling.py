@@ -11,12 +11,14 @@ import random
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 
 import typer
 
 from lanewise.core.family import tokenizer_of
 from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.lanes.controls import make_request
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.tokenizer import Tokenizer
@@ -79,7 +81,7 @@ def bodies(rng: random.Random, words: int, tools: int, turns: int) -> dict[str, 
 def prepare(tokenizer: Tokenizer, path: str, body: bytes) -> None:
     job = EXCHANGES[path](parse_json(bytearray(body)), "model").job
     assert isinstance(job.prompt, Chat)
-    request = chat_request(tokenizer, job.prompt, job.controls)
+    request = chat_request(tokenizer, job.prompt, partial(make_request, controls=job.controls))
     reply_parser(tokenizer, job.prompt, request)
     Guide(request, tokenizer)
 

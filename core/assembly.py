@@ -28,7 +28,7 @@ from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.loading import TargetLoader, loading
 from lanewise.core.model import Stage, matrices_of, weight_bytes
-from lanewise.core.options import DEFAULT_CONTEXT, Options
+from lanewise.core.options import Options
 from lanewise.core.placement import Placement, place
 from lanewise.core.recaching import cache_flags, loader_for
 from lanewise.core.state.archive import Archive
@@ -40,6 +40,9 @@ from lanewise.core.state.store import Store
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.source import open_checkpoint
 
+_SLOW_CPU_BYTES_S = 5e9  # of weights, that one slow core applies to a row in a second
+_SLOW_GPU_ROUND_S = 30.0  # with experts on the host, or a kernel still to compile
+
 
 def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     """Load, plan memory, warm up and calibrate. `report` hears of each step that may take long."""
@@ -50,7 +53,7 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     target = _open(options.target, options.synthetic, placement.maker)
     if is_dflash(target):
         raise target.error("it is a DFlash drafter; give it as --drafter, beside the model that it drafts for")
-    family, tokenizer = family_of(target), tokenizer_of(target)
+    family, tokenizer = family_of(target), tokenizer_of(target, options.chat_template)
     load = loader_for(family, target, options)
     named = not options.no_drafts and (options.drafter or options.synthetic_drafter)
     drafter = _open(options.drafter, options.synthetic_drafter, placement.drafter.device) if named else None
@@ -64,16 +67,17 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
         scorer = Scorer(small, placement.drafter, options) if small else None
 
     model = stages[-1].model
-    context = options.context or min(DEFAULT_CONTEXT, model.max_context)
-    if context > model.max_context:
-        raise SetupError(f"--context {context} is more than the {model.max_context} that {target.name} supports")
+    if (options.context or 0) > model.max_context:
+        raise SetupError(
+            f"--context {options.context} is more than the {model.max_context} that {target.name} supports"
+        )
     stream_drafts = 0 if options.no_drafts else DEPTH + (options.budget if network else 0)  # a copy, and a tree
-    demands = demands_of(stages, network, scorer)
+    demands, weights = demands_of(stages, network, scorer), weight_bytes((stages, network, scorer and scorer.model))
     try:
-        limits = fit(placement.stages, demands, options, context, stream_drafts)
+        limits = fit(placement.stages, demands, options, model.max_context, stream_drafts, weights)
     except SetupError as error:
         raise SetupError(f"with the drafter {network.name}, {error}" if network else str(error)) from None
-    for line in concessions(placement, options, limits, stream_drafts):
+    for line in concessions(placement, options, limits, model.max_context, stream_drafts):
         report(line)
 
     report("Preparing kernels; the first start compiles them")
@@ -92,16 +96,17 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
         family=family.name,
         device=", ".join(str(ops.device) for ops in placement.stages),
         vocab=model.vocab,
-        context=context,
+        context=limits.context,
         parallel=options.parallel,
         drafters=tuple(drafter.name for drafter in drafters),
         file_bytes=target.nbytes,
-        weight_bytes=weight_bytes((stages, network, scorer and scorer.model)) - spilled,
+        weight_bytes=weights - spilled,
         state_bytes=memory.state_bytes,
         workspace_bytes=memory.workspace_bytes,
         cache_tokens=limits.cache_tokens,
         arithmetic=arithmetic_of(stages),
         scoring=scorer.scoring if scorer else None,
+        longest_round_s=_longest_round_s(placement, limits.rows, weights),
     )
     stores = [runner.store, *(drafter.store for drafter in drafters if drafter.store)]
     draft_device = placement.drafter.device
@@ -110,7 +115,7 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     cache = None if options.no_prefix_cache else Cache(stores, options.snapshot_memory, pinned, archive)
     lanes = Lanes(runner, Planner(limits, drafters, Costs(FREE_ROWS)), tokenizer, summary, cache)
     lanes.scorer = scorer
-    if drafters and min(context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
+    if drafters and min(limits.context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
         table = _costs(lanes, network, placement, stream_drafts, report)
         lanes.planner.costs, lanes.summary = Costs(table), replace(summary, costs=table)
     return lanes
@@ -118,6 +123,11 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
 
 def _open(name: str | None, synthetic: str | None, device: torch.device) -> Checkpoint:
     return open_checkpoint(name) if name else open_synthetic(synthetic or "", device)
+
+
+def _longest_round_s(placement: Placement, rows: int, weight_bytes: int) -> float:
+    on_cpu = any(ops.kind == "cpu" for ops in placement.backends)
+    return rows * weight_bytes / _SLOW_CPU_BYTES_S if on_cpu else _SLOW_GPU_ROUND_S
 
 
 def _archive(

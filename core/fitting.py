@@ -14,7 +14,16 @@ from lanewise.core.options import Options
 from lanewise.core.placement import Placement
 from lanewise.core.state.cache import snapshot_budget
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.plan import Memory, Room, gib, limits_for, plan_memory, stage_memory
+from lanewise.core.state.plan import (
+    Memory,
+    Room,
+    choose_context,
+    gib,
+    in_proportion,
+    limits_for,
+    plan_memory,
+    stage_memory,
+)
 
 Demand = tuple[Ops, Callable[[Limits], Memory]]  # of one network, on its device
 
@@ -33,25 +42,33 @@ def demands_of(stages: Sequence[Stage], network: DraftNetwork | None, scorer: Sc
 
 
 def fit(
-    targets: Collection[Ops], demands: Sequence[Demand], options: Options, context: int, stream_drafts: int
+    targets: Collection[Ops],
+    demands: Sequence[Demand],
+    options: Options,
+    max_context: int,
+    stream_drafts: int,
+    weight_bytes: int,
 ) -> Limits:
     """Limits for the back ends of the target's stages, under which all demands are met."""
     keeps = not options.no_prefix_cache
     backends = list(dict.fromkeys(ops for ops, _ in demands))
 
-    def plan(rooms: list[Room]) -> Limits:
+    def plan(own: Sequence[Room], most: int) -> Limits:
+        rooms = list(own)
         if any(ops.in_host_memory and ops.kind == "gpu" for ops in backends):
             rooms.append(_machine(demands, snapshot_budget(options.snapshot_memory) if keeps else 0))
-        return plan_memory(targets, rooms, options.parallel, context, stream_drafts, keeps)
+        context = options.context or choose_context(targets, rooms, options.parallel, most, stream_drafts)
+        limits = plan_memory(targets, rooms, options.parallel, context, stream_drafts, keeps)
+        return limits if options.context else in_proportion(limits, own, weight_bytes)
 
     rooms = {ops: _room(ops, demands) for ops in backends}
-    limits = plan([*rooms.values()])
+    limits = plan([*rooms.values()], max_context)
     if all(room.demand(limits).nbytes <= room.free_bytes for room in rooms.values()):
         return limits
     for ops, room in rooms.items():
         while (short := room.demand(limits).nbytes - ops.free_bytes()) > 0 and ops.spill.move(short):
             pass
-    return plan([replace(_room(ops, demands), table_bytes=0, expert_bytes=0) for ops in backends])
+    return plan([replace(_room(ops, demands), table_bytes=0, expert_bytes=0) for ops in backends], limits.context)
 
 
 def memory_of(demands: Sequence[Demand], limits: Limits) -> Memory:
@@ -60,8 +77,12 @@ def memory_of(demands: Sequence[Demand], limits: Limits) -> Memory:
     return sum((demand(limits) for _, demand in demands), Memory(0, runtimes))
 
 
-def concessions(placement: Placement, options: Options, limits: Limits, stream_drafts: int) -> Iterator[str]:
+def concessions(
+    placement: Placement, options: Options, limits: Limits, max_context: int, stream_drafts: int
+) -> Iterator[str]:
     """What was given up so that the model fits."""
+    if options.context is None and limits.context < max_context:
+        yield f"Memory holds a context of {limits.context:,} tokens, of the model's {max_context:,}"
     if options.gpu_memory and all(ops.kind == "cpu" for ops in placement.backends):
         yield "No GPU is in use, so --gpu-memory has nothing to cap"
     for ops in placement.backends:

@@ -1,22 +1,34 @@
 """What to load and how to run it: the flags of the commands, and the arguments of `Engine`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
 
 from lanewise.core.errors import SetupError
 
-DEFAULT_CONTEXT = 8192
 DEFAULT_BUDGET = 31  # with its root, a tree fills a round of 32 rows
 DEFAULT_DISK_MIB = 16384
 DEFAULT_THRESHOLD = 32000
 DEFAULT_KEEP_RATIO = 0.05
 CACHE_TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "tq3_0")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+SAMPLING_OPTIONS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "drafter_bits": (4, 8),
     "cache_type_k": CACHE_TYPES,
     "cache_type_v": CACHE_TYPES,
     "prefill_compression": ("off", "auto", "always"),
+    "reasoning_effort": EFFORTS,
 }
 
 
@@ -26,7 +38,7 @@ class Options:
     synthetic: str | None = None  # instead of a target: random weights at a published model's shapes
     drafter: str | None = None
     device: str = "auto"
-    context: int | None = None  # tokens of prompt plus reply; by default 8,192 or the model's limit if lower
+    context: int | None = None  # tokens of prompt plus reply; by default the model's own, or the most that fits
     parallel: int = 8  # streams in flight
     no_drafts: bool = False
     synthetic_drafter: str | None = None
@@ -52,6 +64,22 @@ class Options:
     target_gpus: str | None = None  # instead of a device, one for each range of layers: "0,1" or "0,cpu"
     target_layer_split: str | None = None  # their shares of the layers: "1,3"
     draft_gpu: str | None = None  # by default, that of the target's last layer
+    threads: int | None = None  # on the CPU; by default, the cores that the process may use
+    chat_template: str | None = field(default=None, repr=False)  # its text, which replaces the model's
+    thinking: bool | None = None  # this and the rest are for requests that do not say
+    reasoning_effort: str | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+
+    @classmethod
+    def of_flags(cls, chat_template_file: str | None = None, **flags: Any) -> Self:
+        """Options from flags. The template is read here, since a replica's machine may not have the file."""
+        return cls(**flags, chat_template=None if chat_template_file is None else _read_template(chat_template_file))
 
     def __post_init__(self) -> None:
         if (self.target is None) == (self.synthetic is None):
@@ -68,6 +96,7 @@ class Options:
             "fa_window": 0,
             "prefill_threshold": 1,
             "drafter_context": 1,
+            "threads": 1,
         }.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise SetupError(f"{_flag(name)} must be at least {least}, not {value}")
@@ -83,6 +112,21 @@ class Options:
             raise SetupError(f"--prefill-compression {self.prefill_compression} needs a --prefill-drafter")
         if self.no_prefix_cache and self.kv_cache_dir:
             raise SetupError("--kv-cache-dir keeps the prefix cache on disk, and --no-prefix-cache turns that off")
+        if self.reasoning_effort is not None and self.thinking is (self.reasoning_effort == "none"):
+            switch = "--thinking" if self.thinking else "--no-thinking"
+            raise SetupError(f"{switch} contradicts --reasoning-effort {self.reasoning_effort}; give only one")
+
+
+def _read_template(path: str) -> str:
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"--chat-template-file {path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"--chat-template-file {path} is not UTF-8 text; save it as that") from None
+    if "{{" not in text:
+        raise SetupError(f"--chat-template-file {path} is not a Jinja template: it has no {{{{ }}}} to write messages")
+    return text
 
 
 def _flag(name: str) -> str:

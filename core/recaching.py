@@ -11,7 +11,7 @@ from lanewise.core.errors import SetupError
 from lanewise.core.family import Family
 from lanewise.core.kernels.ops import Attention, Ops
 from lanewise.core.model import Model
-from lanewise.core.options import DEFAULT_CONTEXT, Options
+from lanewise.core.options import Options
 from lanewise.core.state.cache_types import BLOCK, F32, TYPES, Types, packing_of
 from lanewise.core.state.kinds import Kind, Pages, Ring
 from lanewise.core.weights.checkpoint import Checkpoint
@@ -51,8 +51,7 @@ def _recached(load: Load, options: Options, checkpoint: Checkpoint, ops: Ops) ->
     types = None if keys == values == default else (keys, values)
     if types and (sizes := [kind.head_size for kind in caches if kind.head_size % BLOCK]):
         raise SetupError(f"{flag} needs heads of a multiple of {BLOCK} values, and {checkpoint.name}'s have {sizes[0]}")
-    context = options.context or min(DEFAULT_CONTEXT, model.max_context)
-    window = options.fa_window if options.fa_window < context else 0
+    window = options.fa_window if options.fa_window < (options.context or model.max_context) else 0
     changed: Model = _replaced(model, {kind: _kind(kind, types, window) for kind in caches}, types)
     return changed
 

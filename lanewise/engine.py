@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -20,7 +19,7 @@ from lanewise.core.published import resolved
 from lanewise.core.text.chat import Chat, Message, Prompt
 from lanewise.reply import Reply
 
-_DEFAULTS = Controls(max_tokens=64, temperature=0.0)
+_DEFAULTS = Controls(max_tokens=64)
 
 
 class Engine:
@@ -61,11 +60,22 @@ class Engine:
         prefill_threshold: int = DEFAULT_THRESHOLD,
         prefill_keep_ratio: float = DEFAULT_KEEP_RATIO,
         prefill_drafter: str | os.PathLike[str] | None = None,
+        threads: int | None = None,
+        chat_template_file: str | os.PathLike[str] | None = None,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
+        temperature: float | None = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
         synthetic: str | None = None,
         synthetic_drafter: str | None = None,
     ) -> None:
         given = locals() | {"draft_gpu": None if draft_gpu is None else str(draft_gpu)}
-        options = Options(**{field.name: _as_flag(given[field.name]) for field in fields(Options)})
+        options = Options.of_flags(**{name: _as_flag(value) for name, value in given.items() if name != "self"})
         self._host = ThreadHost(assemble, resolved(options))
         self._close = weakref.finalize(self, self._host.close)
 

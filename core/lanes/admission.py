@@ -17,6 +17,7 @@ from lanewise.core.state.prefixes import Match, Seats, close_seats, needs_snapsh
 from lanewise.core.state.store import Store
 
 _PAUSE_S = 0.005
+HEADROOM = 256  # tokens that a stream reserves ahead of those that it has
 
 
 @dataclass(eq=False)
@@ -24,16 +25,19 @@ class Ticket:
     stream_id: int
     request: Request
     stores: Sequence[Store]  # the target's, then any drafter's
-    room: int
+    limit: int  # the most tokens that its stream can come to hold
     cache: Cache | None  # None if the request goes without
     guide: Future[Guide] | None = None  # if it has a grammar, which is compiled on another thread
+    paused: Stream | None = None  # that goes on from where it was
     marks: set[int] = field(default_factory=set)  # the lengths to keep prefixes at
     leaders: dict[Stream, int] = field(default_factory=dict)  # that it has waited for, each up to a length
     fetching: Future[Fetched | None] | None = None
     fetches: bool = True  # until a prefix from disk finds no memory to pass through
 
     def __post_init__(self) -> None:
-        self.prompt = np.array(self.request.prompt, np.int32)
+        tokens = self.paused.tokens if self.paused else [*self.request.prompt, *self.request.given]
+        self.prompt = np.array(tokens, np.int32)  # all that is to be read
+        self.room = min(len(tokens) + HEADROOM, self.limit)  # to reserve at first
 
     @property
     def compiling(self) -> bool:
@@ -79,7 +83,8 @@ class Admission:
                 continue
             if any(leader in streams and leader.seat.length < mark for leader, mark in ticket.leaders.items()):
                 continue
-            match = ticket.cache.prefixes.find(ticket.prompt, ticket.stores) if ticket.cache else Match()
+            namespace = ticket.request.namespace
+            match = ticket.cache.prefixes.find(namespace, ticket.prompt, ticket.stores) if ticket.cache else Match()
             if ticket.cache and _follow(ticket, match, streams):
                 continue
             if not match.has_room(ticket.stores, ticket.room):
@@ -94,6 +99,8 @@ class Admission:
 def _follow(ticket: Ticket, match: Match, streams: Collection[Stream]) -> bool:
     """If a stream is about to compute more of this prompt than the cache has, have it keep that, and wait for it."""
     for leader in streams:
+        if leader.request.namespace != ticket.request.namespace:
+            continue
         if leader in ticket.leaders or not leader.marks or leader.decoding or leader.seats.keys() < {*ticket.stores}:
             continue
         shared = shared_length(ticket.prompt[:-1], leader.prompt[:-1])
@@ -107,14 +114,14 @@ def _follow(ticket: Ticket, match: Match, streams: Collection[Stream]) -> bool:
 
 def _open(ticket: Ticket, match: Match) -> Seats | None:
     """None while a longer prefix than the match is being read from disk."""
-    cache, stores = ticket.cache, ticket.stores
+    cache, stores, namespace = ticket.cache, ticket.stores, ticket.request.namespace
     if cache is None:
         return match.open(stores, ticket.room)
     if ticket.fetching and not ticket.fetching.done():
         return None
     fetched = ticket.fetching.result() if ticket.fetching else None
     if not fetched and ticket.fetches and cache.archive and Match().has_room(stores, ticket.room):
-        ticket.fetching = cache.archive.fetch(ticket.prompt, stores, match.length)
+        ticket.fetching = cache.archive.fetch(namespace, ticket.prompt, stores, match.length)
         if ticket.fetching:
             return None
 
@@ -122,11 +129,11 @@ def _open(ticket: Ticket, match: Match) -> Seats | None:
     ticket.marks = {mark for mark in ticket.request.marks if mark <= last and needs_snapshot(stores)} or {last}
     if fetched and fetched.length > match.length and Match().has_room(stores, ticket.room):
         if seats := _filled(ticket, fetched):
-            cache.prefixes.keep(ticket.prompt[: fetched.length], seats, ticket.marks)
+            cache.prefixes.keep(namespace, ticket.prompt[: fetched.length], seats, ticket.marks)
         return seats
     if needs_snapshot(stores) and match.parting >= match.length + PAGE:  # others may well part here too
         ticket.marks.add(match.parting)
-    cache.prefixes.use(match, ticket.prompt, ticket.marks)
+    cache.prefixes.use(namespace, match, ticket.prompt, ticket.marks)
     return match.open(stores, ticket.room)
 
 

@@ -1,6 +1,7 @@
 """What a caller can set about one reply, under the names that Python, the commands and HTTP share."""
 
 import contextlib
+import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -9,13 +10,21 @@ from typing import Any, TypedDict
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.request import Request, Sampling
 
+# For a model whose files advise nothing, unless the caller chooses a temperature. Unfiltered at 1, small models ramble.
+FALLBACK_SAMPLING = {"temperature": 0.6, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+
+_MINUS_ONE = {"seed": None, "top_k": 0, "max_tokens": None}  # what -1 stands for, as in other servers
+
 
 class Controls(TypedDict, total=False):
     max_tokens: int | None
+    min_tokens: int | None
+    stop_token_ids: Sequence[int] | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
     draft: bool
     cache: bool
+    cache_salt: str | None
     seed: int | None
     temperature: float
     top_k: int | None
@@ -27,13 +36,27 @@ class Controls(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
 
 
-def make_request(prompt: tuple[int, ...], controls: Controls, defaults: Mapping[str, Any] = {}) -> Request:
-    """A control that is absent or None has the model's default, or else its neutral value; the seed a random one."""
+def make_request(
+    prompt: tuple[int, ...], controls: Controls, defaults: Mapping[str, Any] = {}, owner: str = ""
+) -> Request:
+    """The request for a prompt under these controls. `owner` stands for the caller's API key.
+
+    A control that is absent or None has the model's default, or else its neutral value; the seed a random one.
+    """
     if unknown := controls.keys() - Controls.__annotations__.keys():
         raise TypeError(f"unknown control {min(unknown)!r}; the controls are {', '.join(Controls.__annotations__)}")
     given = _sound(defaults)
-    given.update((name, value) for name, value in controls.items() if value is not None)
-    given.setdefault("seed", secrets.randbits(32))  # small enough to survive any JSON library
+    if controls.get("temperature") is None and not given.keys() & FALLBACK_SAMPLING.keys():
+        given |= FALLBACK_SAMPLING
+    for name, value in controls.items():
+        if value is not None:
+            given[name] = _MINUS_ONE.get(name, value) if type(value) is int and value == -1 else value
+    if given.get("seed") is None:
+        given["seed"] = secrets.randbits(32)  # small enough to survive any JSON library
+    given["namespace"] = _namespace(owner, given.pop("cache_salt", ""))
+    if not isinstance(ids := given.get("stop_token_ids", ()), Sequence):
+        raise RequestError("stop_token_ids", "stop_token_ids must be a list of token ids")
+    given["stop_token_ids"] = tuple(ids)
     if not isinstance(bias := given.get("logit_bias", {}), Mapping):
         raise RequestError("logit_bias", "logit_bias must map token ids to numbers")
     given["logit_bias"] = dict(bias)
@@ -41,6 +64,13 @@ def make_request(prompt: tuple[int, ...], controls: Controls, defaults: Mapping[
     given["stop"] = tuple(stop) if isinstance(stop, Sequence) and not isinstance(stop, str) else (stop,)
     sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
     return Request(prompt, Sampling(**sampling), **given)
+
+
+def _namespace(owner: str, salt: object) -> bytes:
+    """A digest, so that neither reaches a replica or a file's name as it is."""
+    if not isinstance(salt, str):
+        raise RequestError("cache_salt", "cache_salt must be a string")
+    return hashlib.sha256(ascii((owner, salt)).encode()).digest() if owner or salt else b""
 
 
 def _sound(defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -21,13 +21,15 @@ from numpy.typing import NDArray
 
 from lanewise.core.compression.compressor import Compressor
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError
-from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.lanes.chats import chat_request, reply_parser, text_grammar
 from lanewise.core.lanes.controls import Controls, make_request
+from lanewise.core.lanes.defaults import Defaults
 from lanewise.core.lanes.pulse import Pulse
 from lanewise.core.lanes.request import Compression, Cut, Request, Update
 from lanewise.core.lanes.summary import Summary
 from lanewise.core.options import Options
 from lanewise.core.text.chat import Chat, Prompt
+from lanewise.core.text.constraints import Constraint
 from lanewise.core.text.parser import ReplyParser
 from lanewise.core.text.prompt import encode_prompt, required, whole_characters
 from lanewise.core.text.tokenizer import Tokenizer
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _PULSE_SECONDS = 0.25
+_IDLE_PULSE_SECONDS = 1.0  # so that silence always means a long round, or a frozen one
 _COUNTED_TOKENS = 1 << 17  # that `encode` reads, however small the context
 
 
@@ -81,12 +84,16 @@ def _serve(
         while True:
             if time.monotonic() >= next_pulse or not lanes.busy:
                 notify(lanes.pulse())
-                next_pulse = time.monotonic() + _PULSE_SECONDS
+                next_pulse = time.monotonic() + _PULSE_SECONDS * lanes.busy  # work is announced before it starts
             if lanes.busy and orders.empty():
                 if updates := lanes.advance():
                     notify(updates)
                 continue
-            match orders.get():
+            try:
+                order = orders.get(timeout=_IDLE_PULSE_SECONDS)
+            except Empty:
+                continue
+            match order:
                 case Submit(stream_id, request):
                     lanes.submit(stream_id, request)
                 case Cancel(stream_id):
@@ -108,7 +115,8 @@ class Host(ABC):
     summary: Summary
     tokenizer: Tokenizer | None
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, options: Options, report: Report) -> None:
+        self._defaults = Defaults(options)
         self.failure: str | None = None  # why the loop takes no more requests
         self.pulse = Pulse()  # the latest
         self._report = report
@@ -124,15 +132,30 @@ class Host(ABC):
         """Why no request could be served at this moment. Unlike a failure, it may pass."""
         return self.failure
 
-    def prepare(self, prompt: Prompt, controls: Controls, *, top_logprobs: int = 0, score: bool = False) -> Request:
-        """Tokenise and check a request. This is the slow part, and runs on the caller's thread."""
+    def prepare(
+        self,
+        prompt: Prompt,
+        controls: Controls,
+        *,
+        top_logprobs: int = 0,
+        score: bool = False,
+        constraint: Constraint | None = None,
+        special_tokens: bool | None = None,
+        owner: str = "",
+    ) -> Request:
+        """Tokenise and check a request. This is the slow part, and runs on the caller's thread.
+
+        `owner` stands for the caller's API key: no request resumes from the prefixes of another's.
+        """
         reach = max(self.summary.context, self.summary.scoring.limit if self.summary.scoring else 0)
         defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
-        request_of = partial(make_request, controls=controls, defaults=defaults)
+        request_of = partial(make_request, controls=self._defaults.controls(controls), defaults=defaults, owner=owner)
         if isinstance(prompt, Chat):
-            request = chat_request(required(self.tokenizer, "messages"), prompt, request_of, reach)
+            prompt = self._completed(prompt, special_tokens)
+            request = chat_request(required(self.tokenizer, "messages"), prompt, request_of, reach, constraint)
         else:
-            request = request_of(encode_prompt(self.tokenizer, prompt, reach))
+            request = request_of(encode_prompt(self.tokenizer, prompt, reach, special_tokens=special_tokens))
+            request = self._constrained(request, constraint) if constraint else request
         request = replace(request, top_logprobs=top_logprobs, score=score)
         try:
             if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and not score:
@@ -147,9 +170,10 @@ class Host(ABC):
         whole_characters("stop", "".join(request.stop))
         return request
 
-    def encode(self, prompt: Prompt) -> tuple[int, ...]:
+    def encode(self, prompt: Prompt, special_tokens: bool | None = None) -> tuple[int, ...]:
         """A prompt's tokens, also past the context. Only a flood of text is refused."""
-        return encode_prompt(self.tokenizer, prompt, self.summary.context, _COUNTED_TOKENS)
+        prompt = self._completed(prompt, special_tokens) if isinstance(prompt, Chat) else prompt
+        return encode_prompt(self.tokenizer, prompt, self.summary.context, _COUNTED_TOKENS, special_tokens)
 
     def parser(self, prompt: Prompt, request: Request) -> ReplyParser:
         """For the reply to a request that `prepare` made of this prompt."""
@@ -197,6 +221,17 @@ class Host(ABC):
     @abstractmethod
     def _join(self) -> None:
         """Wait for a loop that has been told to end."""
+
+    def _completed(self, chat: Chat, special_tokens: bool | None) -> Chat:
+        """The chat with the server's defaults for what it leaves out."""
+        return self._defaults.chat(chat if special_tokens is None else replace(chat, special_tokens=special_tokens))
+
+    def _constrained(self, request: Request, constraint: Constraint) -> Request:
+        if self.tokenizer is None:
+            raise RequestError(constraint.field, f"{constraint.field} needs text, and this model has no tokenizer")
+        if request.ignore_eos:
+            raise RequestError("ignore_eos", f"ignore_eos cannot be combined with {constraint.field}")
+        return replace(request, grammar=text_grammar(constraint))
 
     def _receive(self, notice: Notice) -> None:
         with self._lock:

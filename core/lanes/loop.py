@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from lanewise.core.compression.scorer import Scorer
-from lanewise.core.lanes.admission import Admission, Ticket
+from lanewise.core.lanes.admission import HEADROOM, Admission, Ticket
 from lanewise.core.lanes.drafts import Drafter
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.planner import Planner
@@ -74,9 +74,16 @@ class Lanes:
             self._keep(stream, stream.seat.length)
             self._close(stream)
 
+    def pause(self, stream_id: int) -> None:
+        """Put a running stream first in line. It resumes from what the cache still has, and computes the rest."""
+        stream = self._streams[stream_id]
+        self._keep(stream, stream.seat.length)
+        self._requeue([stream])
+
     def advance(self) -> list[Update]:
         """Run one round: a token or more for every decoding stream, for one pass over the weights."""
         ratings = self.scorer.advance() if self.scorer else []
+        self._reserve()
         refusals = self._admit()
         try:
             windows = self.planner.plan(list(self._streams.values()))
@@ -109,11 +116,29 @@ class Lanes:
         costs = self.planner.costs.table() if self.summary.costs else None
         return Pulse(lanes, len(self._admission) + self._rating, replace(self._totals), use, costs)
 
-    def _ticket(self, stream_id: int, request: Request) -> Ticket:
+    def _ticket(self, stream_id: int, request: Request, paused: Stream | None = None) -> Ticket:
         stores = [self.runner.store, *(drafter.store for drafter in self._drafters_of(request) if drafter.store)]
         cache = self.cache if request.cache and not request.score else None
-        guide = self._compilers.submit(Guide, request, self.tokenizer) if request.grammar else None
-        return Ticket(stream_id, request, stores, request.room(self.summary.context), cache, guide)
+        guide = self._compilers.submit(Guide, request, self.tokenizer) if request.grammar and not paused else None
+        return Ticket(stream_id, request, stores, request.room(self.summary.context), cache, guide, paused)
+
+    def _reserve(self) -> None:
+        """Give each stream room for this round's longest path. Where the cache has none, the newest streams pause.
+
+        One stream alone always fits, so the oldest runs to its end. Scoring holds all its room from the start, and is
+        never paused, as it would send its logits twice.
+        """
+        for stream in list(self._streams.values()):
+            needed = len(stream.tokens) + self.runner.limits.depth + 1
+            if needed <= stream.seat.room or stream.id not in self._streams or stream.reserve(needed + HEADROOM):
+                continue
+            while stream.id in self._streams and not stream.reserve(needed):
+                self.pause(next(other.id for other in reversed(self._streams.values()) if not other.request.score))
+
+    def _requeue(self, streams: Sequence[Stream]) -> None:
+        for stream in streams:
+            self._close(stream)
+        self._admission.put_back([self._ticket(stream.id, stream.request, stream) for stream in streams])
 
     def _admit(self) -> list[Update]:
         """Returns the errors of those that could not start."""
@@ -124,15 +149,19 @@ class Lanes:
                 refusals.append(Update(ticket.stream_id, error=f"the grammar could not be compiled: {error!r}"))
                 close_seats(seats)
                 continue
-            guide = ticket.guide.result() if ticket.guide else Guide(request, self.tokenizer)
-            stream = Stream(ticket.stream_id, request, seats, ticket.marks, guide, self.tokenizer)
-            self._streams[stream.id] = stream
+            stream = self._streams[ticket.stream_id] = ticket.paused or self._new_stream(ticket)
+            stream.start(seats, ticket.marks)
             self.runner.sampler.open(stream.seat.slot, request.sampling, request.prompt)
-            self.runner.sampler.count(stream.seat.slot, request.given)
+            self.runner.sampler.count(stream.seat.slot, stream.tokens[len(request.prompt) :])
             self._tell_drafters(stream, lambda drafter, stream: drafter.open(stream))
-            self._totals.prompt_tokens += len(request.prompt)
-            self._totals.cached_tokens += stream.cached_tokens
+            if not ticket.paused:
+                self._totals.prompt_tokens += len(request.prompt)
+                self._totals.cached_tokens += stream.lane.cached_tokens
         return refusals
+
+    def _new_stream(self, ticket: Ticket) -> Stream:
+        guide = ticket.guide.result() if ticket.guide else Guide(ticket.request, self.tokenizer)
+        return Stream(ticket.stream_id, ticket.request, ticket.limit, guide, self.tokenizer)
 
     def _run(self, windows: Mapping[Stream, Window]) -> list[Update]:
         try:
@@ -171,9 +200,9 @@ class Lanes:
         logger.error("A round ran out of memory, and its widest request failed: %s", shortage.__cause__)
         widest = max(reversed([*windows]), key=lambda stream: len(windows[stream].tokens))
         failed = [stream for stream in windows if stream is widest or stream.request.score]
-        for stream in windows:
+        for stream in failed:
             self._close(stream)
-        self._admission.put_back([self._ticket(stream.id, stream.rest) for stream in windows if stream not in failed])
+        self._requeue([stream for stream in windows if stream not in failed])
         return [Update(stream.id, error=str(shortage)) for stream in failed]
 
     def _count(self, windows: Collection[Window], paths: Collection[Kept], updates: Collection[Update]) -> None:
@@ -197,9 +226,10 @@ class Lanes:
 
     def _keep(self, stream: Stream, length: int) -> None:
         """A drafter may need the token after the last that it commits, so one must be pending."""
-        if self.cache and stream.marks and stream.cached_tokens < length < len(stream.tokens):
+        if self.cache and stream.marks and stream.resumed < length < len(stream.tokens):
             self._tell_drafters(stream, lambda drafter, stream: drafter.catch_up({stream: length}))
-            self.cache.prefixes.keep(np.array(stream.tokens[:length], np.int32), stream.seats, stream.marks)
+            tokens = np.array(stream.tokens[:length], np.int32)
+            self.cache.prefixes.keep(stream.request.namespace, tokens, stream.seats, stream.marks)
 
     def _close(self, stream: Stream) -> None:
         del self._streams[stream.id]

@@ -14,19 +14,24 @@ from queue import SimpleQueue
 
 from lanewise.core.errors import GenerationError
 from lanewise.core.lanes.host import Notice, Order, run_loop
+from lanewise.core.lanes.pulse import Pulse
+from lanewise.core.lanes.summary import Summary
+from lanewise.core.lanes.watchdog import Watchdog
 from lanewise.core.options import Options
 
 GRACE_SECONDS = 3.0  # for a loop that was told to end to finish its round
+_WATCH_SECONDS = 1.0
 
 
 class LoopProcess:
     """Send it options, and then orders. `receive` is called on another thread, last with an error for its death.
 
-    `assemble` is a name, "module:function", so that only the child imports it.
+    `assemble` is a name, "module:function", so that only the child imports it. A loop that stays frozen is killed.
     """
 
     def __init__(self, assemble: str, receive: Callable[[Notice], object]) -> None:
         self._receive = receive
+        self._watchdog: Watchdog | None = None  # once the model is loaded
         spawn = multiprocessing.get_context("spawn")
         child_orders, orders = spawn.Pipe(duplex=False)
         notices, child_notices = spawn.Pipe(duplex=False)
@@ -41,6 +46,11 @@ class LoopProcess:
         self._reader = threading.Thread(target=self._read, args=(notices,), name="lanewise notices", daemon=True)
         self._reader.start()
         threading.Thread(target=self._write, args=(orders,), name="lanewise orders", daemon=True).start()
+
+    @property
+    def frozen(self) -> str | None:
+        """The cause, while the loop has been silent for longer than a round takes."""
+        return self._watchdog.frozen if self._watchdog else None
 
     def send(self, order: Options | Order) -> None:
         self._outbox.put(order)
@@ -61,11 +71,25 @@ class LoopProcess:
     def _read(self, notices: Connection) -> None:
         with notices, contextlib.suppress(EOFError, OSError):
             while True:
-                self._receive(notices.recv())
+                if notices.poll(_WATCH_SECONDS):
+                    self._hear(notices.recv())
+                elif self._watchdog:
+                    self._watchdog.waited(_WATCH_SECONDS)
+                    if self._watchdog.hopeless:
+                        self._receive(GenerationError(f"{self.frozen}, and was stopped"))
+                        self._child.kill()
+                        break
         self._child.join()
         code = self._child.exitcode or 0
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         self._receive(GenerationError(f"the engine's process died: {cause}"))
+
+    def _hear(self, notice: Notice) -> None:
+        if isinstance(notice, Summary):
+            self._watchdog = Watchdog(notice.longest_round_s)
+        elif self._watchdog:
+            self._watchdog.heard(idle=isinstance(notice, Pulse) and not (notice.lanes or notice.waiting))
+        self._receive(notice)
 
 
 @contextlib.contextmanager

@@ -12,13 +12,17 @@ logger = logging.getLogger(__name__)
 
 class ProcessHost(Host):
     def __init__(self, assemble: str, options: Options, report: Report = lambda line: None) -> None:
-        super().__init__(report)
+        super().__init__(options, report)
         self._process = LoopProcess(assemble, self._receive)
         try:
             self._load(options)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def outage(self) -> str | None:
+        return self.failure or self._process.frozen
 
     def _load(self, options: Options) -> None:
         from lanewise.core.family import tokenizer_of  # imports torch, while the child does too
@@ -27,7 +31,7 @@ class ProcessHost(Host):
         # The child gets its options only now, so it finds a hub model in the cache.
         checkpoint = None if options.target is None else open_checkpoint(options.target)
         self._process.send(options)
-        self.tokenizer = None if checkpoint is None else tokenizer_of(checkpoint)
+        self.tokenizer = None if checkpoint is None else tokenizer_of(checkpoint, options.chat_template)
         self.summary = self._loaded.result()
 
     def _send(self, order: Order) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lanewise.core.errors import RequestError, too_long
 
 MAX_TOP_LOGPROBS = 20
-MAX_STOPS = 64
+MAX_STOPS = 64  # strings, and as many token ids
 
 FinishReason = Literal["stop", "length"]
 
@@ -72,12 +72,15 @@ class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
     max_tokens: int | None = None  # clamped to the room that the prompt leaves; 0 only fills the cache
+    min_tokens: int = 0  # before which neither the end of the turn nor a stop ends the reply
     stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()  # end the reply as the end of the turn does
     ignore_eos: bool = False
     draft: bool = True
     top_logprobs: int = 0
     score: bool = False  # generate nothing, and report the logits of every prompt row
     cache: bool = True  # resume from the prefix cache, and add to it
+    namespace: bytes = b""  # requests share cached prefixes only within one
     marks: tuple[int, ...] = ()  # lengths of the prompt at which later prompts are likely to part from it
     grammar: str | None = None  # of the whole reply, as llguidance reads it
     thinking: Thinking | None = None
@@ -107,6 +110,11 @@ class Request:
                 _require_integer("prompt", token, 0, vocab - 1, "a token id in prompt")
         if self.max_tokens is not None:
             _require_integer("max_tokens", self.max_tokens, 0, math.inf)
+        _require_integer("min_tokens", self.min_tokens, 0, math.inf if self.max_tokens is None else self.max_tokens)
+        if len(self.stop_token_ids) > MAX_STOPS:
+            raise RequestError("stop_token_ids", f"stop_token_ids must be at most {MAX_STOPS} token ids")
+        for token in self.stop_token_ids:
+            _require_integer("stop_token_ids", token, 0, vocab - 1, "a token id in stop_token_ids")
         _require_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         if len(self.stop) > MAX_STOPS or not all(isinstance(stop, str) and stop for stop in self.stop):
             raise RequestError("stop", f"stop must be at most {MAX_STOPS} strings, none of them empty")

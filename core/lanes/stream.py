@@ -1,8 +1,7 @@
 """A request in flight."""
 
-from dataclasses import replace
-
 import numpy as np
+from numpy.typing import NDArray
 
 from lanewise.core.errors import GenerationError
 from lanewise.core.lanes.duty import Duty
@@ -18,23 +17,42 @@ from lanewise.core.text.tokenizer import Tokenizer
 
 
 class Stream:
-    def __init__(
-        self, stream_id: int, request: Request, seats: Seats, marks: set[int], guide: Guide, tokenizer: Tokenizer | None
-    ) -> None:
-        self.id, self.request, self.seats = stream_id, request, seats
-        self.seat = next(iter(seats.values()))  # the target's
+    """It keeps its reply, but no state, while it is paused. It runs once it has been given seats."""
+
+    def __init__(self, stream_id: int, request: Request, limit: int, guide: Guide, tokenizer: Tokenizer | None) -> None:
+        self.id, self.request = stream_id, request
+        self.limit = limit  # the most tokens that it can come to hold
         self.prompt = np.array(request.prompt, np.int32)
         self.tokens = [*request.prompt, *request.given]  # then the reply; those past the seat's length are pending
-        self.preset = len(self.tokens)  # read in chunks, and not drawn
-        self.marks = marks  # lengths of the prompt at which the cache keeps its state; none if it is not cached
-        self.halts = needs_snapshot(seats)  # at each mark
         self.drafting = request.drafting
         self.duty = Duty()
         self.guide = guide
-        self.cached_tokens = self.seat.length
+        self.cached_tokens: int | None = None  # as its first update tells
+        self._unheard = request.given  # by the guide and the text
         self._text = ReplyText(tokenizer, request.stop + request.ends)
-        self._stop_ids = tokenizer.stop_ids if tokenizer and not request.ignore_eos else frozenset()
+        self._stop_ids = {
+            *request.stop_token_ids,
+            *(tokenizer.stop_ids if tokenizer and not request.ignore_eos else ()),
+        }
         self._rounds = self._drafted = self._accepted = 0
+
+    def start(self, seats: Seats, marks: set[int]) -> None:
+        """Run on these seats, from the length that they have."""
+        self.seats, self.seat = seats, next(iter(seats.values()))  # the first is the target's
+        self.resumed = self.seat.length  # tokens that came from the cache
+        self.preset = len(self.tokens)  # read in chunks, and not drawn
+        self.marks = marks  # lengths at which the cache keeps its state; none if it is not cached
+        self.halts = needs_snapshot(seats)  # at each mark
+
+    def reserve(self, tokens: int) -> bool:
+        """Have room for so many tokens in every store, or for all up to its limit. False if a store lacks them."""
+        if (more := min(tokens, self.limit) - self.seat.room) <= 0:
+            return True
+        if not all(store.has_tokens(more) for store in self.seats):
+            return False
+        for store, seat in self.seats.items():
+            store.reserve(seat, more)
+        return True
 
     @property
     def pending(self) -> int:
@@ -47,16 +65,16 @@ class Stream:
     @property
     def room(self) -> int:
         """Tokens that the reply may still take."""
-        return self.seat.room - len(self.tokens)
+        return self.limit - len(self.tokens)
 
     @property
     def lane(self) -> Lane:
-        return Lane(self.id, len(self.prompt), self.cached_tokens, self.seat.length, self._drafted, self._accepted)
+        return Lane(self.id, len(self.prompt), self._cached, self.seat.length, self._drafted, self._accepted)
 
     @property
-    def rest(self) -> Request:
-        """The request that would give the rest of this reply."""
-        return replace(self.request, given=tuple(self.tokens[len(self.prompt) :]))
+    def _cached(self) -> int:
+        """Tokens of the prompt that its first round did not have to compute."""
+        return min(self.resumed, len(self.prompt)) if self.cached_tokens is None else self.cached_tokens
 
     def chunk(self, rows: int) -> Window:
         """The next rows of the prompt."""
@@ -68,8 +86,8 @@ class Stream:
     def take(self, window: Window, outcome: Outcome) -> tuple[Update, int]:
         """Extend the reply by what the round verified, up to its end. Also returns the last row to commit."""
         update, root = Update(self.id), window.certain - 1
-        if self.seat.length == self.cached_tokens:
-            update.cached_tokens = self.cached_tokens
+        if self.cached_tokens is None:
+            update.cached_tokens = self.cached_tokens = self._cached
         if self.request.score:
             _report_logits(outcome, update)
         if not self.room and window.certain == self.pending and not update.error:
@@ -91,7 +109,7 @@ class Stream:
         return update, row
 
     def _emit(self, outcome: Outcome, output: int, update: Update) -> None:
-        if not self.decoding:
+        if self._unheard:
             self._recall()
         token = self._draw(outcome, output)
         if self.request.top_logprobs:
@@ -109,20 +127,29 @@ class Stream:
 
     def _recall(self) -> None:
         """Bring the guide and the text to where the given tokens left them, with the same text held back."""
-        for token in self.request.given:
+        for token in self._unheard:
             self.guide.push(token)
             self._text.push(token)
+        self._unheard = ()
 
     def _draw(self, outcome: Outcome, output: int) -> int:
         """The free draw stands if it is allowed. So masks are made only for the accepted path, and seldom there."""
-        if outcome.tokens[output] >= 0 and not self.guide.allows(outcome.tokens[output]):
-            outcome.draw_again(output, self.guide.allowed(outcome.logits.shape[1]))
+        token, early = outcome.tokens[output], len(self.tokens) - len(self.prompt) < self.request.min_tokens
+        if token >= 0 and ((early and token in self._stop_ids) or not self.guide.allows(token)):
+            allowed = self.guide.allowed(outcome.logits.shape[1])
+            outcome.draw_again(output, self._without_stops(allowed) if early else allowed)
         if outcome.tokens[output] < 0:
             raise GenerationError(f"the model's logits are not finite after token {len(self.tokens)}")
         return outcome.tokens[output]
 
+    def _without_stops(self, allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """A grammar that allows nothing but a stop comes before `min_tokens`."""
+        others = allowed.copy()
+        others[[token for token in self._stop_ids if 0 <= token < len(others)]] = False
+        return others if others.any() else allowed
+
     def _finish(self, reason: FinishReason) -> Finish:
-        counts = self._rounds, self._drafted, self._accepted, self.cached_tokens, self.guide.reasoning_tokens
+        counts = self._rounds, self._drafted, self._accepted, self._cached, self.guide.reasoning_tokens
         return Finish(reason, *counts, self._text.stopped if self._text.stopped in self.request.stop else None)
 
 

@@ -24,7 +24,7 @@ class ThreadHost(Host):
     """Loading and every round happen on one thread, as CUDA graphs and Numba's thread pool want."""
 
     def __init__(self, assemble: Assemble, options: Options, report: Report = lambda line: None) -> None:
-        super().__init__(report)
+        super().__init__(options, report)
         self._orders: SimpleQueue[Order] = SimpleQueue()
 
         def assemble_and_share(options: Options, report: Report) -> Lanes:

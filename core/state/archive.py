@@ -1,7 +1,8 @@
 """Keeps prefixes on disk. Rounds do not wait for it: files are read and written by a thread of its own.
 
 A store's share of a prefix is a file for each whole block of its tokens, which longer prefixes have too, and an end
-file with the remaining entries and the snapshot. A file is named by a hash of the store's key and all tokens so far.
+file with the remaining entries and the snapshot. A file is named by a hash of the store's key, the prefix's
+namespace and all tokens so far.
 """
 
 import hashlib
@@ -69,7 +70,7 @@ class Archive:
     def add(self, prefix: Prefix) -> None:
         """Write it when its turn comes, unless it has been dropped by then."""
         length = len(prefix.tokens)
-        digests = _digests(prefix.tokens, {*range(BLOCK, length, BLOCK), length})
+        digests = _digests(prefix.namespace, prefix.tokens, {*range(BLOCK, length, BLOCK), length})
         files = [file for store in prefix.saved for file in self._files(store, length, digests)]
         cheap = sum(store.snapshot_bytes for store in prefix.saved) <= length * _SNAPSHOT_BYTES_A_TOKEN
         if cheap and sum(map(_size, files)) <= self.shelf.budget_bytes:
@@ -108,10 +109,12 @@ class Archive:
             self.pause()
         self._thread.shutdown()
 
-    def fetch(self, prompt: Tokens, stores: Collection[Store], have: int) -> Future[Fetched | None] | None:
+    def fetch(
+        self, namespace: bytes, prompt: Tokens, stores: Collection[Store], have: int
+    ) -> Future[Fetched | None] | None:
         """Start to read the longest prefix on disk, if it adds enough to what memory has. None comes of damage."""
         lengths = {int(name.split("-")[1]) for name in list(self.shelf.sizes)} | {*range(BLOCK, len(prompt), BLOCK)}
-        digests = _digests(prompt, {length for length in lengths if 0 < length < len(prompt)})
+        digests = _digests(namespace, prompt, {length for length in lengths if 0 < length < len(prompt)})
         for length in reversed(digests):
             if length - have < _LEAST_GAIN * length:
                 break
@@ -161,9 +164,9 @@ def _key(store: Store, identity: str) -> bytes:
     return hashlib.sha256(repr((FORMAT, BLOCK, identity, layout)).encode()).digest()
 
 
-def _digests(tokens: Tokens, lengths: Iterable[int]) -> dict[int, bytes]:
+def _digests(namespace: bytes, tokens: Tokens, lengths: Iterable[int]) -> dict[int, bytes]:
     """Of the tokens up to each length, shortest first."""
-    digests, running, done = {}, hashlib.sha256(), 0
+    digests, running, done = {}, hashlib.sha256(hashlib.sha256(namespace).digest()), 0
     for length in sorted(lengths):
         running.update(tokens[done:length].tobytes())
         digests[length], done = running.digest(), length

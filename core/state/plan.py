@@ -15,7 +15,11 @@ from lanewise.core.state.limits import Limits
 DEPTH = 31
 _SCORED_ROWS = 64
 _KEPT_CONTEXTS = 4
-_CONTEXT_STEP = 256  # a suggested context is a multiple of this
+_CONTEXT_STEP = 256  # a context that is chosen or suggested is a multiple of this, unless it is the model's own
+_AGENT_CONTEXT = 32768  # a coding agent's first request alone can have 20,000 tokens
+_SHARED_SHARE = 0.8  # of the host's free memory that a chosen context may take; snapshots and the server need the rest
+_LEAST_CACHE_TOKENS = 65536  # that a small model's streams share, where they fit
+_CACHE_TO_WEIGHTS = 4  # beyond that and one context, a cache that nobody sized is at most so many times the weights
 # Ever slower and smaller: the most rows in a round, and in a recorded one. Every bucket must fit in a round.
 _THRIFT = ((2048, 128), (1024, 128), (512, 128), (256, 128), (256, 64), (256, 16))
 
@@ -49,6 +53,11 @@ class Room:
     def most_bytes(self) -> int:
         return self.free_bytes + self.table_bytes + self.expert_bytes
 
+    @property
+    def share(self) -> float:
+        """Of it, for a context that the user did not ask for."""
+        return _SHARED_SHARE if self.shared else 1
+
 
 def limits_for(
     backends: Collection[Ops], streams: int, context: int, stream_drafts: int, thrift: tuple[int, int] | None = None
@@ -63,6 +72,34 @@ def limits_for(
     rows = max(rows, streams + drafts + mixed)
     outputs = max(streams + drafts + _SCORED_ROWS, *(min(ops.buckets[-1], recorded) for ops in backends))
     return Limits(streams, context, streams * context, rows, drafts, min(DEPTH, drafts), outputs, mixed, recorded)
+
+
+def choose_context(
+    backends: Collection[Ops], rooms: Sequence[Room], streams: int, most: int, stream_drafts: int
+) -> int:
+    """The longest context up to `most` that fits at full speed. Speed is given up only for what an agent needs."""
+
+    def longest(most: int, thrift: tuple[int, int] | None, budget: Callable[[Room], int]) -> int:
+        def fits(context: int) -> bool:
+            limits = replace(limits_for(backends, streams, context, stream_drafts, thrift), cache_tokens=context)
+            return all(room.demand(limits).nbytes <= budget(room) * room.share for room in rooms)
+
+        return most if fits(most) else _largest(range(_CONTEXT_STEP, most, _CONTEXT_STEP), fits) or 0
+
+    fast = longest(most, None, lambda room: 0 if room.spilling else room.free_bytes)
+    slow = longest(min(most, _AGENT_CONTEXT), _THRIFT[-1], lambda room: room.most_bytes)
+    return max(fast, slow) or min(most, _CONTEXT_STEP)
+
+
+def in_proportion(limits: Limits, rooms: Sequence[Room], weight_bytes: int) -> Limits:
+    """The limits with a cache that suits the model's size: a small one has no use for many full contexts."""
+
+    def suits(tokens: int) -> bool:
+        state_bytes = sum(room.demand(replace(limits, cache_tokens=tokens)).state_bytes for room in rooms)
+        return state_bytes <= _CACHE_TO_WEIGHTS * weight_bytes
+
+    least = min(max(limits.context, _LEAST_CACHE_TOKENS), limits.cache_tokens)
+    return replace(limits, cache_tokens=_largest(range(least, limits.cache_tokens + 1), suits) or least)
 
 
 def plan_memory(

@@ -37,6 +37,7 @@ def close_seats(seats: Seats) -> None:
 
 @dataclass(eq=False)
 class Prefix:
+    namespace: bytes  # of the requests that may resume from it
     tokens: Tokens
     saved: dict[Store, Saved]
     snapshots: Tensor | None  # a row of the cache's, which its saved seats point into
@@ -89,10 +90,10 @@ class Prefixes:
     def __len__(self) -> int:
         return len(self._prefixes)
 
-    def find(self, prompt: Tokens, stores: Collection[Store]) -> Match:
+    def find(self, namespace: bytes, prompt: Tokens, stores: Collection[Store]) -> Match:
         """The latest start that all these stores have. It leaves a token of the prompt, whose row gives logits."""
         best, longest, parting, exact = None, 0, 0, needs_snapshot(stores)
-        for prefix in self._prefixes:
+        for prefix in self._within(namespace):
             length = shared_length(prefix.tokens, prompt[:-1])
             parting = max(parting, length)
             usable = prefix.saved.keys() >= {*stores} and (length == len(prefix.tokens) or not exact)
@@ -100,22 +101,22 @@ class Prefixes:
                 best, longest = prefix, length
         return Match(best, longest, parting)
 
-    def use(self, match: Match, prompt: Tokens, marks: Collection[int]) -> None:
+    def use(self, namespace: bytes, match: Match, prompt: Tokens, marks: Collection[int]) -> None:
         """A stream starts from this match. The prefixes at its marks count as used too, for its next turns' sake."""
-        for prefix in self._prefixes:
+        for prefix in self._within(namespace):
             if len(prefix.tokens) in marks and np.array_equal(prefix.tokens, prompt[: len(prefix.tokens)]):
                 self._refresh(prefix)
         if match.prefix:
             match.prefix.uses += 1
             self._value(match.prefix, match.length)
 
-    def keep(self, tokens: Tokens, seats: Seats, marks: Collection[int]) -> None:
+    def keep(self, namespace: bytes, tokens: Tokens, seats: Seats, marks: Collection[int]) -> None:
         """Keep the seats' state after these tokens.
 
         Shorter prefixes of them become as worthy if they are at a mark, and worthless if they have served their turn.
         """
         exact, twin = needs_snapshot(seats), None
-        for prefix in self._prefixes:
+        for prefix in self._within(namespace):
             length, size = shared_length(prefix.tokens, tokens), len(prefix.tokens)
             if length == len(tokens) and prefix.saved.keys() >= seats.keys() and (length == size or not exact):
                 twin = prefix
@@ -123,11 +124,14 @@ class Prefixes:
                 self._value(prefix, len(tokens))
             elif length == size and prefix.saved.keys() <= seats.keys() and prefix.uses < 2:
                 prefix.worth = min(prefix.worth, self._floor)
-        self._refresh(twin or self._add(tokens, seats))
+        self._refresh(twin or self._add(namespace, tokens, seats))
 
     def clear(self) -> None:
         for prefix in list(self._prefixes):
             self._drop(prefix)
+
+    def _within(self, namespace: bytes) -> list[Prefix]:
+        return [prefix for prefix in self._prefixes if prefix.namespace == namespace]
 
     def _refresh(self, prefix: Prefix) -> None:
         self._value(prefix, len(prefix.tokens))
@@ -136,12 +140,12 @@ class Prefixes:
     def _value(self, prefix: Prefix, tokens: int) -> None:
         prefix.worth = max(prefix.worth, self._floor + tokens)
 
-    def _add(self, tokens: Tokens, seats: Seats) -> Prefix:
+    def _add(self, namespace: bytes, tokens: Tokens, seats: Seats) -> Prefix:
         if needs_snapshot(seats) and not self._free_snapshots:
             self._drop(self._least([prefix for prefix in self._prefixes if prefix.snapshots is not None]))
         if len(self._prefixes) == MOST_PREFIXES:
             self._drop(self._least(self._prefixes))
-        prefix = Prefix(tokens, {}, self._free_snapshots.pop() if needs_snapshot(seats) else None)
+        prefix = Prefix(namespace, tokens, {}, self._free_snapshots.pop() if needs_snapshot(seats) else None)
         row = torch.empty(0, dtype=torch.uint8) if prefix.snapshots is None else prefix.snapshots
         for store, seat in seats.items():
             saved = store.save(seat, row[self._offsets[store] :][: store.snapshot_bytes])

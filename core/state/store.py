@@ -103,13 +103,22 @@ class Store:
 
     def has_room(self, tokens: int, start: Saved | None = None) -> bool:
         """Pages that only saved seats hold count as free."""
-        return bool(self._free_slots) and all(
+        return bool(self._free_slots) and self.has_tokens(tokens, start)
+
+    def has_tokens(self, tokens: int, start: Saved | None = None) -> bool:
+        """Whether so many more tokens can be reserved, in a seat that starts from `start` or in one that is open."""
+        return all(
             tokens <= self._free_tokens + book.shared_tokens(start.full_pages(kind) if start else ())
             for kind, book in self.books.items()
         )
 
+    def reserve(self, seat: Seat, tokens: int) -> None:
+        """Add to a seat's room."""
+        seat.room += tokens
+        self._free_tokens -= tokens
+
     def open(self, tokens: int, start: Saved | None = None) -> Seat:
-        """Reserve all that a stream can come to need, so that it never runs out. It takes the pages as it grows.
+        """Take a slot, and reserve so many tokens for it. The seat takes their pages as it grows.
 
         A seat that starts from a saved one is not whole until `copy_tail`.
         """

@@ -46,7 +46,7 @@ class ClusterHost(Host):
         report: Report = lambda line: None,
         patience: Patience = _PATIENCE,
     ) -> None:
-        super().__init__(report)
+        super().__init__(options, report)
         self._members = [
             Member(f"replica {number}", link, _options_of(number, options), patience)
             for number, link in enumerate(links, start=1)
@@ -56,6 +56,7 @@ class ClusterHost(Host):
         self._cards: dict[Member, Card] = {}
         self._summaries: dict[Member, Summary] = {}
         self._standard: tuple[str, Summary] | None = None  # the fingerprint and summary of the first to be ready
+        self._context = 0  # the shortest of the replicas', once all are ready
         self._pulses: dict[Member, Pulse] = {}
         self._past = Pulse(loops=0)  # the totals of runs that have ended
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
@@ -64,7 +65,9 @@ class ClusterHost(Host):
         try:
             self.summary = self._loaded.result()
             card = self._cards[self._members[0]]
-            self.tokenizer = Tokenizer(card.vocabulary, card.markup) if card.vocabulary else None
+            if (vocabulary := card.vocabulary) and options.chat_template:
+                vocabulary = replace(vocabulary, chat_template=options.chat_template)
+            self.tokenizer = Tokenizer(vocabulary, card.markup) if vocabulary else None
         except BaseException:
             self.close()
             raise
@@ -108,7 +111,9 @@ class ClusterHost(Host):
         free = {m: self._summaries[m].parallel - taken[m] for m in self._members if m.serving}
         if free:
             flight.member = self._router.choose(flight.request, free)
-            flight.member.send(Submit(stream_id, replace(flight.request, given=tuple(flight.tokens))))
+            request = flight.request  # with the server's context, which may be shorter than this replica's
+            max_tokens = request.room(self._context) - len(request.prompt)
+            flight.member.send(Submit(stream_id, replace(request, max_tokens=max_tokens, given=tuple(flight.tokens))))
         else:
             self._end(stream_id, _NONE_UP)
 
@@ -152,13 +157,16 @@ class ClusterHost(Host):
             raise SetupError(f"its {summary.name} has other weights or settings than another replica's")
         if summary.arithmetic != first.arithmetic:
             raise SetupError(f"it runs {summary.arithmetic}, but another replica runs {first.arithmetic}")
+        if summary.context < self._context:
+            raise SetupError(f"its memory holds a context of {summary.context}, but the server's is {self._context}")
         self._summaries[member], member.serving = summary, True
         if self._loaded.done():
             self._receive(f"{member.name.capitalize()} is back")
         elif len(self._summaries) == len(self._members):
             streams = sum(each.parallel for each in self._summaries.values())
             tokens = sum(each.cache_tokens for each in self._summaries.values())
-            self._receive(replace(first, parallel=streams, cache_tokens=tokens))
+            self._context = min(each.context for each in self._summaries.values())
+            self._receive(replace(first, context=self._context, parallel=streams, cache_tokens=tokens))
 
     def _lose(self, member: Member, error: LanewiseError) -> None:
         stranded = [stream_id for stream_id, flight in self._flights.items() if flight.member is member]

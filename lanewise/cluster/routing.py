@@ -27,7 +27,7 @@ class Router(Generic[R]):
 
     def choose(self, request: Request, free: Mapping[R, int]) -> R:
         """`free` is the streams that each replica could still start; below 0, that many requests wait there."""
-        known = self._keys(request.prompt, sorted({length for length, _ in self._homes})) if request.cache else ()
+        known = self._keys(request, sorted({length for length, _ in self._homes})) if request.cache else ()
         homes = [self._homes[key] for key in known if key in self._homes]
         turns = Counter(self._homes.values())  # agents rest between turns, so equal room says little
         chosen = max(free, key=lambda replica: (free[replica], -turns[replica]))
@@ -44,16 +44,16 @@ class Router(Generic[R]):
     def _remember(self, request: Request, replica: R) -> None:
         """A chat's last mark is where its reply starts. The last token of other text may merge with what is added."""
         length = request.marks[-1] if request.marks else len(request.prompt) - 1
-        for key in self._keys(request.prompt, [length] if length else []):
+        for key in self._keys(request, [length] if length else []):
             self._homes[key] = replica
             self._homes.move_to_end(key)
         while len(self._homes) > self._remembered:
             self._homes.popitem(last=False)
 
     @staticmethod
-    def _keys(prompt: Sequence[int], lengths: Sequence[int]) -> Iterator[Key]:
-        """In one pass over the prompt, for those of these rising lengths that it has."""
-        tokens, digest, start = array("I", prompt), hashlib.blake2b(digest_size=16), 0
+    def _keys(request: Request, lengths: Sequence[int]) -> Iterator[Key]:
+        """In one pass over the prompt, for those of these rising lengths that it has. Namespaces share none."""
+        tokens, digest, start = array("I", request.prompt), hashlib.blake2b(digest_size=16, key=request.namespace), 0
         for length in lengths:
             if length > len(tokens):
                 return

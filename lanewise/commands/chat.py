@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lanewise.core.lanes.controls import Controls
 
 
-@flags.takes_model(parallel=1)
+@flags.takes_model(flags.THINKING, parallel=1)
 @flags.takes_controls("ignore_eos")
 def chat(options: Options, controls: "Controls", system: flags.System = None) -> None:
     """Talk to a model in the terminal."""

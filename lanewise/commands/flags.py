@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lanewise.core.options import CACHE_TYPES, DEFAULT_DISK_MIB, Options
+from lanewise.core.options import CACHE_TYPES, DEFAULT_DISK_MIB, EFFORTS, SAMPLING_OPTIONS, Options
 from lanewise.core.published import resolved
 
 _LOSSY = "Savings that change replies"
@@ -45,8 +45,10 @@ _MODEL_FLAGS = {
     "target": _model("A GGUF file, a safetensors file or folder, a hub name, or a name such as qwen3.6-27b.", "MODEL"),
     "synthetic": _model("Instead of a target, random weights of a shape such as qwen35-27b.", "NAME"),
     "device": _model("auto, cpu, cuda or cuda:N.", "NAME"),
-    "context": _model("Tokens of prompt plus reply. By default 8192, or the model's limit.", "N"),
+    "context": _model("Tokens of prompt plus reply. By default the model's own, or the most that fits.", "N"),
     "parallel": _model("Streams in flight.", "N"),
+    "chat_template_file": _model("A Jinja chat template, in place of the model's own.", "PATH"),
+    "threads": _placement("CPU threads. By default, OMP_NUM_THREADS or the cores that may be used.", "N"),
     "gpu_memory": _placement("The most that Lanewise takes of each GPU. By default, all that is free.", "GIB"),
     "target_gpus": _placement("Split the layers over these devices, as in 0,1 or 0,cpu.", "LIST"),
     "target_layer_split": _placement("Each device's share of the layers, as in 1,3. By default, even.", "LIST"),
@@ -90,16 +92,23 @@ _CONTROL_FLAGS = {
     "presence_penalty": (float, 0.0, _reply("Taken from the logit of each token already in the reply.", "X")),
     "frequency_penalty": (float, 0.0, _reply("The same, once for each time that it appears.", "X")),
 }
+# Defaults, for requests that do not say.
+THINKING = {
+    "thinking": _switch("--thinking/--no-thinking", "Whether the model reasons before it answers.", "Reply"),
+    "reasoning_effort": _reply(f"How long it reasons: {', '.join(EFFORTS)}.", "LEVEL"),
+}
+SAMPLING = {name: _CONTROL_FLAGS[name][2] for name in SAMPLING_OPTIONS}
 System = Annotated[str | None, _reply("A system message.", "TEXT")]
 
 _Command = Callable[..., None]
 
 
-def takes_model(**fixed: Any) -> Callable[[_Command], _Command]:
-    """Gives a command a flag for each field of `Options` that is not fixed here, and passes them on as `options`."""
-    known = {field.name: field for field in fields(Options)}
-    flags = {name: (known[name].type, known[name].default, _MODEL_FLAGS[name]) for name in _MODEL_FLAGS}
-    return _gathering("options", flags, fixed, lambda values: resolved(Options(**values | fixed)))
+def takes_model(*more: Mapping[str, Any], **fixed: Any) -> Callable[[_Command], _Command]:
+    """Gives a command the model's flags and `more`, but for those fixed here, and passes them on as `options`."""
+    known: dict[str, tuple[Any, Any]] = {field.name: (field.type, field.default) for field in fields(Options)}
+    known["chat_template_file"] = str | None, None
+    flags = {name: (*known[name], option) for table in (_MODEL_FLAGS, *more) for name, option in table.items()}
+    return _gathering("options", flags, fixed, lambda values: resolved(Options.of_flags(**values | fixed)))
 
 
 def takes_controls(*left_out: str) -> Callable[[_Command], _Command]:

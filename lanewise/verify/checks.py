@@ -68,6 +68,11 @@ def _concurrent(trial: Trial) -> list[Trace]:
     return trial.run(replanned(trial.lanes), trial.requests, arrivals=range(len(trial.plain)))
 
 
+def _paused(trial: Trial) -> list[Trace]:
+    """Streams lose their state halfway through their replies, and compute it again."""
+    return trial.run(replanned(trial.lanes), trial.requests, pauses=[len(trial.plain[0].tokens) // 2])
+
+
 def _scored(trial: Trial) -> list[Trace]:
     return trial.run(replanned(trial.lanes, rows=_CHUNK), [scoring(found.sequence) for found in trial.plain])
 
@@ -112,6 +117,7 @@ def _resumed(trial: Trial, drafted: bool) -> list[Trace]:
 
 _CHECKS: dict[str, Check] = {
     "concurrent = solo": _concurrent,
+    "paused = unpaused": _paused,
     "prefill = decode, scored": _scored,
     "prefill = decode, continued": _continued,
 }

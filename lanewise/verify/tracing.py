@@ -44,11 +44,16 @@ def replanned(lanes: Lanes, drafters: Sequence[Drafter] = (), rows: int | None =
 
 
 def trace(
-    lanes: Lanes, requests: Sequence[Request], arrivals: Sequence[int] = (), only: Container[Context] | None = None
+    lanes: Lanes,
+    requests: Sequence[Request],
+    arrivals: Sequence[int] = (),
+    only: Container[Context] | None = None,
+    pauses: Container[int] = (),
 ) -> list[Trace]:
     """Run requests to their ends, with their places as ids.
 
     Each joins in the round that `arrivals` gives it, or else in the first. `only` limits the rows that are kept.
+    All running streams are paused after each round in `pauses`.
     """
     traces = [Trace(request) for request in requests]
 
@@ -70,6 +75,8 @@ def trace(
             found.tokens += update.tokens
             found.logprobs += update.logprobs
             found.finish, found.error = update.finish, update.error
+        for lane in reversed(lanes.pulse().lanes) if round_ in pauses else ():
+            lanes.pause(lane.stream_id)
         round_ += 1
     lanes.observer = None
     return traces

@@ -47,9 +47,12 @@ class Trial:
     def first(self, streams: int) -> "Trial":
         return Trial(self.lanes, self.plain[:streams])
 
-    def run(self, lanes: Lanes, requests: Sequence[Request], arrivals: Sequence[int] = ()) -> list[Trace]:
+    def run(
+        self, lanes: Lanes, requests: Sequence[Request], arrivals: Sequence[int] = (), pauses: Sequence[int] = ()
+    ) -> list[Trace]:
         """Keeps only the rows that a plain reply has: at a large vocabulary, each is a megabyte."""
-        return trace(lanes, requests, arrivals, only={context for found in self.plain for context in found.logits})
+        only = {context for found in self.plain for context in found.logits}
+        return trace(lanes, requests, arrivals, only, pauses)
 
 
 def _prompt(lanes: Lanes, seed: int, length: int, repeats: bool) -> tuple[int, ...]:

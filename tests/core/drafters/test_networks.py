@@ -200,7 +200,7 @@ def test_a_resumed_drafter_guesses_what_a_fresh_one_does(lanes, guesses):
         replanned(lanes, lanes.planner.drafters, cached=True), [Request((*random_tokens(90),), Sampling(0), 9)]
     )
     second = Request((*first.sequence, *random_tokens(20, 1)), Sampling(1, 0), 30, marks=(1,))
-    assert lanes.cache.prefixes.find(np.array(second.prompt), [lanes.planner.drafters[-1].store]).length == 98
+    assert lanes.cache.prefixes.find(b"", np.array(second.prompt), [lanes.planner.drafters[-1].store]).length == 98
     _, resumed = guesses_after(lanes, [second], 1, guesses, cached=True)
     _, fresh = guesses_after(lanes, [second], 1, guesses)
     assert len(fresh) >= 2
