@@ -18,8 +18,8 @@ from statistics import median
 
 from lanewise import Engine
 from lanewise.core.build import hardware_name
-from lanewise.core.kernels.cpu.host import physical_cores
 from lanewise.core.kernels.devices import ops_for
+from lanewise.core.kernels.threads import default_threads
 
 DECODE_TOKENS = 128
 COLUMNS = "hardware", "model", "work", "llama.cpp", "Lanewise"
@@ -28,7 +28,7 @@ Speeds = list[float]  # tokens a second, from an empty context: for each prompt,
 
 
 def time_llama_cpp(llama_bench: Path, model: Path, device: str, prompts: Sequence[int], repeats: int) -> Speeds:
-    options = {"-m": model, "-t": physical_cores(), "-p": ",".join(map(str, prompts)), "-n": DECODE_TOKENS}
+    options = {"-m": model, "-t": default_threads(), "-p": ",".join(map(str, prompts)), "-n": DECODE_TOKENS}
     options |= {"-r": repeats, "-o": "json"} | ({"-ngl": 0} if device == "cpu" else {"-fa": 1, "-ub": 2048})
     command = [str(llama_bench), *(str(word) for option in options.items() for word in option)]
     finished = subprocess.run(command, capture_output=True, text=True)

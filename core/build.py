@@ -1,7 +1,6 @@
 """Names this build and the hardware that it runs on."""
 
 import hashlib
-import os
 import platform
 from functools import cache
 from pathlib import Path
@@ -26,11 +25,12 @@ def hardware_name(device: torch.device) -> str:
     facts = Path("/proc/cpuinfo")
     lines = facts.read_text().splitlines() if facts.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.processor() or platform.machine()}, {_cpus()} threads"
+    return names[0] if names else platform.processor() or platform.machine()
 
 
-def _cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def hardware_in_use(device: torch.device) -> str:
+    """With the threads, which a speed depends on and the bits do not."""
+    return hardware_name(device) + ("" if device.type == "cuda" else f", {torch.get_num_threads()} threads")
 
 
 @cache

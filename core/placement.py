@@ -8,8 +8,9 @@ from itertools import accumulate, pairwise
 import torch
 
 from lanewise.core.errors import SetupError
-from lanewise.core.kernels.devices import ops_for
+from lanewise.core.kernels.devices import ops_for, usable_device
 from lanewise.core.kernels.ops import Ops
+from lanewise.core.kernels.threads import use_threads
 from lanewise.core.options import Options
 
 
@@ -43,21 +44,35 @@ class Placement:
 
 
 def place(options: Options) -> Placement:
-    names = _stage_names(options)
-    shares = _shares(options.target_layer_split, len(names))
-    draft_name = None if options.draft_gpu is None else _name("--draft-gpu", options.draft_gpu)
+    use_threads(options.threads)
+    named, drafter = _named(options)
+    shares = _shares(options.target_layer_split, len(named))
     backends: dict[str, Ops] = {}
 
     def backend(name: str, flag: str) -> Ops:
         ops = backends.get(name) or ops_for(name, flag)
-        return backends.setdefault(str(ops.device), ops)
+        backends[name] = backends.setdefault(str(ops.device), ops)
+        return backends[name]
 
-    stages = tuple(backend(name, "--device" if options.target_gpus is None else "--target-gpus") for name in names)
-    placement = Placement(stages, shares, backend(draft_name, "--draft-gpu") if draft_name else stages[-1])
+    stages = tuple(backend(*stage) for stage in named)
+    placement = Placement(stages, shares, backend(*drafter))
     if options.gpu_memory:
         for ops in placement.backends:
             ops.cap(int(options.gpu_memory * 2**30))
     return placement
+
+
+def check_devices(options: Options) -> None:
+    """Refuse the devices that `place` would, without taking any."""
+    stages, drafter = _named(options)
+    for name, flag in (*stages, drafter):
+        usable_device(name, flag)
+
+
+def _named(options: Options) -> tuple[list[tuple[str, str]], tuple[str, str]]:
+    """Each stage's device and the drafter's, with the flags that name them."""
+    stages = [(name, "--device" if options.target_gpus is None else "--target-gpus") for name in _stage_names(options)]
+    return stages, stages[-1] if options.draft_gpu is None else (_name("--draft-gpu", options.draft_gpu), "--draft-gpu")
 
 
 def _stage_names(options: Options) -> list[str]:

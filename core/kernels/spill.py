@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lanewise.core.errors import SetupError
+from lanewise.core.kernels.cgroups import memory_left
 
 T = TypeVar("T")
 
@@ -74,8 +75,8 @@ class Spill:
 
 
 def host_bytes() -> int:
-    """What the host can still give, the file cache included."""
-    return int(psutil.virtual_memory().available)
+    """What the host, and the container if there is one, can still give, the file cache included."""
+    return int(min(psutil.virtual_memory().available, memory_left()))
 
 
 def pinned(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from lanewise.bench.ceilings import measure_ceilings
 from lanewise.bench.drafted import Row, on_prompts, simulated
 from lanewise.bench.workloads import Workloads
-from lanewise.core.build import hardware_name
+from lanewise.core.build import hardware_in_use
 from lanewise.core.errors import SetupError
 from lanewise.core.lanes.calibration import Rehearsal
 from lanewise.core.lanes.costs import Costs, CostTable
@@ -38,7 +38,7 @@ def heading(lanes: Lanes, random_weights: bool, drafter_bits: int | None) -> Fig
     return {
         "model": lanes.summary.name,
         "weights": "random" if random_weights else "real",
-        "device": ", ".join(hardware_name(stage.model.ops.device) for stage in lanes.runner.stages),
+        "device": ", ".join(hardware_in_use(stage.model.ops.device) for stage in lanes.runner.stages),
         "drafters": list(lanes.summary.drafters),
         "drafter_bits": drafter_bits,
     }

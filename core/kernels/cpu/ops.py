@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lanewise.core.kernels.cpu import experts, matmul, panels, rowwise, sampler
 from lanewise.core.kernels.cpu.attention import attend, rotate
-from lanewise.core.kernels.cpu.host import physical_cores
 from lanewise.core.kernels.cpu.team import Launch, shared_team
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed, Router, Routes
 from lanewise.core.kernels.spill import host_bytes
+from lanewise.core.kernels.threads import default_threads
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
 
@@ -32,7 +32,7 @@ class CpuOps(Ops):
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(torch.device("cpu"))
-        self.threads = threads or physical_cores()
+        self.threads = threads or default_threads()
         self._team = shared_team(self.threads)
 
     def launch(self, launch: Launch) -> None:

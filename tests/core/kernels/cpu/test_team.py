@@ -1,10 +1,11 @@
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from lanewise.core.kernels.cpu import CpuOps, host, team
+from lanewise.core.kernels.cpu import CpuOps, team
 from lanewise.core.kernels.cpu.atomics import acquire, release, yield_address
 from lanewise.core.kernels.cpu.kernel import Kernel
 from lanewise.core.kernels.cpu.team import Launch, shared_team
@@ -89,5 +90,5 @@ def test_a_recording_leaves_out_other_threads():
 
 
 def test_threads_follow_the_affinity_mask(monkeypatch):
-    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
     assert CpuOps().threads == 1
