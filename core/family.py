@@ -4,20 +4,21 @@ import importlib
 import logging
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
 
 import torch
 
+from lanewise.core.drafters.dflash import is_dflash
 from lanewise.core.drafters.models import DrafterSettings, DraftNetwork
 from lanewise.core.errors import ModelError
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.model import Model
 from lanewise.core.published import Published
 from lanewise.core.text.markup import ChooseMarkup, no_markup
-from lanewise.core.text.tokenizer import Tokenizer
-from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions, read_vocabulary
+from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
+from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.settings import refusal
 from lanewise.core.weights.synthetic import Blueprint, synthesize
@@ -65,13 +66,30 @@ def families() -> tuple[Family, ...]:
 def family_of(checkpoint: Checkpoint) -> Family:
     if checkpoint.dialect == "hf" and not checkpoint.architecture:
         raise checkpoint.error("a safetensors model needs a config.json beside its weights")
+    return family_named(checkpoint.architecture, checkpoint.dialect, checkpoint.name)
+
+
+def family_named(architecture: str, dialect: str, model: str) -> Family:
     supported: dict[str, Family] = {}
     for family in families():
-        supported |= dict.fromkeys(family.architectures if checkpoint.dialect == "gguf" else family.model_types, family)
-    if checkpoint.architecture not in supported:
+        supported |= dict.fromkeys(family.architectures if dialect == "gguf" else family.model_types, family)
+    if architecture not in supported:
         names = ", ".join(sorted(supported))
-        raise checkpoint.error(f"the architecture {checkpoint.architecture} is not supported (supported: {names})")
-    return supported[checkpoint.architecture]
+        raise refusal(model, f"the architecture {architecture} is not supported (supported: {names})")
+    return supported[architecture]
+
+
+def target_family_of(checkpoint: Checkpoint) -> Family:
+    if is_dflash(checkpoint):
+        raise checkpoint.error("it is a DFlash drafter; give it as --drafter, beside the model that it drafts for")
+    return family_of(checkpoint)
+
+
+def scorer_family_of(checkpoint: Checkpoint) -> Family:
+    if not (family := family_of(checkpoint)).scores:
+        able = ", ".join(sorted(other.name for other in families() if other.scores))
+        raise checkpoint.error(f"the {family.name} family cannot be a --prefill-drafter (supported: {able})")
+    return family
 
 
 def tokenizer_of(checkpoint: Checkpoint, chat_template: str | None = None) -> Tokenizer | None:
@@ -81,12 +99,9 @@ def tokenizer_of(checkpoint: Checkpoint, chat_template: str | None = None) -> To
     """
     try:
         family = family_of(checkpoint)
-        markup, conventions = family.markup, family.conventions
     except ModelError:
-        markup, conventions = no_markup, NO_CONVENTIONS
-    if (vocabulary := read_vocabulary(checkpoint, conventions)) is None:
-        return None
-    return Tokenizer(replace(vocabulary, chat_template=chat_template or vocabulary.chat_template), markup)
+        return load_tokenizer(checkpoint, chat_template=chat_template)
+    return load_tokenizer(checkpoint, family.markup, family.conventions, chat_template)
 
 
 def open_synthetic(name: str, device: torch.device) -> Checkpoint:

@@ -48,6 +48,7 @@ class Checkpoint(ABC):
     tensors: Mapping[str, TensorInfo]
     folder: Path | None  # where a safetensors model keeps its tokenizer and templates
     share: Share | None = field(default=None, kw_only=True)  # what loaders are to read, if not all
+    asked: set[str] = field(default_factory=set, kw_only=True)  # the settings that loaders have read
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +58,7 @@ class Checkpoint(ABC):
     @property
     def settings(self) -> Settings:
         """The architecture's own settings. A GGUF's are asked for without their prefix."""
-        return Settings(self.name, self.metadata, f"{self.architecture}." if self.dialect == "gguf" else "")
+        return Settings(self.name, self.metadata, f"{self.architecture}." if self.dialect == "gguf" else "", self.asked)
 
     def info(self, name: str) -> TensorInfo:
         if name not in self.tensors:

@@ -31,6 +31,7 @@ class Decoder:
         width, heads = keys.integer("embedding_length"), heads or keys.integer("attention.head_count")
         head_size = keys.integer("attention.key_length", width // heads)
         keys.expect("attention.value_length", head_size, feature="a value size other than the key size")
+        keys.expect_near("attention.scale", 0, max(head_size, 1) ** -0.5, feature="this scale of attention")
         return cls(
             vocab=checkpoint.info(EMBEDDING).rows,
             width=width,
@@ -51,6 +52,10 @@ class Decoder:
         config.expect("attention_bias", False, feature="a bias in attention")
         config.expect("mlp_bias", False, feature="a bias in the feed-forward network")
         width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+        head_size = config.integer("head_dim", width // heads)
+        for key in ("attention_multiplier", "attention_scale", "softmax_scale"):
+            config.expect_near(key, max(head_size, 1) ** -0.5, feature="this scale of attention")
+        config.expect("query_pre_attn_scalar", head_size, feature="this scale of attention")
         may_tie = any(level.flag("tie_word_embeddings", False) for level in (config, checkpoint.settings))
         return cls(
             vocab=config.integer("vocab_size"),
@@ -59,7 +64,7 @@ class Decoder:
             ffn_width=config.integer("shared_expert_intermediate_size" if mixture else "intermediate_size"),
             heads=heads,
             kv_heads=config.integer("num_key_value_heads", heads),
-            head_size=config.integer("head_dim", width // heads),
+            head_size=head_size,
             eps=config.number("rms_norm_eps", 1e-6),
             max_context=config.integer("max_position_embeddings"),
             tied=may_tie and HF_OUTPUT not in checkpoint.tensors,

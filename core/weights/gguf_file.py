@@ -11,6 +11,7 @@ from lanewise.core.weights.nvfp4 import gather_gguf
 from lanewise.core.weights.settings import Settings, refusal
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
+_COMPANION = re.compile(r"(?:^|/)(mtp|dflash|dspark|eagle)\d?(?:[-_.][^/]*|/[^/]*)\.gguf$", re.IGNORECASE)
 
 
 def shard_names(filename: str) -> list[str]:
@@ -31,6 +32,17 @@ def gguf_models(filenames: Iterable[str]) -> list[str]:
     return sorted({shard_names(name)[0] for name in files if "mmproj" not in name})
 
 
+def companion_kind(filename: str) -> str:
+    """Such as "mtp", if a file's name or folder marks it as a drafter that comes with a model; otherwise empty."""
+    companion = _COMPANION.search(filename)
+    return companion[1].lower() if companion else ""
+
+
+def without_companions(models: list[str]) -> list[str]:
+    """Unless there is nothing else, as where a drafter is published by itself."""
+    return [name for name in models if not companion_kind(name)] or models
+
+
 def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
     shards = [path.with_name(filename) for filename in shard_names(path.name)]
     for shard in shards:
@@ -42,6 +54,8 @@ def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
 
     metadata = headers[0][0]
     settings = Settings(str(path), metadata)
+    if (kind := metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
+        raise settings.error(f"this file is an {kind}, not a model")
     extents = index_extents(extent for _, extents in headers for extent in extents)
     if (expected := settings.integer("split.tensors.count", len(extents), least=0)) != len(extents):
         raise settings.error(f"its shards hold {len(extents)} tensors, but should hold {expected}")

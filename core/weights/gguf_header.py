@@ -57,7 +57,7 @@ def read_header(file: MappedFile) -> tuple[dict[str, Any], list[Extent]]:
 
 class _Cursor:
     def __init__(self, file: MappedFile, at: int) -> None:
-        self.path, self.data, self.at = file.path, file.data, at
+        self.file, self.path, self.data, self.at = file, file.path, file.data, at
         self.end = min(len(file.data), _MAX_BYTES)
         self.items_left = _MAX_ITEMS
 
@@ -125,5 +125,5 @@ class _Cursor:
         if self.at > self.end:
             if self.at > _MAX_BYTES:
                 raise self.damaged(f"it claims to run on to byte {self.at:,}")
-            raise refusal(self.path, f"the file is cut short or damaged: it ends in its header, at byte {self.end:,}")
+            raise self.file.cut_short()
         return start

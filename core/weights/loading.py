@@ -14,6 +14,7 @@ from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.formats import F32, Blank, Stored
 from lanewise.core.weights.stacks import HF_STACK_NAMES, locate
+from lanewise.core.weights.unimplemented import refuse_unimplemented
 
 Fix = Callable[[Stored], Stored]
 
@@ -50,6 +51,7 @@ class Dialect:
     rename: Callable[[str], str] = str
     fixes: Mapping[str, Fix] = field(default_factory=dict)  # by role; each gives the layout that the forward wants
     ignored: tuple[str, ...] = ()  # glob patterns of tensors that the forward has no use for
+    own_settings: bool = True  # if not, the target's hold, and those that the file repeats are not read
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,11 @@ class Weights:
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, ops: Ops, shapes: Mapping[str, Shape], dialect: Dialect) -> "Weights":
-        """Refuses a checkpoint that does not hold exactly these tensors, before any of it is read."""
+        """Refuses a checkpoint that does not hold exactly these tensors, before any of it is read.
+
+        It also refuses one with a setting that would change the arithmetic, unless the loader has read that by now.
+        """
+        refuse_unimplemented(checkpoint, dialect.own_settings)
         places = [locate(checkpoint, dialect.rename, name, shape) for name, shape in shapes.items()]
         expected = {name for place in places for name in place.names}
         for name in checkpoint.tensors:

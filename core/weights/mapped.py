@@ -9,10 +9,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lanewise.core.errors import ModelError
 from lanewise.core.weights.checkpoint import Checkpoint, TensorInfo
 from lanewise.core.weights.settings import refusal
 
 _WIDEST_VALUE = 4  # bytes
+
+
+class CutShortError(ModelError):
+    """A file ends in its header."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,10 @@ class MappedFile:
             raise refusal(path, f"cannot be read: {error.strerror}") from error
         if self.data[:23] == b"version https://git-lfs":
             raise refusal(path, "this is a Git LFS pointer, not the model; run `git lfs pull`")
+
+    def cut_short(self) -> CutShortError:
+        cause = f"the file is cut short or damaged: it ends in its header, at byte {len(self.data):,}"
+        return CutShortError(*refusal(self.path, cause).args)
 
     def read(self, start: int, size: int) -> Tensor:
         with warnings.catch_warnings():

@@ -42,6 +42,8 @@ class Rotary:
     def from_hf(cls, config: Settings, head_size: int, default_share: float = 1.0, yarn: bool = False) -> "Rotary":
         """transformers 5 keeps everything in rope_parameters; earlier versions spread it over the config."""
         rope = rope_section(config)
+        rope.expect("full_attention", feature="a rope for each kind of layer")
+        rope.expect("llama_4_scaling_beta", 0, feature="a temperature in attention")
         share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", default_share))
         width = checked_width(config, int(head_size * share), head_size)
         base = rope.number("rope_theta", config.number("rope_theta", _DEFAULT_BASE))

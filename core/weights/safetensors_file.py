@@ -15,6 +15,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
+_ADAPTER = "adapter_model.safetensors"
 _MAX_JSON_BYTES = 1 << 25
 _MAX_JSON_ITEMS = 1 << 21
 _MAX_AXES = 8
@@ -32,13 +33,11 @@ def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
     """
     folder = path if path.is_dir() else path.parent
     is_bare = not (folder / CONFIG).exists()
-    config = Settings(str(path), {} if is_bare else _read_json(folder / CONFIG))
-    if (quantization := config.section("quantization_config")).values and not is_modelopt(quantization):
-        method = f"{quantization.text('quant_method', 'unnamed method')} {quantization.text('quant_algo', '')}".strip()
-        raise config.error(f"quantised safetensors ({method}) are not supported; use a GGUF or the original weights")
-
+    config = Settings(str(path), {}) if is_bare else read_config(folder / CONFIG, str(path))
     files = _weight_files(path, folder)
-    extents = index_extents(extent for file in files for extent in _read_header(MappedFile(file)))
+    if files[0].name == _ADAPTER:
+        raise config.error("this is an adapter, not a model; merge it into the model that it was trained on")
+    extents = index_extents(extent for file in files for extent in read_header(MappedFile(file)))
     has_own_name = files == [path] and path.name != WEIGHTS
     checkpoint = MappedCheckpoint(
         name=name or (path.stem if has_own_name else _folder_name(folder)),
@@ -49,7 +48,16 @@ def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
         folder=folder,
         extents=extents,
     )
-    return gather_modelopt(checkpoint) if is_modelopt(quantization) else checkpoint
+    return gather_modelopt(checkpoint) if is_modelopt(config.section("quantization_config")) else checkpoint
+
+
+def read_config(path: Path, model: str) -> Settings:
+    """Refuses a config whose weights are quantised in a way that is not read."""
+    config = Settings(model, _read_json(path))
+    if (quantization := config.section("quantization_config")).values and not is_modelopt(quantization):
+        method = f"{quantization.text('quant_method', 'unnamed method')} {quantization.text('quant_algo', '')}".strip()
+        raise config.error(f"quantised safetensors ({method}) are not supported; use a GGUF or the original weights")
+    return config
 
 
 def indexed_shards(index: Path) -> list[str]:
@@ -85,12 +93,12 @@ def _weight_files(path: Path, folder: Path) -> list[Path]:
     return files
 
 
-def _read_header(file: MappedFile) -> list[Extent]:
+def read_header(file: MappedFile) -> list[Extent]:
     start = 8 + int.from_bytes(file.data[:8], "little")
     if start > _MAX_JSON_BYTES:
         raise refusal(file.path, "not a safetensors file")
     if start > len(file.data):
-        raise refusal(file.path, f"the file is cut short or damaged: it ends in its header, at byte {len(file.data):,}")
+        raise file.cut_short()
     header = _parse_json(file.path, file.data[8:start])
     return [_extent(file, start, name, entry) for name, entry in header.items() if name != "__metadata__"]
 

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lanewise.core.errors import ModelError
@@ -25,8 +25,10 @@ class Settings:
     model: str
     values: Mapping[str, Any]
     prefix: str = ""
+    asked: set[str] = field(default_factory=set, compare=False)  # the keys read so far, in any section
 
     def get(self, key: str) -> Any:
+        self.asked.add(self.prefix + key)
         return self.values.get(self.prefix + key)
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
@@ -61,13 +63,20 @@ class Settings:
 
     def section(self, key: str) -> "Settings":
         """A nested JSON object; empty if absent."""
-        return Settings(self.model, self._checked(key, {}, "an object", lambda value: isinstance(value, dict)))
+        values = self._checked(key, {}, "an object", lambda value: isinstance(value, dict))
+        return Settings(self.model, values, asked=self.asked)
 
     def expect(self, key: str, *supported: object, feature: str) -> None:
         """Refuse the model if it sets `key` to anything else."""
         value = self.get(key)
         if value is not None and value not in supported:
             raise self.error(f"{feature} is not supported ({self.prefix}{key} is {reprlib.repr(value)})")
+
+    def expect_near(self, key: str, *supported: float, feature: str) -> None:
+        """The same for a number, which a file may have rounded."""
+        value = self.get(key)
+        if not (type(value) in (int, float) and any(0.999 * own <= value <= 1.001 * own for own in supported)):
+            self.expect(key, feature=feature)
 
     def error(self, cause: str) -> ModelError:
         return refusal(self.model, cause)

@@ -24,12 +24,13 @@ class Yarn:
 
     @classmethod
     def from_gguf(cls, keys: Settings) -> "Yarn":
+        """Ollama's keys lack the `yarn_`."""
         stretch = keys.number("rope.scaling.factor")
         return cls(
             stretch,
             keys.integer("rope.scaling.original_context_length"),
-            keys.number("rope.scaling.yarn_beta_fast", _FAST),
-            keys.number("rope.scaling.yarn_beta_slow", _SLOW),
+            keys.number("rope.scaling.yarn_beta_fast", keys.number("rope.scaling.beta_fast", _FAST)),
+            keys.number("rope.scaling.yarn_beta_slow", keys.number("rope.scaling.beta_slow", _SLOW)),
             keys.number("rope.scaling.yarn_attn_factor", magnitude_at(stretch)),
         )
 
@@ -38,6 +39,8 @@ class Yarn:
         """`rope` is the config's rope_parameters or rope_scaling."""
         rope.expect("truncate", True, feature="YaRN between fractional pairs")
         rope.expect("mscale_all_dim", 0, feature="YaRN with a ratio of magnitudes")
+        rope.expect("extrapolation_factor", 1, feature="YaRN with a factor on extrapolation")
+        rope.expect("attn_factor", 1, feature="YaRN with a factor on its magnitude")
         stretch = rope.number("factor")
         return cls(
             stretch,

@@ -40,6 +40,7 @@ class Config:
         keys.expect("expert_gating_func", _SIGMOID, feature="a router without a sigmoid")
         keys.expect("expert_weights_norm", True, feature="a router whose weights are not normalised")
         keys.expect("expert_group_count", 0, 1, feature="routing by groups of experts")
+        keys.expect("attention.key_length_swa", keys.get("attention.key_length"), feature="a second head size")
         stated = _head_counts(keys, "attention.head_count")
         decoder = Decoder.from_gguf(checkpoint, mixture=True, heads=stated[0])
         heads = stated if isinstance(keys.get("attention.head_count"), list) else stated * decoder.layers
@@ -64,6 +65,7 @@ class Config:
         config.expect("moe_apply_router_weight_on_input", False, feature="weighting an expert's input")
         config.expect("moe_router_logit_softcapping", 0, feature="capping the router's logits")
         config.expect("norm_topk_prob", True, feature="a router whose weights are not normalised")
+        config.expect("scoring_func", "sigmoid", feature="a router without a sigmoid")
         config.expect("swa_attention_sink_enabled", False, feature="an attention sink")
         decoder = Decoder.from_hf(checkpoint, config, mixture=True)
         heads, sliding = [decoder.heads] * decoder.layers, [False] * decoder.layers

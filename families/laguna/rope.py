@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from lanewise.core.weights.rotary import Rotary, checked_width
+from lanewise.core.weights.rotary import Rotary, checked_width, scaling_of
 from lanewise.core.weights.settings import Settings
 from lanewise.core.weights.yarn import Yarn, magnitude_at
 
@@ -20,6 +20,8 @@ class Rope:
         if keys.get("rope.scaling.type") == "yarn" and not slides:
             yarn = Yarn.from_gguf(keys)
             yarn = replace(yarn, magnitude=magnitude_at(yarn.stretch))
+            for key in ("rope.scaling.yarn_attn_factor", "rope.scaling.attn_factor"):  # the second is Ollama's
+                keys.expect_near(key, 1, yarn.magnitude, feature="this magnitude of YaRN")
         width = checked_width(keys, keys.integer(f"rope.dimension_count{suffix}", head_size), head_size)
         return cls(Rotary(width, keys.number(f"rope.freq_base{suffix}")), yarn)._checked(keys)
 
@@ -30,8 +32,9 @@ class Rope:
         rope, yarn = config.section("rope_parameters").section(kind), None
         if not rope.values:
             raise config.error(f"the setting rope_parameters.{kind} is missing")
-        rope.expect("rope_type", "default", "yarn", feature="this rope scaling")
-        if rope.get("rope_type") == "yarn" and (yarn := Yarn.from_hf(rope)).magnitude == 1:
+        for key in ("rope_type", "type"):
+            rope.expect(key, "default", "yarn", feature="this rope scaling")
+        if scaling_of(rope) == "yarn" and (yarn := Yarn.from_hf(rope)).magnitude == 1:
             yarn = replace(yarn, magnitude=magnitude_at(yarn.stretch))
         width = checked_width(config, int(head_size * rope.number("partial_rotary_factor", 1.0)), head_size)
         return cls(Rotary(width, rope.number("rope_theta")), yarn)._checked(config)

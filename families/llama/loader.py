@@ -88,5 +88,7 @@ def _from_hf(checkpoint: Checkpoint) -> Config:
         window = config.integer("sliding_window", 0 if "sliding_window" in config.values else _MISTRAL_WINDOW)
         uniform = ["sliding_attention" if window else "full_attention"] * decoder.layers
         config.expect("layer_types", uniform, feature="a window in only some layers")
+    elif config.get("sliding_window"):
+        config.expect("use_sliding_window", False, feature="a sliding window")
     dialect = Dialect(hf_renamer("model.", HF_NAMES), ignored=("*.rotary_emb.inv_freq",))
     return Config(decoder, Rotary.from_hf(config, decoder.head_size), window, dialect)

@@ -76,6 +76,6 @@ def hf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
 def mtp_dialect(checkpoint: Checkpoint) -> Dialect:
     """Of the MTP head alone, whatever else its file holds."""
     if checkpoint.dialect == "gguf":
-        return Dialect(ignored=("*",))
+        return Dialect(ignored=("*",), own_settings=False)
     fixes = _HF_NORM_FIXES | dict.fromkeys(_HF_MTP_NORMS, _plus_one)
-    return Dialect(lambda name: _HF_MTP_NAMES[role(name)], fixes, ignored=("*",))
+    return Dialect(lambda name: _HF_MTP_NAMES[role(name)], fixes, ignored=("*",), own_settings=False)

@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 def info(options: Options) -> None:
     """Describe a model, then load it and show its memory plan and what its rounds cost."""
     if options.target is not None:
+        from lanewise.core.preflight import preflight
         from lanewise.core.weights.source import open_checkpoint
 
+        preflight(options)
         _print(
             "File", _file(open_checkpoint(options.target))
         )  # first, since it is worth having if the model will not load

@@ -43,6 +43,8 @@ class Config:
         """llama.cpp's keys stand right under the architecture, and the other converters' under `dflash.` within it."""
         keys, tokenizer = checkpoint.settings, Settings(checkpoint.name, checkpoint.metadata, "tokenizer.ggml.")
         keys.expect("rope.scaling.type", "none", "yarn", feature="this rope scaling")
+        keys.expect("rope.dimension_count", sizes.head_size, feature="rope on part of a head")
+        keys.expect_near("attention.scale", 0, sizes.head_size**-0.5, feature="this scale of attention")
         if keys.get("target_layers") is not None:
             taps = [layer - 1 for layer in keys.integers("target_layers")]  # these are the layers that the taps enter
         elif keys.get("dflash.target_layer_ids") is not None:
@@ -76,7 +78,7 @@ class Config:
         """A bare file has an empty config."""
         nested = checkpoint.settings.section("dflash_config").values
         stated = {key: value for key, value in nested.items() if value is not None}
-        config = Settings(checkpoint.name, {**checkpoint.metadata, **stated})
+        config = Settings(checkpoint.name, {**checkpoint.metadata, **stated}, asked=checkpoint.asked)
         config.expect("hidden_act", "silu", "swish", feature="this activation")
         config.expect("input_embedding_scale", 1, feature="a scaled embedding")
         config.expect("output_multiplier", 1, feature="scaling the logits")
@@ -85,6 +87,8 @@ class Config:
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         scaling = "type" if rope.get("rope_type") is None else "rope_type"
         rope.expect(scaling, "default", "yarn", feature="this rope scaling")
+        for level in (config, rope):
+            level.expect("partial_rotary_factor", 1, feature="rope on part of a head")
         if config.get("target_layer_ids") is not None:
             taps = config.integers("target_layer_ids")
         elif len(defaults.taps) == sizes.taps:

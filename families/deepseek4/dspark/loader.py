@@ -58,7 +58,8 @@ def load_dspark(checkpoint: Checkpoint, target: Model, settings: DrafterSettings
         if form.biased or role(name) != BIAS or rename(name) in checkpoint.tensors
     }
     refuse_ambiguous_types(checkpoint, map(rename, shapes))
-    weights = Weights.open(checkpoint, target.ops, shapes, Dialect(rename, ignored=_SPARE + _BESIDE * merged))
+    dialect = Dialect(rename, ignored=_SPARE + _BESIDE * merged, own_settings=False)
+    weights = Weights.open(checkpoint, target.ops, shapes, dialect)
 
     ops, builder = target.ops, Builder(weights, config, target.rounded, causal=False)
     halves = weights.floats(CONF_PROJ).tensor_split([config.width], 1)
