@@ -11,10 +11,13 @@ def default_prompts() -> dict[str, list[str]]:
 
 
 def parse_prompts(text: str, source: str) -> dict[str, list[str]]:
-    """By kind. A line is a prompt as it stands, or a JSON object with a "prompt" and perhaps a "kind"."""
+    """By kind. A line is a prompt as it stands, or a JSON object with a "prompt" and perhaps a "kind".
+
+    A line that begins with # or // is a comment.
+    """
     kinds: dict[str, list[str]] = {}
     for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
+        if not line.strip() or line.lstrip().startswith(("#", "//")):
             continue
         try:
             entry = json.loads(line) if line.lstrip().startswith("{") else {"prompt": line.strip()}

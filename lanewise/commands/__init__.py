@@ -55,7 +55,7 @@ def _in_our_spelling(arguments: list[str]) -> list[str]:
     """The commands that take a model also take other servers' flags."""
     command = typer.main.get_group(app).commands.get(arguments[0]) if arguments else None
     options = [parameter for parameter in command.params if isinstance(parameter, TyperOption)] if command else []
-    takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
+    takes_value = {flag: not option.is_flag for option in options for flag in (*option.opts, *option.secondary_opts)}
     if "--target" not in takes_value:
         return arguments
     translation = translate(Command(arguments[0], takes_value), arguments[1:], os.environ)

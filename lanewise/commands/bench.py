@@ -16,6 +16,8 @@ from lanewise.core.options import DEFAULT_BUDGET, Options
 
 T = TypeVar("T")
 
+_CONTEXT = 8192  # by default, so that figures do not follow the memory that happens to be free
+
 
 def _option(description: str, metavar: str, **settings: Any) -> Any:
     return typer.Option(help=description, metavar=metavar, **settings)
@@ -48,13 +50,15 @@ def bench(
     from lanewise.bench.prompts import default_prompts, parse_prompts
     from lanewise.bench.tables import as_tables
     from lanewise.core.assembly import assemble
+    from lanewise.core.preflight import trained_context
 
     kinds = None
     if prompts and prompts != "default":
         kinds = parse_prompts(read_prompt(Path(prompts)), prompts)
     elif prompts or (options.drafter and not survivals):
         kinds = default_prompts()
-    lanes = assemble(replace(options, parallel=1 if kinds else max(*counts[0], 8), budget=max(budgets)), note)
+    parallel, context = 1 if kinds else max(*counts[0], 8), options.context or min(_CONTEXT, trained_context(options))
+    lanes = assemble(replace(options, parallel=parallel, context=context, budget=max(budgets)), note)
     note("Measuring")
     figures = report.heading(lanes, options.synthetic is not None, options.drafter_bits)
     suite = report.Suite(counts[0], counts[1], counts[2], tokens, depth, repeats)

@@ -1,6 +1,7 @@
 """`lanewise run`: one prompt, one reply."""
 
 import sys
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,13 +16,18 @@ from lanewise.core.options import Options
 if TYPE_CHECKING:
     from lanewise.core.lanes.controls import Controls
 
+_PATIENCE_S = 5
+_WAITING = "note: waiting for standard input to end; if none is coming, run with < /dev/null"
 
-@flags.takes_model(parallel=1)
+
+@flags.takes_model(flags.THINKING, parallel=1)
 @flags.takes_controls()
 def run(
     options: Options,
     controls: "Controls",
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="By default, standard input is read.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Piped input follows it, or stands for it.")
+    ] = None,
     prompt_file: Annotated[Path | None, typer.Option(metavar="PATH", help="A file that holds the prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: flags.System = None,
@@ -40,15 +46,26 @@ def run(
 def _prompt_text(prompt: str | None, path: Path | None) -> str:
     if prompt is not None and path is not None:
         raise RequestError("prompt", "give either --prompt or --prompt-file, not both")
-    if prompt is None:
-        # The newline that ends the last line was put there by an editor or by echo, not meant for the model.
-        prompt = (read_prompt(path) if path and path != Path("-") else _standard_input()).removesuffix("\n")
-    if not prompt:
+    # The newline that ends the last line was put there by an editor or by echo, not meant for the model.
+    if path and path not in (Path("-"), Path("/dev/stdin")):
+        prompt = read_prompt(path).removesuffix("\n")
+    piped = _standard_input().removesuffix("\n") if prompt is None or _is_piped() else ""
+    if not (prompt := "\n\n".join(filter(None, (prompt, piped)))):
         raise RequestError("prompt", "the prompt is empty; give one with --prompt, --prompt-file or standard input")
     return prompt
+
+
+def _is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
 
 
 def _standard_input() -> str:
     if sys.stdin.isatty():
         note("Type a prompt, then Ctrl-D.")
-    return decode_prompt(sys.stdin.buffer.read(), "standard input")
+    reminder = threading.Timer(_PATIENCE_S, print, [_WAITING], {"file": sys.stderr})
+    if _is_piped():
+        reminder.start()
+    try:
+        return decode_prompt(sys.stdin.buffer.read(), "standard input")
+    finally:
+        reminder.cancel()

@@ -66,6 +66,26 @@ def test_prompts_are_measured_by_kind_and_budget(bench, tmp_path):
     assert [(row["kind"], row["budget"]) for row in rows] == [("code", 1), ("code", 3), ("prompts", 1), ("prompts", 3)]
 
 
+def test_a_comment_is_not_a_prompt():
+    text = '# for code\n  // {"prompt": "old"}\nWhat does # mean?\n{"prompt": "# Title"}'
+    assert parse_prompts(text, "f") == {"prompts": ["What does # mean?", "# Title"]}
+
+
+@pytest.mark.parametrize(("trained", "measured"), [(131_072, 8192), (2048, 2048)])
+def test_the_context_is_not_left_to_the_free_memory(tmp_path, monkeypatch, trained, measured):
+    def assemble(options, report):
+        raise SetupError(f"context {options.context}")
+
+    monkeypatch.setattr("lanewise.core.assembly.assemble", assemble)
+    target = tiny_qwen35(tmp_path, max_position_embeddings=trained)
+    assert str(CliRunner().invoke(app, ["bench", "--target", str(target)]).exception) == f"context {measured}"
+
+
+def test_workloads_draw_at_temperature_1_without_filters():
+    sampling = Workloads(fake_lanes(), 1).request(4, 2).sampling
+    assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) == (1, 0, 1, 0)
+
+
 def test_the_default_prompts_cover_the_kinds():
     assert list(default_prompts()) == ["code", "maths", "prose", "edit"]
 

@@ -53,6 +53,13 @@ def test_run_prints_only_the_reply(scripted):
     assert scripted("run", "--raw", "--prompt", "one two three") == (["one two three"], (0, "one two\n", ""))
 
 
+@pytest.mark.parametrize("flag", ["--prompt", "--prompt-file"])
+def test_piped_input_follows_the_prompt(scripted, tmp_path, flag):
+    (path := tmp_path / "prompt.txt").write_text("Summarise:\n")
+    prompts, _ = scripted("run", "--raw", flag, "Summarise:" if flag == "--prompt" else path, stdin=b"a\r\nb\n")
+    assert prompts == ["Summarise:\n\na\nb"]
+
+
 def test_run_uses_the_chat_template_by_default(scripted):
     prompts, _ = scripted("run", "--system", "Be brief", "--prompt", "Hi")
     assert prompts == ["|system\nBe brief|\n|user\nHi|\n|assistant\n"]

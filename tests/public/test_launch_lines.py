@@ -125,6 +125,14 @@ def launch(lanewise, monkeypatch):
         ),
         ("serve a --learn-dir b --learn", {"target": "a", "kv_cache_dir": "b"}),
         ("serve a --prefix-cache-slots 0 --no-dspark", {"target": "a", "no_prefix_cache": True, "no_drafts": True}),
+        (
+            "serve a --temp 0.5 --top-k 7 --repeat-penalty 1.1 --enable-thinking --reasoning-effort low -t 3",
+            {"target": "a", "temperature": 0.5, "top_k": 7, "repetition_penalty": 1.1, "threads": 3}
+            | {"thinking": True, "reasoning_effort": "low"},
+        ),
+        ("serve a --nothink --threads 2", {"target": "a", "thinking": False, "threads": 2}),
+        ("serve a --enable-thinking False", {"target": "a", "thinking": False}),
+        ("serve a --no-thinking", {"target": "a", "thinking": False}),
         ("serve a --context 5 --ctx 6", {"target": "a", "context": 6}),
         (
             "run -m a -sys --daemon -p '--ctx=1 wie spät?' -n 3 --temp 0.5",
@@ -161,7 +169,8 @@ def test_what_has_no_effect_gets_a_note_each(launch):
     [
         ("serve a --prefill-curve 1:0.5 2:0.2 --kvflash auto", ["--prefill-curve 1:0.5 2:0.2", "--kvflash auto"]),
         ("serve a --target-devices cuda:0,metal", ["--target-devices cuda:0,metal"]),
-        ("serve a --temp 1 --thinking", ["--temp 1", "--thinking"]),
+        ("serve a -n 1 --loop-guard --enable-thinking maybe", ["-n 1", "--loop-guard", "--enable-thinking maybe"]),
+        ("bench a --temp 1", ["--temp 1"]),
         ("serve a --daemon=yes --learn-gib lots --max-ctx", ["--daemon yes", "--learn-gib lots", "--max-ctx"]),
     ],
 )
