@@ -35,7 +35,8 @@ class Compressor:
 
         def keeping(kept: NDArray[np.bool_]) -> Request:
             if isinstance(short := rebuild(chunks.spelt(kept)), str):
-                return replace(request, prompt=encode_prompt(tokenizer, short))
+                had_bos = request.prompt[:1] == (tokenizer.bos,)
+                return replace(request, prompt=encode_prompt(tokenizer, short, special_tokens=had_bos))
             encoded = encode_chat(tokenizer, short)
             return replace(request, prompt=encoded.tokens, marks=encoded.marks)
 

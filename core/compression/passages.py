@@ -7,7 +7,7 @@ from typing import Literal
 
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.messages import plain_turns
-from lanewise.core.text.prompt import mended
+from lanewise.core.text.quoting import mended
 from lanewise.core.text.tokenizer import Tokenizer
 
 
@@ -26,7 +26,7 @@ def passages_of(tokenizer: Tokenizer, prompt: str | Chat) -> tuple[list[Passage]
 
 def _of_chat(tokenizer: Tokenizer, chat: Chat) -> tuple[list[Passage], Rebuild]:
     """Only contents are passages. What is left of them is quoted and rendered like any other chat."""
-    turns = plain_turns(chat.messages, tokenizer.markup.thought)
+    turns = plain_turns(chat, tokenizer.markup.thought)
     spoken = [index for index, turn in enumerate(turns) if turn["role"] != "system"]
     recent = spoken[-2:] + [index for index in spoken if turns[index]["role"] == "user"][-1:]
     passages = [Passage(mended(turns[index]["content"]), "recent" if index in recent else "old") for index in spoken]

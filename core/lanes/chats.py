@@ -7,8 +7,8 @@ from lanewise.core.errors import RequestError
 from lanewise.core.lanes.request import Request, Thinking
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.constraints import Constraint
-from lanewise.core.text.grammar import reply_grammar
-from lanewise.core.text.markup import Markup, Opening
+from lanewise.core.text.enforcement import reply_grammar
+from lanewise.core.text.markup import Opening
 from lanewise.core.text.parser import ReplyParser
 from lanewise.core.text.prompt import encode_chat
 from lanewise.core.text.thinking import budget_of, opening_after
@@ -27,7 +27,7 @@ def chat_request(
     """The request for a chat's reply: what `request_of` makes of its tokens, with its grammar and its reasoning."""
     encoded = encode_chat(tokenizer, chat, context)
     request = request_of(encoded.tokens)
-    grammar = reply_grammar(chat, tokenizer.markup, encoded.opening, constraint)
+    grammar = reply_grammar(tokenizer, chat, encoded.opening, constraint)
     if grammar and request.ignore_eos:
         raise RequestError("ignore_eos", "ignore_eos cannot be combined with a response format or enforced tools")
     return replace(
@@ -39,18 +39,13 @@ def chat_request(
     )
 
 
-def text_grammar(constraint: Constraint) -> str:
-    """The checked grammar of the reply to a raw prompt."""
-    return reply_grammar(Chat([]), Markup(), Opening(), constraint) or ""
-
-
 def reply_parser(tokenizer: Tokenizer, chat: Chat, request: Request) -> ReplyParser:
     framing = opening_after(tokenizer.decode(request.prompt[-_TAIL:]), tokenizer.markup.thought).framing
     if request.thinking is None:
         opening = Opening("content", framing)
     else:
         opening = Opening("either" if request.thinking.opener else "reasoning", framing)
-    return ReplyParser(tokenizer.markup, chat.callable_tools, opening, guided=request.grammar is not None)
+    return ReplyParser(tokenizer.markup, chat, opening, guided=request.grammar is not None)
 
 
 def _thinking(tokenizer: Tokenizer, chat: Chat, opening: Opening) -> Thinking | None:
@@ -58,9 +53,10 @@ def _thinking(tokenizer: Tokenizer, chat: Chat, opening: Opening) -> Thinking | 
     if thought is None or opening.part == "content":
         return None
     call = [calls.opener] if calls and chat.callable_tools and not calls.alone else []  # no budget cuts into a call
+    closer = thought.closer.rstrip() if chat.must_call else thought.closer  # the grammar spells the rest
     return Thinking(
         opener=thought.opener.strip() if opening.part == "either" else "",
         closers=(thought.closer.strip(), *call),
         budget=budget_of(chat, tokenizer.chat_template or ""),
-        closing=tuple(tokenizer.encode_fragment(thought.closer)),
+        closing=tuple(tokenizer.encode_fragment(closer)),
     )

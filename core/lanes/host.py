@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from lanewise.core.compression.compressor import Compressor
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError
-from lanewise.core.lanes.chats import chat_request, reply_parser, text_grammar
+from lanewise.core.lanes.chats import chat_request, reply_parser
 from lanewise.core.lanes.controls import Controls, make_request
 from lanewise.core.lanes.defaults import Defaults
 from lanewise.core.lanes.pulse import Pulse
@@ -30,6 +30,7 @@ from lanewise.core.lanes.summary import Summary
 from lanewise.core.options import Options
 from lanewise.core.text.chat import Chat, Prompt
 from lanewise.core.text.constraints import Constraint
+from lanewise.core.text.enforcement import text_grammar
 from lanewise.core.text.parser import ReplyParser
 from lanewise.core.text.prompt import encode_prompt, required, whole_characters
 from lanewise.core.text.tokenizer import Tokenizer

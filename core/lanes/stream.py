@@ -29,7 +29,7 @@ class Stream:
         self.guide = guide
         self.cached_tokens: int | None = None  # as its first update tells
         self._unheard = request.given  # by the guide and the text
-        self._text = ReplyText(tokenizer, request.stop + request.ends)
+        self._text = ReplyText(tokenizer, request.stop, request.ends, request.min_tokens)
         self._stop_ids = {
             *request.stop_token_ids,
             *(tokenizer.stop_ids if tokenizer and not request.ignore_eos else ()),

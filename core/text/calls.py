@@ -1,227 +1,287 @@
-"""Reads tool calls in a family's form, and writes their arguments as JSON while they arrive."""
+"""Recognises the markup of tool calls: as a family's form has it, and as models write it when they slip."""
 
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from functools import lru_cache
 
 from lanewise.core.text.chat import Tool
-from lanewise.core.text.markup import Calls, Marker, between_placeholders
-from lanewise.core.text.parts import CallArguments, CallStart, Part
-from lanewise.core.text.scanner import Reading, Scanner, Sink
-from lanewise.core.text.schemas import Typing
+from lanewise.core.text.markup import FUNCTION_TAGS, ID, Calls, Marker, between_placeholders
+from lanewise.core.text.scanner import Reading, Scanner
 
 LONGEST_NAME = 256  # of a tool or an argument
-_LONGEST_SCALAR = 64  # a longer value that may be a string, and is no array or object, is one
+QUOTES = ('"', "'")
 
-_IN_STRING = re.compile(r'["\\\x00-\x1f]')
-_IN_VALUE = re.compile(r'["\[\]{},]')
+_LONGEST_CLOSER = 64
+_MOST_REPEATS = 4  # of tags that wrap a call, and of members before its arguments
+
+# What models have learnt elsewhere, and fall back on in any family.
+_OTHER_FORMS = (
+    FUNCTION_TAGS,
+    Calls('<function name="{name}">{arguments}</function>', '<parameter name="{key}">\n{value}\n</parameter>\n'),
+    Calls('<invoke name="{name}">{arguments}</invoke>'),
+    Calls("<tool_call>{name}{arguments}</tool_call>", "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"),
+)
+_NAME_KEYS = ("name", "function", "tool", "tool_name")
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "params", "input")
+_OTHER_KEYS = ("type", "id")
+
+_PLAIN = re.compile(r"[^\W\d][\w.:-]*")  # a name that need not be declared
+_WORD_END = re.compile(r'[\s<>"\\]')
+_TAG_END = re.compile(r"[<>\n]")
+_ID_END = re.compile(r"[^\w-]")
 
 
-class CallReader:
-    def __init__(self, scanner: Scanner, form: Calls, tools: Sequence[Tool], emit: Callable[[Part], object]) -> None:
-        self._scanner, self._form, self._emit = scanner, form, emit
-        self._tools = {tool.name: tool for tool in tools}
-        self._opener, self._after_name, self._closer = between_placeholders(form.call)
-        self._block_closer = between_placeholders(form.block)[1]
-        # For each form of an argument: what comes before its key, between its key and its value, and after that.
-        self._arguments = [between_placeholders(text) for text in (form.argument, form.json_argument) if text]
-        self._typing = Typing({})
-        self._written = 0  # arguments of this call
+@dataclass(frozen=True)
+class Head:
+    """The start of a call, up to its arguments."""
 
-    def head(self, opener: str) -> Reading[tuple[str, int] | None]:
-        """If a call to a declared tool starts here, its name and the offset of its arguments. Takes nothing."""
-        scanner = self._scanner
-        if (start := (yield from scanner.match(opener))) is None:
-            return None
-        tags = [opener for opener, _, _ in self._arguments]
-        followers = [*tags, self._closer.split()[0]] if tags else ['{"', "{}"]
-        stops = {(self._after_name + follower).strip()[0] for follower in followers}
-        name, end = yield from self._word(start, stops)
-        if name not in self._tools or (body := (yield from scanner.match(self._after_name, end))) is None:
-            return None
-        for follower in followers:
-            if (yield from scanner.match(follower, body)) is not None:
-                return name, body
-        return None
+    name: str  # empty if the arguments come first
+    end: int
+    wrapped: bool  # in the tag that opens calls
+    in_json: bool
+    flat: bool = False  # the arguments stand beside the name, in the same object
 
-    def read(self) -> Reading[bool | None]:
-        """Take the calls that start here. Returns whether they were well formed; None if there was none."""
-        sound, opener = None, self._form.opener
-        while head := (yield from self.head(opener)):
-            name, body = head
-            self._scanner.take(body)
-            self._emit(CallStart(name))
-            self._typing, self._written = Typing(self._tools[name].parameters), 0
-            self._write("{")
-            if not (yield from self._tagged_arguments() if self._arguments else self._json_arguments()):
-                return False
-            self._write("}")
-            sound, opener = (yield from self._close(self._closer)), self._opener
-        return sound and (yield from self._close(self._block_closer))
 
-    def _tagged_arguments(self) -> Reading[bool]:
-        """False if they break off."""
-        while found := (yield from self._tagged_key()):
-            key, index = found
-            _, middle, closer = self._arguments[index]
-            yield from self._scanner.skip(Marker.of(middle).after)
-            self._write_key(key)
-            told = self._form.json_argument is not None  # whether the value is a string
-            value = _RawValue(self._typing, key, self._write, quoted=told and index == 1, text=told and index == 0)
-            whole = yield from self._tagged_value(Marker.of(closer), value.add)
-            value.end(whole=whole)
-            if not whole:
-                return False
-        return (yield from self._closes())
+@dataclass(frozen=True)
+class Argument:
+    """One way to write a tagged argument."""
 
-    def _closes(self, offset: int = 0) -> Reading[bool]:
-        """Whether the call's end is next, or as much of it as the reply holds."""
-        for tag in self._closer.split():
-            if (yield from self._scanner.match(tag, offset, or_end=True)) is not None:
-                return True
-        return False
+    opener: str
+    middle: Marker
+    closer: Marker
+    is_string: bool | None  # if its tag tells
+    call_closers: tuple[str, ...]
 
-    def _tagged_key(self) -> Reading[tuple[str, int] | None]:
-        for index, (opener, middle, _) in enumerate(self._arguments):
-            if (start := (yield from self._scanner.match(opener))) is not None:
-                key, end = yield from self._word(start, {middle.strip()[0]})
-                if (value := (yield from self._scanner.match(middle, end))) is not None:
-                    self._scanner.take(value)
-                    return key, index
-        return None
 
-    def _tagged_value(self, closer: Marker, sink: Sink) -> Reading[bool]:
-        """A value is not escaped, so its closing tag counts only where more of the call follows."""
-        while True:
-            marker, framing = yield from self._scanner.until([closer], sink)
-            if marker is None:
-                return False
-            followed = yield from self._closes(len(closer.tag))
-            for opener, _, _ in self._arguments:
-                followed = (
-                    followed or (yield from self._scanner.match(opener, len(closer.tag), or_end=True)) is not None
-                )
-            tag = self._scanner.take(len(closer.tag))
-            if followed:
-                return True
-            sink(framing + tag)
+@dataclass(frozen=True)
+class Key:
+    name: str
+    end: int
+    form: Argument
+    mended: bool = False  # what follows its name is damaged
 
-    def _json_arguments(self) -> Reading[bool]:
-        scanner = self._scanner
-        yield from self._close("{")
-        while (start := (yield from scanner.match('"'))) is not None:
-            scanner.take(start - 1)
-            spelt: list[str] = []
-            if not (yield from self._json_string(spelt.append)):
-                self._write(", " * bool(self._written) + "".join(spelt))
-                return False
-            self._write_key(key := json.loads("".join(spelt)))
-            yield from self._close(":")
-            scanner.take((yield from scanner.gap()))
-            if not (yield from self._json_value(key)):
-                return False
-            yield from self._close(",")
-        return (yield from self._close("}"))
 
-    def _json_value(self, key: str) -> Reading[bool]:
-        scanner, schema = self._scanner, self._typing.argument(key)
-        if (yield from scanner.peek()) == '"' and "string" in self._typing.types(schema):
-            return (yield from self._json_string(self._write))
-        spelt: list[str] = []
-        depth = 0
-        while (stop := (yield from scanner.span(_IN_VALUE, spelt.append))) and (depth or stop not in ",}"):
-            if stop == '"':
-                yield from self._json_string(spelt.append)
-            else:
-                depth = max(0, depth + (stop in "[{") - (stop in "]}"))
-                spelt.append(scanner.take(1))
-        text = "".join(spelt)
-        self._write(self._typing.read(text.strip(), schema, quoted=True) if stop else text)
-        return bool(stop)
+@dataclass(frozen=True)
+class Closer:
+    tag: str  # empty if it is misspelt
+    end: int
 
-    def _json_string(self, sink: Sink) -> Reading[bool]:
-        """Passes a string on with its quotes, and escapes what the model should have."""
-        scanner = self._scanner
-        sink(scanner.take(1))
-        while stop := (yield from scanner.span(_IN_STRING, sink)):
-            if stop == '"':
-                sink(scanner.take(1))
-                return True
-            length = (yield from self._escape()) if stop == "\\" else 0
-            sink(scanner.take(length) if length else _escaped(scanner.take(1)))
-        return False
 
-    def _escape(self) -> Reading[int]:
-        """The length of the escape that starts here; 0 if JSON has none such."""
-        if (letter := (yield from self._scanner.peek(1))) != "u":
-            return 2 if letter and letter in '"\\/bfnrt' else 0
-        for offset in range(2, 6):
-            if not (digit := (yield from self._scanner.peek(offset))) or digit not in "0123456789abcdefABCDEF":
-                return 0
-        return 6
+class CallSyntax:
+    """Its methods look ahead from an offset, by a bounded distance, and take nothing."""
 
-    def _word(self, start: int, stops: set[str]) -> Reading[tuple[str, int]]:
-        """A name, and the offset past it."""
-        word = ""
-        while len(word) <= LONGEST_NAME and (character := (yield from self._scanner.peek(start + len(word)))):
-            if character in stops:
+    def __init__(self, scanner: Scanner, form: Calls, tools: Sequence[Tool]) -> None:
+        self.scanner, self.form = scanner, form
+        self.tools = {tool.name: tool for tool in tools}
+        forms = (form, *_OTHER_FORMS)
+        self._wrappers = _unique(*(tag for each in forms for tag in each.wrappers))
+        self._heads = list(dict.fromkeys((each.head, between_placeholders(each.call)[1]) for each in forms))
+        tags = [before.split()[0] for before, _ in self._heads if before and before[0] not in "[{"]
+        self._openers = _unique(*self._wrappers, *tags)
+        self._arguments = list(dict.fromkeys(argument for each in forms for argument in _arguments_of(each)))
+        self.call_closers = _unique(*(tag for each in forms for tag in each.closers))
+        self.last_closers = (*form.closers[-1:], FUNCTION_TAGS.closers[-1])
+        self._closers = _unique(*self.call_closers, *(argument.closer.tag for argument in self._arguments))
+        self._unslashed = [tag.replace("</", "<") for tag in self._closers if tag.startswith("</")]
+        self.initials = "".join(_unique(*(tag[0] for tag in (form.first_tag, *self._closers) if tag[0] != "{")))
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """Texts with which a call may start."""
+        names = [name[:3] for name in self.tools] if self.form.argument and not self.form.head else []
+        return _unique(*self._openers, *names, *"{" * (not self.form.alone))
+
+    def head(self, offset: int = 0) -> Reading[Head | None]:
+        wrapped = False
+        for _ in range(_MOST_REPEATS):
+            if not (wrapper := (yield from self.scanner.first_of(self._wrappers, offset))):
                 break
-            word += character
-        return word.strip(), start + len(word)
+            offset, wrapped = wrapper[1], True
+        for before, after in self._heads:
+            if head := (yield from self._named(before, after, offset, wrapped)):
+                return head
+        return (yield from self._json_head(offset, wrapped))
 
-    def _close(self, literal: str) -> Reading[bool]:
-        """Take each of a literal's tags that is there. Returns whether all were."""
-        whole = True
-        for tag in literal.split():
-            end = yield from self._scanner.match(tag)
-            self._scanner.take(end or 0)
-            whole &= end is not None
-        return whole
+    def key(self, offset: int = 0) -> Reading[Key | None]:
+        """The start of a tagged argument, up to its value."""
+        scanner, damaged = self.scanner, None
+        for form in self._arguments:
+            if not (opener := (yield from scanner.first_of([form.opener], offset))):
+                continue
+            start = yield from scanner.gap(opener[1])
+            stops = re.compile(rf"[{re.escape(form.middle.tag[0])}\n]")
+            word = yield from scanner.ahead(stops, start, LONGEST_NAME + 2)
+            if (end := (yield from scanner.match(form.middle.tag, start + len(word)))) is not None:
+                return Key(_unquoted(word.strip()), end, form)
+            if not damaged and _PLAIN.fullmatch(word.strip()):
+                damaged = word.strip(), start + len(word), form
+        return (yield from self._mended_key(*damaged)) if damaged else None
 
-    def _write_key(self, key: str) -> None:
-        self._write(f'{", " * bool(self._written)}"{_escaped(key)}": ')
-        self._written += 1
+    def key_begins(self) -> Reading[bool]:
+        """Whether a tagged argument starts here, or as much of one as the reply holds."""
+        for form in self._arguments:
+            if (yield from self.scanner.match(form.opener, or_end=True)) is not None:
+                return True
+        return False
 
-    def _write(self, text: str) -> None:
-        if text:
-            self._emit(CallArguments(text))
+    def closer(self, offset: int = 0, names: Sequence[str] = ()) -> Reading[Closer | None]:
+        """A tag that closes an argument or a call. A misspelt one resembles such a tag, or is one of the `names`."""
+        scanner = self.scanner
+        if found := (yield from scanner.first_of(self._closers, offset)):
+            return Closer(*found)
+        if found := (yield from scanner.first_of(self._unslashed, offset)):
+            opens = found[0] in self._wrappers and not (yield from scanner.done(found[1]))
+            return None if opens else Closer("", found[1])
+        if not (found := (yield from scanner.first_of(("</", "<\\"), offset))):
+            return None
+        word = yield from scanner.ahead(_TAG_END, found[1], _LONGEST_CLOSER)
+        after = yield from scanner.peek(end := found[1] + len(word))
+        begun = not after and any(tag.startswith(f"</{word}") for tag in self._closers)
+        if begun or word in names or _resembles(word, self._closers):
+            return Closer("", end + (after == ">"))
+        return None
+
+    def member(self, offset: int = 0) -> Reading[tuple[str, int] | None]:
+        """A short key in JSON, and the offset past its colon."""
+        if (key := (yield from self._short_string(offset))) and (end := (yield from self.scanner.match(":", key[1]))):
+            return key[0], end
+        return None
+
+    def labels(self, offset: int = 0) -> Reading[tuple[str, int]]:
+        """Members of a call in JSON other than its arguments. Returns the name among them, and the offset past them."""
+        name = ""
+        for _ in range(_MOST_REPEATS):
+            start = (yield from self.scanner.match(",", offset)) or offset
+            if not (member := (yield from self.member(start))) or member[0] not in (*_NAME_KEYS, *_OTHER_KEYS):
+                break
+            if member[0] == "function" and (inner := (yield from self.scanner.match("{", member[1]))):
+                offset = inner
+            elif (value := (yield from self._short_string(member[1]))) and not (name and member[0] in _NAME_KEYS):
+                name, offset = value[0] if member[0] in _NAME_KEYS else name, value[1]
+            else:
+                break
+        return name if self._is_name(name) else "", offset
+
+    def _named(self, before: str, after: str, offset: int, wrapped: bool) -> Reading[Head | None]:
+        """A head that has the name between two literals."""
+        scanner, own = self.scanner, before == self.form.head
+        if (opened := (yield from scanner.match(before, offset))) is None or not (before or wrapped or own):
+            return None
+        start = yield from scanner.gap(opened)
+        start += (quoted := before.endswith("=") and (yield from scanner.peek(start)) in QUOTES)
+        name = yield from scanner.ahead(_WORD_END, start, LONGEST_NAME + 1)
+        if name not in self.tools:
+            if not (plain := _PLAIN.match(name)):
+                return None
+            name = plain[0]
+        if not before and name not in self.tools and not (own and wrapped and start == opened):
+            return None
+        body = yield from self._past(after, end := start + len(name) + quoted)
+        if (yield from self.key(body or end)):
+            body = body or end
+        elif body is None or not (yield from self._follows(name, body) if before or wrapped else self._seals(body)):
+            return None
+        in_json = before.startswith(("{", "["))
+        return Head(name, body, wrapped or (own and not in_json and not self.form.wrappers), in_json)
+
+    def _seals(self, offset: int) -> Reading[bool]:
+        return bool((yield from self.scanner.first_of(self.last_closers, offset)))
+
+    def _follows(self, name: str, offset: int) -> Reading[bool]:
+        """Whether arguments in JSON come next, or the end of a call that has none."""
+        scanner = self.scanner
+        if (yield from scanner.first_of(('{"', "{'", "{}"), offset)) or (yield from self.closer(offset)):
+            return True
+        if name not in self.tools or self.tools[name].parameters.get("required"):
+            return False
+        return (yield from scanner.done(offset)) or bool((yield from scanner.first_of(self._openers, offset)))
+
+    def _past(self, literal: str, offset: int) -> Reading[int | None]:
+        """The offset past a literal that may hold an id."""
+        first, has_id, rest = literal.partition(ID)
+        if (end := (yield from self.scanner.match(first, offset))) is None or not has_id:
+            return end
+        made_up = yield from self.scanner.ahead(_ID_END, end, LONGEST_NAME)
+        return (yield from self.scanner.match(rest, end + len(made_up)))
+
+    def _json_head(self, offset: int, wrapped: bool) -> Reading[Head | None]:
+        scanner = self.scanner
+        if not (brace := (yield from scanner.first_of(("[{", "{{", "{"), offset))):
+            return None
+        name, end = yield from self.labels(brace[1])
+        start = (yield from scanner.match(",", end)) or end
+        if not (member := (yield from self.member(start))):
+            closed = yield from scanner.match("}", start)
+            marked = closed and (wrapped or (yield from self._seals(closed)))
+            return Head(name, start, wrapped, in_json=True, flat=True) if name and marked else None
+        properties = self.tools[name].parameters.get("properties") if name in self.tools else None
+        flat = wrapped and isinstance(properties, dict) and member[0] in properties
+        if member[0] in _ARGUMENTS_KEYS and not (flat and not (yield from scanner.match("{", member[1]))):
+            if (yield from scanner.ends(member[1])) or not (name or member[0] in _ARGUMENTS_KEYS[:2]):
+                return None
+            return Head(name, member[1], wrapped, in_json=True)
+        return Head(name, start, wrapped, in_json=True, flat=True) if flat else None
+
+    def _mended_key(self, name: str, offset: int, form: Argument) -> Reading[Key | None]:
+        scanner, middle = self.scanner, form.middle.tag
+        form = replace(form, is_string=None)
+        if not middle.startswith("<"):  # the rest of the opening tag
+            rest = yield from scanner.ahead(_TAG_END, offset, _LONGEST_CLOSER)
+            after = yield from scanner.peek(end := offset + len(rest))
+            return Key(name, end + (after == ">"), form, mended=True) if after in (">", "\n") else None
+        end = offset
+        for _ in range(_MOST_REPEATS):
+            if value := (yield from scanner.match(middle[middle.rindex("<") :], end)):
+                return Key(name, value, form, mended=True)
+            if not (slash := (yield from scanner.match("</", end))):
+                break
+            word = yield from scanner.ahead(_TAG_END, slash, _LONGEST_CLOSER)
+            if not _resembles(word, (middle[: middle.index(">")],)):
+                break
+            end = slash + len(word) + (yield from scanner.common(">", slash + len(word)))
+        if end == offset or (yield from scanner.ends(end)):
+            return None
+        return Key(name, end + (yield from scanner.common("\n" * ("\n" in middle), end)), form, mended=True)
+
+    def _short_string(self, offset: int) -> Reading[tuple[str, int] | None]:
+        if not (quote := (yield from self.scanner.first_of(QUOTES, offset))):
+            return None
+        text = yield from self.scanner.ahead(re.compile(rf"[{quote[0]}\n]"), quote[1], LONGEST_NAME + 1)
+        end = quote[1] + len(text)
+        return (text, end + 1) if (yield from self.scanner.peek(end)) == quote[0] else None
+
+    def _is_name(self, name: str) -> bool:
+        return name in self.tools or bool(_PLAIN.fullmatch(name))
 
 
-class _RawValue:
-    """A value whose strings have no quotes. It is passed on as it comes once it can only be a string."""
-
-    def __init__(self, typing: Typing, key: str, write: Sink, *, quoted: bool, text: bool) -> None:
-        self._typing, self._schema, self._write, self._quoted = typing, typing.argument(key), write, quoted
-        types = typing.types(self._schema)
-        self._may_stream = "string" in types and not quoted
-        self._brackets = "[" * ("array" in types) + "{" * ("object" in types)
-        self._held: list[str] | None = []
-        self._length = 0
-        if self._may_stream and (text or types == {"string"}):
-            self._stream()
-
-    def add(self, text: str) -> None:
-        if self._held is None:
-            self._write(_escaped(text))
-            return
-        self._held.append(text)
-        self._length += len(text)
-        if self._may_stream and self._length > _LONGEST_SCALAR:
-            self._may_stream = False
-            if "".join(self._held)[:_LONGEST_SCALAR].lstrip()[:1] not in list(self._brackets):
-                self._stream()
-
-    def end(self, *, whole: bool) -> None:
-        if self._held is None:
-            self._write('"' * whole)
-        else:
-            text = "".join(self._held)
-            self._write(self._typing.read(text, self._schema, quoted=self._quoted) if whole else text)
-
-    def _stream(self) -> None:
-        self._write('"' + _escaped("".join(self._held or ())))
-        self._held = None
+def _arguments_of(form: Calls) -> list[Argument]:
+    spelt = [(form.argument, True if form.json_argument else None), (form.json_argument, False)]
+    parts = [(between_placeholders(text), is_string) for text, is_string in spelt if text]
+    return [
+        Argument(start.strip(), Marker.of(middle), Marker.of(end), is_string, form.closers)
+        for (start, middle, end), is_string in parts
+    ]
 
 
-def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="backslashreplace").decode()
+@lru_cache(maxsize=1024)
+def _resembles(word: str, tags: tuple[str, ...]) -> bool:
+    """Whether the word in a closing tag is near enough to that of one of these tags."""
+    found = _letters(word.partition("=")[0].removesuffix(" name"))
+    return len(found) > 2 and any(
+        known.startswith(found) or known.endswith(found) or SequenceMatcher(None, found, known).ratio() >= 0.75
+        for known in map(_letters, tags)
+    )
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalpha, text.lower()))
+
+
+def _unquoted(word: str) -> str:
+    return word[1:-1] if len(word) > 2 and word[0] == word[-1] and word[0] in QUOTES else word
+
+
+def _unique(*texts: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))

@@ -1,130 +1,130 @@
 """The grammar of a whole reply: free reasoning, then whatever the request demands of content and calls."""
 
 import json
-from dataclasses import replace
 from functools import lru_cache
 
 from lanewise.core.errors import RequestError
-from lanewise.core.text.arguments import any_arguments, arguments_of
-from lanewise.core.text.chat import Chat, Schema, Tool
-from lanewise.core.text.constraints import Constraint
-from lanewise.core.text.lark import ANY, GAP, INDENTED, Rules, Unsupported, literal, without
-from lanewise.core.text.markup import Calls, Marker, Markup, Opening, between_placeholders
-from lanewise.core.text.matcher import grammar_fault
-from lanewise.core.text.schemas import check_schema
+from lanewise.core.text.arguments import arguments_of
+from lanewise.core.text.content_rules import content_of
+from lanewise.core.text.demand import Callee, Demand
+from lanewise.core.text.lark import ANY, GAP, Rules, Unsupported, literal, without
+from lanewise.core.text.markup import Calls, Marker, between_placeholders
+from lanewise.core.text.trial import try_out
 
-MAX_ENFORCED_BYTES = 1 << 19  # of all the tools' schemas that one request enforces
+_ID = "/[A-Za-z0-9]{9}/"  # of a call, where the model makes one up
 
 
-def reply_grammar(chat: Chat, markup: Markup, opening: Opening, constraint: Constraint | None = None) -> str | None:
-    """None if any reply will do. The chat's tools have been checked."""
-    if constraint and constraint.kind != "json":
-        raise RequestError(constraint.field, f"{constraint.field} cannot be enforced")
-    chat = replace(chat, schema=constraint.source) if constraint else chat
-    form, tools = markup.calls if chat.tools else None, chat.callable_tools
-    limited = not tools or not chat.parallel_calls or any(tool.strict for tool in tools)
-    if chat.schema is None and not (form and (chat.must_call or limited)):
-        return None
-    if chat.schema is not None:
-        _check_format(chat, chat.schema, form)
+def write_grammar(demand: Demand) -> str | RequestError:
+    """The grammar, once it has been tried, or the refusal. This runs in a capped process."""
     try:
-        grammar = _Reply(chat, markup).grammar(opening)
-        if fault := grammar_fault(grammar):
-            raise Unsupported(fault)
+        if content := demand.content:
+            try:
+                rules = Rules()
+                try_out(rules.grammar(content_of(rules, content)))
+            except Unsupported as error:
+                return RequestError(content.field, f"{content.subject} cannot be enforced: {error}")
+        grammar = _Reply(demand).grammar()
+        try_out(grammar)
     except Unsupported as error:
-        raise RequestError("tools", f"tools cannot be enforced together: {error}") from None
+        return refusal(demand, error)
+    except RequestError as error:
+        return error
     return grammar
 
 
-class _Reply:
-    def __init__(self, chat: Chat, markup: Markup) -> None:
-        self._chat, self._thought, self._form, self._tail = chat, markup.thought, markup.calls, markup.tail
-        self._rules = Rules()
-        self._free = chat.schema is None and not chat.must_call  # its content is any text
-        self._calls = self._calls_after_opener(self._form) if self._form and chat.callable_tools else None
+def refusal(demand: Demand, cause: Exception) -> RequestError:
+    """For a fault that no one part is known to have."""
+    subjects = [demand.content.subject] if demand.content else []
+    subject = " and ".join(subjects + ["tools"] * bool(demand.tools or not subjects))
+    return RequestError(demand.content.field if demand.content else "tools", f"{subject} cannot be enforced: {cause}")
 
-    def grammar(self, opening: Opening) -> str:
-        rules, framing = self._rules, "" if self._free else literal(opening.framing)
+
+class _Reply:
+    def __init__(self, demand: Demand) -> None:
+        self._demand, self._thought, self._form = demand, demand.markup.thought, demand.markup.calls
+        self._rules = Rules()
+        self._written: dict[str, str] = {}  # the rule for the arguments of each schema
+        self._free = demand.content is None and demand.forced is None  # its content is any text
+        self._calls = self._calls_after_opener(self._form) if self._form and demand.tools else None
+        self._content = content_of(self._rules, demand.content) if demand.content and not demand.forced else None
+
+    def grammar(self) -> str:
+        rules, opening, forced = self._rules, self._demand.opening, self._demand.forced
+        direct = f"{rules.spelt(forced.direct)} {self._calls}" if forced else self._answer(opening.framing)
         if self._thought is None or opening.part == "content":
-            return rules.grammar(f"{framing} {self._answer()}")
+            return rules.grammar(direct)
         reasoning = self._reasoning_and_answer(Marker.of(self._thought.closer))
         if opening.part == "reasoning":
             return rules.grammar(reasoning)
+        if forced:
+            return rules.grammar(f"{rules.spelt(forced.thought)} {reasoning} | {direct}")
         opener = rules.shortest(f"{GAP if self._free else ''} {literal(self._thought.opener.strip())}")
-        return rules.grammar(f"{opener} {reasoning} | {self._answer()}")
+        return rules.grammar(f"{opener} {reasoning} | {direct}")
 
     def _reasoning_and_answer(self, closer: Marker) -> str:
         """Reasoning is any bytes up to its closer, which therefore fits anywhere, or up to a call."""
-        framing = "" if self._free else literal(closer.after)
-        ways = [f"{self._up_to(closer.tag)} {framing} {self._answer()}"]
+        forced = self._demand.forced
+        answer = f"{self._rules.spelt(forced.reasoned)} {self._calls}" if forced else self._answer(closer.after)
+        ways = [f"{self._up_to(closer.tag)} {answer}"]
         if self._form and self._calls and not self._form.alone:
             ways.append(f"{self._up_to(self._form.opener)} {self._calls}")
         return self._rules.rule(*ways)
 
-    def _answer(self) -> str:
-        rules, form, chat = self._rules, self._form, self._chat
-        ways = []
-        if chat.schema is not None and not chat.must_call:
-            ways.append(rules.json(chat.schema, INDENTED))
+    def _answer(self, framing: str) -> str:
+        rules, form = self._rules, self._form
+        ways = [self._content] if self._content else []
         if form and self._calls and self._free:
             start = rules.shortest(f"{GAP} {literal(form.opener)}") if form.alone else self._up_to(form.opener)
             ways += [f"{start} {self._calls}", f"{ANY}?"]
         elif form and self._calls:
             ways.append(f"({literal(form.opener)} | {literal(form.before + form.opener)}) {self._calls}")
         elif form and self._free:
-            text = f"{ANY} & ~({GAP} {literal(form.first_tag)} {ANY})" if form.alone else without(form.first_tag)
-            ways.append(f"{rules.lexeme(text)}?")
-        return rules.rule(*ways)
+            ways.append(f"{rules.lexeme(self._without_calls(form))}?")
+        return f"{'' if self._free else literal(framing)} {rules.rule(*ways)}"
+
+    def _without_calls(self, form: Calls) -> str:
+        """Text without the tags of a call, and without the start of a call in JSON that lacks them."""
+        if form.alone:
+            return f"{ANY} & ~({GAP} {literal(form.first_tag)} {ANY})"
+        heads = [form.head + name + '"' for name in self._demand.barred if form.head.startswith("{")]
+        return without(*(tag.removesuffix(">") if tag in form.wrappers else tag for tag in form.starts), *heads)
 
     def _calls_after_opener(self, form: Calls) -> str:
-        opener, after_name, closer = between_placeholders(form.call)
-        enforced = [tool for tool in self._chat.callable_tools if tool.strict or self._chat.must_call]
-        if sum(len(json.dumps(tool.enforced)) for tool in enforced) > MAX_ENFORCED_BYTES:
-            raise Unsupported(f"their schemas have more than {MAX_ENFORCED_BYTES:,} bytes")
-        named = [
-            f"{literal(tool.name + after_name)} {self._arguments(form, tool)}" for tool in self._chat.callable_tools
-        ]
-        call = self._rules.rule(f"{self._rules.rule(*named)} {literal(closer)}")
-        more = f"({literal(form.between + opener)} {call})*" if self._chat.parallel_calls and not form.alone else ""
-        tail = f"{literal(self._tail)}?" if self._tail else ""
-        return self._rules.rule(f"{call} {more} {literal(between_placeholders(form.block)[1])} {tail}")
+        rules, demand = self._rules, self._demand
+        opener, _, rest = form.call.partition("{name}")
+        after_name, _, closer = rest.partition("{arguments}")
+        named = [f"{_with_id(after_name, tool.name)} {self._arguments(form, tool)}" for tool in demand.tools]
+        call = rules.rule(f"{rules.rule(*named)} {_with_id(closer)}")
+        further = rules.spelt(demand.forced.further) if demand.forced else literal(form.between + opener)
+        more = f"({further} {call})*" if demand.parallel and not form.alone else ""
+        tail = f"{literal(demand.markup.tail)}?" if demand.markup.tail else ""
+        return rules.rule(f"{call} {more} {literal(between_placeholders(form.block)[1])} {tail}")
 
-    def _arguments(self, form: Calls, tool: Tool) -> str:
-        """A call that is forced keeps to its schema too, if that can be enforced."""
-        if tool.strict or self._chat.must_call:
-            if not (fault := _arguments_fault(form, json.dumps(tool.enforced))):
-                return arguments_of(self._rules, form, tool.enforced)
-            if tool.strict:
-                subject = "the grammar of the tool" if tool.narrowed else "the schema of the strict tool"
-                raise RequestError("tools", f"{subject} {tool.name} cannot be enforced: {fault}")
-        return any_arguments(self._rules, form)
+    def _arguments(self, form: Calls, tool: Callee) -> str:
+        fault = _arguments_fault(form, tool.schema)
+        if fault and tool.subject:
+            raise RequestError("tools", f"{tool.subject} cannot be enforced: {fault}")
+        schema = "{}" if fault else tool.schema
+        if schema not in self._written:
+            self._written[schema] = arguments_of(self._rules, form, json.loads(schema))
+        return self._written[schema]
 
     def _up_to(self, tag: str) -> str:
         return self._rules.shortest(f"{ANY} {literal(tag)}")
 
 
-def _check_format(chat: Chat, schema: Schema, form: Calls | None) -> None:
-    check_schema("response_format", "the schema of response_format", schema)
-    if chat.continued and chat.messages[-1].get("content"):
-        raise RequestError("response_format", "response_format cannot be enforced on a reply that is already begun")
-    if form and form.alone and chat.tool_choice == "auto":
-        message = "response_format cannot be combined with tools, as this model's calls are plain JSON too"
-        raise RequestError("response_format", message)
-    if fault := _schema_fault(schema):
-        raise RequestError("response_format", f"the schema of response_format cannot be enforced: {fault}")
-
-
-def _schema_fault(schema: Schema) -> str | None:
-    rules = Rules()
-    return grammar_fault(rules.grammar(rules.json(schema, INDENTED)))
+def _with_id(text: str, before: str = "") -> str:
+    first, *others = text.split("{id}")
+    return f" {_ID} ".join(map(literal, [before + first, *others]))
 
 
 @lru_cache(maxsize=256)
-def _arguments_fault(form: Calls, spelt: str) -> str | None:
-    rules, schema = Rules(), json.loads(spelt)
+def _arguments_fault(form: Calls, schema: str) -> str | None:
+    rules = Rules()
     try:
-        return _schema_fault(schema) or grammar_fault(rules.grammar(arguments_of(rules, form, schema) + ' "."'))
+        try_out(rules.grammar(arguments_of(rules, form, json.loads(schema)) + ' "."'))
     except Unsupported as error:
         return str(error)
-    except (AttributeError, TypeError, ValueError) as error:  # in a part that llguidance had no need to read
-        return f"a keyword has a value of the wrong type ({error})"
+    except RecursionError:
+        return "it is nested too deeply"
+    return None

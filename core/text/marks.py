@@ -1,31 +1,68 @@
 """Where later prompts are likely to part from this one. State that cannot be cut short is saved at those places."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice, takewhile
-from typing import Any
+from weakref import WeakKeyDictionary
 
-from lanewise.core.text.habits import Habits, common_length
+from lanewise.core.errors import RequestError
+from lanewise.core.text.habits import ASK, common_length, habits_of
 from lanewise.core.text.messages import Turn
 from lanewise.core.text.tokenizer import Tokenizer
+from lanewise.core.text.turns import in_accepted_order
 
 _OTHER_QUESTION = {"role": "user", "content": "\x7f"}  # starts like no real one
 
+_headers: WeakKeyDictionary[Tokenizer, tuple[tuple[int, ...], int]] = WeakKeyDictionary()
+
 
 def find_marks(
-    tokenizer: Tokenizer, habits: Habits, turns: list[Turn], variables: Mapping[str, Any], tokens: list[int]
+    tokenizer: Tokenizer,
+    turns: list[Turn],
+    has_tools: bool,
+    tokens: list[int],
+    encode: Callable[[list[Turn]], list[int]],
 ) -> tuple[int, ...]:
-    """The end of the system text and tools, the first reply to the last question, and the start of this reply."""
-    marks = set()
-    system = [turn for turn in turns[:1] if turn["role"] == "system"]
-    if system or variables.get("tools"):
-        other = habits.attempt([*system, _OTHER_QUESTION], variables)
-        marks.add(common_length(tokens, tokenizer.encode_quoted(other)))
-    since_question = takewhile(lambda turn: turn["role"] != "user", reversed(turns))
+    """The end of the system text and tools, the first reply to the last question, and the start of this reply.
+
+    `encode` gives the prompt of other turns under the same settings.
+    """
+    marks, habits = set(), habits_of(tokenizer.chat_template or "")
+    system = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    if system or has_tools:
+        with suppress(RequestError):
+            marks.add(common_length(tokens, encode([*system, _OTHER_QUESTION])))
+    since_question = takewhile(lambda turn: turn["role"] != "user", reversed(in_accepted_order(turns, habits)[0]))
     replies = 1 + sum(turn["role"] == "assistant" for turn in since_question)
-    header, kept = habits.reply_header
+    if tokenizer not in _headers:
+        _headers[tokenizer] = _reply_header(tokenizer)
+    header, kept = _headers[tokenizer]
     if starts := list(islice(_from_the_end(header, tokens), replies)):
         marks |= {starts[0] + kept, starts[-1] + kept}
     return tuple(sorted(mark for mark in marks if 0 < mark < len(tokens)))
+
+
+def _reply_header(tokenizer: Tokenizer) -> tuple[tuple[int, ...], int]:
+    """The tokens that start every reply, new or old, and how many of them are never a prompt's last.
+
+    Replies that start in different ways show which tokens may merge with what follows them.
+    """
+    habits = habits_of(tokenizer.chat_template or "")
+
+    def encode(turns: list[Turn], **variables: bool) -> list[int]:
+        return tokenizer.encode_quoted(habits.attempt(turns, {**tokenizer.named_tokens, **variables}))
+
+    shared, shortest = [], []
+    for thinking in (False, True):
+        asked = encode([ASK], enable_thinking=thinking, add_generation_prompt=False)
+        prompt = encode([ASK], enable_thinking=thinking)
+        replies = [{"role": "assistant", "content": start + "x"} for start in ("", " ", "\n\n", "<", ".")]
+        end = min(common_length(prompt, encode([ASK, reply, ASK], enable_thinking=thinking)) for reply in replies)
+        start = max(0, min(common_length(prompt, asked), end - 1))  # a reply may have no header but the turn's end
+        shared.append(prompt[start:end])
+        shortest.append(len(prompt) - start)
+    header = tuple(shared[0][: common_length(*shared)])
+    return header, min(len(header), min(shortest) - 1)
 
 
 def _from_the_end(header: tuple[int, ...], tokens: list[int]) -> Iterator[int]:

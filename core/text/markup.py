@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Literal
 
 _PLACEHOLDER = re.compile(r"\{(?:calls|name|arguments|key|value)\}")
+ID = "{id}"  # in a call, after its name: letters and digits that the model makes up
 _TAG = r"<[^<>]+>|\[/?[A-Z_]+\]"
 
 
@@ -34,7 +35,7 @@ class Thought:
 
 @dataclass(frozen=True)
 class Calls:
-    call: str  # around {name} and {arguments}
+    call: str  # around {name} and {arguments}, and perhaps with an {id}
     argument: str | None = None  # around {key} and {value}, where a string is raw; None if {arguments} is a JSON object
     json_argument: str | None = None  # the same for values that are not strings, if it differs
     block: str = "{calls}"  # around all the calls of a reply
@@ -62,7 +63,7 @@ class Calls:
     def closers(self) -> tuple[str, ...]:
         """The tags after the last call's arguments."""
         end = between_placeholders(self.call)[-1] + between_placeholders(self.block)[-1]
-        return tuple(re.findall(rf"{_TAG}|[^\s<\[\]}}]+", end))
+        return tuple(re.findall(rf"{_TAG}|[^\s<\[\]}}]+", end.split(f'{ID}"')[-1]))
 
     @cached_property
     def first_tag(self) -> str:
@@ -75,10 +76,6 @@ class Calls:
             return (self.first_tag,)
         inner = self.head if self.head.startswith("<") else between_placeholders(self.argument or "")[0]
         return tuple(dict.fromkeys([self.first_tag, *inner.split()[:1], *self.closers[-1:]]))
-
-    @cached_property
-    def last_tag(self) -> str:
-        return (between_placeholders(self.call)[-1] + between_placeholders(self.block)[-1]).split()[-1]
 
 
 @dataclass(frozen=True)

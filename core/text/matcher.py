@@ -2,54 +2,54 @@
 
 from __future__ import annotations
 
-import re
 import weakref
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from time import thread_time
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from lanewise.core.errors import GenerationError
-from lanewise.core.text.schemas import MAX_KEYS
+from lanewise.core.text.trial import byte_matcher, next_bytes, one_line, start_matcher
 
 if TYPE_CHECKING:
     from lanewise.core.text.tokenizer import Tokenizer
 
-# Each optional property of an object is four items. Verbose errors quote the reply.
-_LIMITS = LLParserLimits(max_items_in_row=8 * MAX_KEYS, verbose_errors=False)
 _SPECIAL = b"\xff"  # starts the name of a token that has no text; no UTF-8 holds it
-_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_AHEAD = 256  # bytes of forced text that are known at a time
+_SAVED_SECONDS = 1.0  # of processor time that a grammar may take at once
+_SECONDS_PER_TOKEN = 0.05  # and that it may take on average
+
+_Result = TypeVar("_Result")
 
 
 class Matcher:
     """What it allows depends on the tokens pushed and on nothing else. The grammar is in llguidance's Lark.
 
-    Looking ahead for forced text moves llguidance's parser, and narrows its masks to one way of spelling that text. So
-    the parser that judges never looks ahead, and a second one, whose answers are only drafts, does.
-
     Making one, and the first call of `forced`, each compile the grammar, without the interpreter's lock. A grammar that
-    does not compile fails at its first token.
+    does not compile fails at its first token. So does one that turns slow, since every stream waits for its steps.
     """
 
     def __init__(self, tokenizer: Tokenizer, grammar: str) -> None:
         self._tokenizer, self._grammar = tokenizer, grammar
-        self._judge = self._start(_NO_FORCING + grammar)
-        self._scout: LLMatcher | None = None
-        self._unscouted: list[int] = []
+        self._judge = start_matcher(tokenizer.trie.native, grammar)
+        self._scout: LLMatcher | None = None  # runs ahead by bytes, through text that is forced
+        self._scouted = 0
+        self._text = bytearray()  # the reply, and then what the scout has found
+        self._length = 0  # of the reply
+        self._last: list[int] = []
+        self._seconds = _SAVED_SECONDS
 
     def allows(self, token: int) -> bool:
         if token in self._tokenizer.stop_ids:
-            return self._judge.is_accepting()
-        allowed = _is_text(self._tokenizer.piece(token)) and self._judge.validate_tokens([token]) == 1
-        self._check()
-        return allowed
+            return self._step(self._judge.is_accepting)
+        return _is_text(self._tokenizer.piece(token)) and self._step(self._judge.validate_tokens, [token]) == 1
 
     def allowed(self, vocab: int) -> NDArray[np.bool_]:
         """`allows` for each of a model's ids, which may run past the tokenizer's."""
-        bits = np.frombuffer(self._judge.compute_bitmask(), np.uint8)
-        self._check()
+        bits = np.frombuffer(self._step(self._judge.compute_bitmask), np.uint8)
         mask = np.zeros(vocab, np.bool_)
         known = min(vocab, len(self._tokenizer.pieces))
         mask[:known] = np.unpackbits(bits, count=known, bitorder="little") & self._tokenizer.trie.is_text[:known]
@@ -61,24 +61,40 @@ class Matcher:
     def push(self, token: int) -> None:
         """Go on by a token that is allowed."""
         if token not in self._tokenizer.stop_ids:
-            self._judge.consume_token(token)
-            self._check()
-            self._unscouted.append(token)
+            self._seconds = min(self._seconds + _SECONDS_PER_TOKEN, _SAVED_SECONDS)
+            self._step(self._judge.consume_token, token)
+            piece = self._tokenizer.piece(token)
+            self._text[self._length : self._length + len(piece)] = piece
+            self._length, self._last = self._length + len(piece), [token]
 
     def forced(self) -> list[int]:
-        """The text that must come next, in the tokens that a model is likely to spell it with."""
+        """The start of the text that must come next, in the tokens that a model is likely to spell it with."""
         if self._scout is None:
-            self._scout = self._start(self._grammar)
-        self._scout.consume_tokens(self._unscouted)
-        self._unscouted.clear()
-        return self._scout.compute_ff_tokens()
+            self._scout = byte_matcher(self._grammar)
+        if not (ahead := self._step(self._look_ahead, self._scout)):
+            return []
+        tokens, _ = self._tokenizer.trie.native.tokenize_partial(ahead, self._last)
+        return tokens[: self._step(self._judge.validate_tokens, tokens)]
 
-    def _start(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer.trie.native, grammar, log_level=0, limits=_LIMITS)
+    def _look_ahead(self, scout: LLMatcher) -> bytes:
+        scout.consume_tokens(list(self._text[self._scouted :]))
+        while len(self._text) < self._length + _AHEAD and not scout.is_accepting():
+            if (allowed := next_bytes(scout)).bit_count() != 1:
+                break
+            self._text.append(allowed.bit_length() - 1)
+            scout.consume_token(self._text[-1])
+        self._scouted = len(self._text)
+        return bytes(self._text[self._length :])
 
-    def _check(self) -> None:
+    def _step(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        start = thread_time()
+        result = work(*arguments)
+        self._seconds -= thread_time() - start
         if self._judge.is_error():
-            raise GenerationError(f"the reply's grammar failed: {_cause(self._judge.get_error())}")
+            raise GenerationError(f"the reply's grammar failed: {one_line(self._judge.get_error())}")
+        if self._seconds < 0:
+            raise GenerationError("the reply's grammar failed: it has become too slow to follow")
+        return result
 
 
 class Trie:
@@ -100,25 +116,5 @@ class _Vocabulary:
         return list(self._tokenizer.encode_fragment(text.decode()))
 
 
-@lru_cache(maxsize=64)
-def grammar_fault(grammar: str) -> str | None:
-    """Why llguidance cannot follow a grammar, if it cannot. Agents send the same one with every turn."""
-    matcher = LLMatcher(_bytes_trie(), grammar, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()
-    return _cause(matcher.get_error()) if matcher.is_error() else None
-
-
-@cache
-def _bytes_trie() -> LLTokenizer:
-    return LLTokenizer("byte")
-
-
 def _is_text(piece: bytes) -> bool:
     return bool(piece) and _SPECIAL not in piece
-
-
-def _cause(error: str) -> str:
-    """One line, without its place in a grammar that the caller never saw."""
-    first, *others = error.strip().split("\n")
-    details = [line.removeprefix("error:") for line in others if line.startswith("error:")]  # of a regular expression
-    return re.sub(r"^at \d+\(\d+\): ", "", "".join([first, *details[:1]]))[:300]

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher
 
+from lanewise.core.text.capped import Overrun, run_capped
 from lanewise.core.text.lark import Unsupported
 
 MAX_PATTERN = 1 << 16  # characters, of a definition and of what its rules expand to
@@ -63,13 +64,22 @@ def pattern_of(syntax: str, definition: str) -> str:
         raise Unsupported(f"it has more than {MAX_PATTERN:,} characters")
     if re.search(r"[\ud800-\udfff]", definition):
         raise Unsupported("it holds half a surrogate pair")
+    try:
+        return run_capped(write_pattern, syntax, definition)
+    except Overrun as error:
+        raise Unsupported(str(error)) from None
+
+
+def write_pattern(syntax: str, definition: str) -> str:
+    """The part of `pattern_of` that runs in a capped process."""
     if syntax == "regex":
         _check(LLMatcher.grammar_from_regex(definition))
         return f"^{_group(definition)}$"
-    try:
-        return f"^{_Lark(definition).start()}$"
-    except RecursionError:
-        raise Unsupported("it is nested too deeply") from None
+    return f"^{_Lark(definition).start()}$"
+
+
+def lark_tokens(definition: str) -> list[str]:
+    return [found[0] for found in _TOKEN.finditer(definition) if not found["blank"]]
 
 
 class _Lark:
@@ -170,7 +180,7 @@ def _statements(definition: str) -> list[list[str]]:
     """A statement ends with its line, unless a bracket is open or the next line starts with a bar."""
     statements: list[list[str]] = []
     depth, ended = 0, True
-    for token in (found[0] for found in _TOKEN.finditer(definition) if not found["blank"]):
+    for token in lark_tokens(definition):
         if token == "\n":
             ended = not depth
             continue

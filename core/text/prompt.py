@@ -1,19 +1,19 @@
 """From what a caller wrote, be it text, token ids or a chat, to the ids that the model reads."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 from lanewise.core.errors import RequestError, too_long
 from lanewise.core.text.chat import Chat, Prompt
-from lanewise.core.text.habits import habits_of
+from lanewise.core.text.habits import Habits, habits_of
 from lanewise.core.text.marks import find_marks
 from lanewise.core.text.markup import Opening, Thought
 from lanewise.core.text.messages import Turn, plain_tools, plain_turns
+from lanewise.core.text.quoting import mended
+from lanewise.core.text.template import clock
 from lanewise.core.text.thinking import opening_after, steered, template_variables, wants_thinking
-from lanewise.core.text.tokenizer import Quoter, Tokenizer
-from lanewise.core.text.turns import fitted, in_call_order, with_asides_placed
+from lanewise.core.text.tokenizer import Tokenizer
+from lanewise.core.text.turns import prompt_text
 
 _FLOOD = 16  # characters for each token of the context
 _SLICE = 1 << 16  # characters
@@ -62,34 +62,42 @@ def required(tokenizer: Tokenizer | None, name: str) -> Tokenizer:
 
 
 def encode_chat(tokenizer: Tokenizer, chat: Chat, context: int | None = None, reach: int = 0) -> EncodedChat:
-    if not tokenizer.chat_template:
-        raise RequestError("messages", "this model has no chat template for messages; give it a raw prompt")
-    habits, thought = habits_of(tokenizer), tokenizer.markup.thought
-    turns = _quoted(tokenizer, plain_turns(chat.messages, thought))
-    thinking = wants_thinking(chat, thought)
+    if not (template := tokenizer.chat_template):
+        remedy = "name one with --chat-template-file, or give it a raw prompt"
+        raise RequestError("messages", f"this model has no chat template for messages; {remedy}")
+    habits, markup, thought = habits_of(template), tokenizer.markup, tokenizer.markup.thought
+    turns, thinking = plain_turns(chat, thought), wants_thinking(chat, template)
     if begun := _take_begun_reply(turns, thought) if chat.continued else None:
         thinking = "reasoning_content" in begun  # what is written decides
-    variables = _quoted(tokenizer, template_variables(chat, thinking) | _tools(tokenizer, chat))
-    calls = tokenizer.markup.calls
-    turns = fitted(in_call_order(turns) if calls and calls.ordered_results else turns, habits)
+    variables = template_variables(chat, template, thinking) | _tools(tokenizer, habits, chat)
+    defaults = {"bos_token": "", "eos_token": "", **tokenizer.named_tokens, **clock()}
 
-    text = steered(with_asides_placed(habits.render(turns, variables)), thought, thinking)
-    opening = opening_after(text, thought)
-    if begun:
-        text += opening.framing + _written(begun, thought)
-        opening = Opening("content" if begun["content"] else "reasoning")
+    def write(given: tuple[list[Turn], dict[str, Any], Turn | None]) -> str:
+        turns, variables, begun = given
+        text = steered(prompt_text(habits, markup, turns, defaults | variables), template, thought, thinking)
+        return text + opening_after(text, thought).framing + _written(begun, thought) if begun else text
+
+    def encode(text: str) -> list[int]:
+        return tokenizer.with_bos(tokenizer.encode_quoted(text), chat.special_tokens)
+
+    def encode_other(turns: list[Turn]) -> list[int]:
+        return encode(tokenizer.quoter(write, (turns, variables, None)))
+
+    text = tokenizer.quoter(write, (turns, variables, begun))
     _refuse_flood(tokenizer, text, context, reach, "messages")
-    tokens = tokenizer.with_bos(tokenizer.encode_quoted(text), chat.special_tokens)
-    return EncodedChat(tuple(tokens), find_marks(tokenizer, habits, turns, variables, tokens), opening)
+    tokens = encode(text)
+    opening = Opening("content" if begun["content"] else "reasoning") if begun else opening_after(text, thought)
+    marks = find_marks(tokenizer, turns, bool(variables.get("tools")), tokens, encode_other)
+    return EncodedChat(tuple(tokens), marks, opening)
 
 
-def _tools(tokenizer: Tokenizer, chat: Chat) -> dict[str, Any]:
+def _tools(tokenizer: Tokenizer, habits: Habits, chat: Chat) -> dict[str, Any]:
     """Tools that may not be called stay in the prompt, which then has the same prefix as when they may."""
     tools = plain_tools(chat)
-    if tools and tokenizer.markup.calls and habits_of(tokenizer).shows_tools:
+    if tools and tokenizer.markup.calls and habits.knows_tools:
         return {"tools": tools}
     if chat.callable_tools:
-        raise RequestError("tools", "this model cannot call tools: its chat template has no known form for them")
+        raise RequestError("tools", "this model cannot call tools: its chat template has no place for them")
     return {}
 
 
@@ -107,33 +115,6 @@ def _written(begun: Turn, thought: Thought | None) -> str:
     if thought is None or "reasoning_content" not in begun:
         return str(begun["content"])
     return str(begun["reasoning_content"] + (begun["content"] and thought.closer + begun["content"]))
-
-
-def _quoted(tokenizer: Tokenizer, value: Any) -> Any:
-    """With all its text marked as text, so that no token of the template's or the markup's is found in it."""
-    quoter = _quoter(tokenizer.structural_tokens)
-    try:
-        return _map_text(value, lambda text: quoter(mended(text)))
-    except RecursionError:
-        raise RequestError("messages", "messages or the template's variables are nested too deeply") from None
-
-
-_quoter = cache(Quoter)
-
-
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, list | tuple):
-        return [_map_text(item, change) for item in value]
-    if isinstance(value, Mapping):
-        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
-    return value
-
-
-def mended(text: str) -> str:
-    """Clients that cut text by UTF-16 units leave halves of surrogate pairs. Each lone one becomes U+FFFD."""
-    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def whole_characters(name: str, text: str) -> None:

@@ -15,7 +15,7 @@ from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Schema
 
 MAX_DEPTH = 64  # of a schema's objects and arrays
-MAX_KEYS = 1000  # of one object; compiling its properties takes the square of their number
+MAX_KEYS = 1000  # of one object
 MAX_BYTES = 1 << 18  # of one schema, as JSON
 
 TYPES: dict[str, tuple[type, ...]] = {
@@ -39,6 +39,8 @@ _BOUNDS: dict[str, tuple[tuple[type, ...], Callable[[Any, Any], bool]]] = {
     "minItems": ((list,), lambda value, bound: len(value) >= bound),
     "maxItems": ((list,), lambda value, bound: len(value) <= bound),
 }
+_LISTED = ("type", "enum", "required", "patternProperties")  # keywords that are read from end to end
+_READ = (*_LISTED, "const", "properties", "additionalProperties", "prefixItems", "items", *_BOUNDS)
 _STEPS = 200_000  # for one value: alternatives within alternatives multiply
 
 
@@ -75,18 +77,20 @@ class Typing:
 
     def argument(self, key: str) -> Any:
         """The schema of one of the root's properties."""
-        named = [branch for branch in self.branches(self.root) if key in _table(branch, "properties")]
+        named = [branch for branch in self.branches(self.root, parts=True) if key in _table(branch, "properties")]
         return {"anyOf": [_member(branch, key) or {} for branch in named or self.branches(self.root)]}
 
     def types(self, schema: Any) -> set[str]:
         return {name for branch in self.branches(schema) for name in own_types(branch)} or set(TYPES)
 
-    def branches(self, schema: Any) -> list[Schema]:
-        """The alternatives that a schema offers, with references followed."""
+    def branches(self, schema: Any, *, parts: bool = False) -> list[Schema]:
+        """The alternatives that a schema offers, with references followed. `parts` lists those of an `allOf` too."""
         found: list[Schema] = []
         waiting: list[tuple[Any, Schema]] = [(schema, {})]  # each with the keywords around it
-        seen = set()
+        seen, limit = set(), self._steps + _STEPS
         while waiting:
+            if self._steps > limit:
+                return [{}]
             node, outer = waiting.pop()
             self._steps += 1
             if node is False or id(node) in seen:
@@ -95,12 +99,13 @@ class Typing:
                 node = {}
             elif node:
                 seen.add(id(node))
-            keyword, inner = self._inner(node)
-            merged = {**outer, **{key: value for key, value in node.items() if key != keyword}}
+            inner = self._inner(node, parts)
+            merged = {**outer, **{key: node[key] for key in _READ if key in node}}
             if inner:
                 waiting += [(option, merged) for option in reversed(inner)]
             else:
                 found.append(merged)
+                self._steps += sum(len(merged[key]) for key in _LISTED if isinstance(merged.get(key), list | Mapping))
         return found
 
     def read(self, text: str, schema: Any, *, quoted: bool) -> str:
@@ -134,23 +139,27 @@ class Typing:
             items[key] = fitted[0] if fitted else item
         return [items if isinstance(value, dict) else list(items.values())]
 
-    def _inner(self, node: Schema) -> tuple[str | None, list[Any]]:
+    def _inner(self, node: Schema, parts: bool) -> list[Any]:
         if isinstance(reference := node.get("$ref"), str):
-            return "$ref", [self._resolve(reference)]
+            return [pointed_at(self.root, reference[1:]) if reference.startswith("#") else None]
         for keyword in ("anyOf", "oneOf", "allOf"):
-            if isinstance(options := node.get(keyword), list) and (keyword != "allOf" or len(options) == 1):
-                return keyword, options
-        return None, []
+            if isinstance(options := node.get(keyword), list):
+                if keyword != "allOf" or len(options) == 1:
+                    return options
+                if parts:
+                    return [{}, *options]  # the first is the node's own keywords
+        return []
 
-    def _resolve(self, reference: str) -> Any:
-        start, *steps = unquote(reference).split("/")
-        node: Any = self.root
-        try:
-            for step in steps:
-                node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            start = ""
-        return node if start == "#" else {"$ref": None}
+
+def pointed_at(root: Any, pointer: str) -> Any:
+    """What a JSON Pointer, the part of a reference after its `#`, leads to; None if nothing."""
+    start, *steps = unquote(pointer).split("/")
+    try:
+        for step in steps:
+            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return None if start else root
 
 
 def own_types(branch: Schema) -> list[str]:
@@ -185,7 +194,10 @@ def _admits(branch: Schema, value: Any) -> bool:
 
 def _member(branch: Schema, key: str | int) -> Any:
     if isinstance(key, str):
-        return _table(branch, "properties").get(key, branch.get("additionalProperties"))
+        others = branch.get("additionalProperties")
+        if patterns := _table(branch, "patternProperties"):  # which are not run here, as nothing would bound that
+            others = {"anyOf": [*patterns.values(), others or False]}
+        return _table(branch, "properties").get(key, others)
     leading = branch.get("prefixItems")
     return leading[key] if isinstance(leading, list) and key < len(leading) else branch.get("items")
 

@@ -1,70 +1,50 @@
-"""A model's chat template, run in a sandbox under the conventions that its authors tested it with."""
+"""Renders a model's chat template in another process, under limits on time and memory."""
 
-import json
+import pickle
+from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cache
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from typing import Any
 
 from lanewise.core.errors import RequestError
+from lanewise.core.text.capped import Overrun, run_capped
+from lanewise.core.text.sandbox import rendered
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
+_SECONDS, _MOST_SECONDS, _BYTES_A_SECOND = 1.5, 8.0, 1 << 17  # a long conversation gets longer
+_OWN_TEXT, _GROWTH = 1 << 22, 16  # characters that a template may write, and may add for each byte that it is given
+_PATIENCE = 2  # attempts that may be stopped
+
+_stops = Counter[str]()  # by the template's source
+
+
+class Stopped(RequestError):
+    """A template ran past its limits."""
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     try:
-        return _compile(source).render(variables)
-    except Exception as error:  # a template is a program, and can fail in any of Python's ways
-        reason = " ".join(str(error).split())
-        raise RequestError("messages", f"the model's chat template refused these messages: {reason:.300}") from error
+        job = pickle.dumps((source, clock() | dict(variables)))
+    except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
+        raise RequestError("messages", f"a chat template takes plain data only: {error!s:.200}") from None
+    seconds = round(min(_SECONDS + len(job) / _BYTES_A_SECOND, _MOST_SECONDS), 1)
+    try:
+        return run_capped(rendered, job, _OWN_TEXT + _GROWTH * len(job), seconds=seconds)
+    except (Overrun, OverflowError) as error:
+        raise Stopped("messages", f"the model's chat template was stopped: {error}") from None
+    except ValueError as error:
+        raise RequestError("messages", f"the model's chat template refused these messages: {error!s:.300}") from None
 
 
-@cache
-def reads(source: str, variable: str) -> bool:
-    names = _environment().parse(source).find_all(nodes.Name)
-    return any(name.name == variable and name.ctx == "load" for name in names)
+def attempt(source: str, variables: Mapping[str, Any]) -> str:
+    """A trial rendering: empty if the template refuses. One that keeps being stopped is tried no more."""
+    try:
+        return render(source, variables) if _stops[source] < _PATIENCE else ""
+    except RequestError as error:
+        _stops[source] += isinstance(error, Stopped)
+        return ""
 
 
-@cache
-def _compile(source: str) -> jinja2.Template:
-    return _environment().from_string(source, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
-
-
-def _environment() -> jinja2.Environment:
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag])
-    environment.filters |= {"tojson": _tojson, "from_json": json.loads}
-    return environment
-
-
-def _tojson(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter would sort keys and escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
-
-
-class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Templates spend most of their time on `message.role`, which Jinja only finds after a failed attempt."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-
-class _GenerationTag(ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def clock() -> dict[str, Any]:
+    """The variables that tell a template the time, which stands still for all renderings that share them."""
+    now = datetime.now()
+    return {"strftime_now": now.strftime, "datetime": now.strftime("%b %d %Y")}

@@ -10,20 +10,19 @@ from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, normalizers
 
+from lanewise.core.errors import RequestError, SetupError
+from lanewise.core.text.forms import fitted_markup
+from lanewise.core.text.habits import ASK, habits_of
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.matcher import Trie
+from lanewise.core.text.quoting import BREAK, ESCAPE, ESCAPED_ESCAPE, Quoter, escaped
 from lanewise.core.text.segments import Segments, encodings_of
 from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions, Vocabulary, read_vocabulary
 
 if TYPE_CHECKING:
     from lanewise.core.weights.checkpoint import Checkpoint
 
-# Added tokens are cut out before text is normalised. So a `_BREAK` inside one hides it, and the normaliser then
-# takes the break away. Both escapes are Unicode noncharacters.
-_ESCAPE = "\ufdd0"
-_BREAK = _ESCAPE + "\ufdd1"
-_ESCAPED_ESCAPE = _ESCAPE + "\ufdd2"
-ASIDE_START, ASIDE_END = _ESCAPE + "\ufdd3", _ESCAPE + "\ufdd4"  # which quoted text can never hold
+_TAG = re.compile(r"[^\w\s]\S*\w\S*[^\w\s]")  # unlike the words and runs of whitespace that some files add
 
 # Files often declare only one of the control tokens after which a model has nothing more to say.
 _ENDS = frozenset(
@@ -50,13 +49,11 @@ class Tokenizer:
         self.bos = vocabulary.bos
         added = self._backend.get_added_tokens_decoder()
         self.chat_template = vocabulary.chat_template
-        self.markup = markup(self.chat_template or "")
+        self.markup = fitted_markup(markup(self.chat_template or ""), self.chat_template or "")
         self.sampling_defaults = vocabulary.sampling_defaults
         self.named_tokens = vocabulary.named_tokens
         self.added_tokens = frozenset(token.content for token in added.values())
         self.control_tokens = frozenset(token.content for token in added.values() if token.special)
-        written = {token for token in self.added_tokens if token in (self.chat_template or "")}
-        self.structural_tokens = self.control_tokens | written | set(filter(self.markup.holds, self.added_tokens))
         ends = _ENDS.union(self.markup.ends)
         self.stop_ids = vocabulary.stop_ids | {index for index, token in added.items() if token.content in ends}
         self._controls = {index: token.content.encode() for index, token in added.items() if token.special}
@@ -70,13 +67,24 @@ class Tokenizer:
         """What grammars are matched against."""
         return Trie(self)
 
+    @cached_property
+    def structural_tokens(self) -> frozenset[str]:
+        """The added tokens that only the template and the model may write. Any other is part of ordinary text."""
+        tags = list(filter(_TAG.fullmatch, self.added_tokens - self.control_tokens))
+        framing = habits_of(self.chat_template).framing if self.chat_template and tags else ""
+        return self.control_tokens | {tag for tag in tags if tag in framing or self.markup.holds(tag) or tag in _ENDS}
+
+    @cached_property
+    def quoter(self) -> Quoter:
+        return Quoter(self.structural_tokens, self.chat_template or "")
+
     def warm_up(self) -> None:
         """Build the trie now, so that no round waits for it."""
         _ = self.trie
 
     def encode(self, text: str, special_tokens: bool | None = None) -> list[int]:
         """The ids of a raw prompt, in which control tokens are parsed."""
-        return self.with_bos(self.encode_quoted(text.replace(_ESCAPE, _ESCAPED_ESCAPE)), special_tokens)
+        return self.with_bos(self.encode_quoted(escaped(text)), special_tokens)
 
     def with_bos(self, ids: list[int], special_tokens: bool | None = None) -> list[int]:
         """With a BOS in front, if the model wants one, there is none yet, and `special_tokens` is not False."""
@@ -84,7 +92,7 @@ class Tokenizer:
         return ids if self.bos is None or self.bos == first or special_tokens is False else [self.bos, *ids]
 
     def encode_quoted(self, text: str) -> list[int]:
-        """The ids of markup whose untrusted parts went through a `Quoter`. Nothing is added."""
+        """The ids of text that the `quoter` wrote. Nothing is added."""
         return self._segments.encode(text)
 
     def count(self, text: str) -> int:
@@ -115,27 +123,16 @@ class Tokenizer:
         return {piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1}
 
     def _obey_breaks(self, added: Iterable[AddedToken]) -> None:
-        early = [
-            AddedToken(t.content, single_word=t.single_word, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
-            for t in added
-            if t.special and t.normalized
-        ]
-        self._backend.add_special_tokens(early)
-        steps = [normalizers.Replace(_BREAK, ""), normalizers.Replace(_ESCAPED_ESCAPE, _ESCAPE)]
-        if self._backend.normalizer is not None:
-            steps.append(self._backend.normalizer)
-        self._backend.normalizer = normalizers.Sequence(steps)
-
-
-class Quoter:
-    """Marks text so that `Tokenizer.encode_quoted` spells out these added tokens like any other characters."""
-
-    def __init__(self, tokens: Iterable[str]) -> None:
-        starts = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in sorted(tokens)]
-        self._starts = re.compile("|".join(starts) or "(?!)")
-
-    def __call__(self, text: str) -> str:
-        return self._starts.sub(rf"\g<0>{_BREAK}", text.replace(_ESCAPE, _ESCAPED_ESCAPE))
+        """Have tags found before text is normalised, while a break can still hide them."""
+        own, early = self._backend.normalizer, []
+        for t in added:
+            is_tag = _TAG.fullmatch(t.content) and (own is None or own.normalize_str(t.content) == t.content)
+            if t.normalized and (t.special or is_tag):
+                ways = {"single_word": t.single_word, "lstrip": t.lstrip, "rstrip": t.rstrip, "special": t.special}
+                early.append(AddedToken(t.content, normalized=False, **ways))
+        self._backend.add_tokens(early)
+        steps = [normalizers.Replace(BREAK, ""), normalizers.Replace(ESCAPED_ESCAPE, ESCAPE)]
+        self._backend.normalizer = normalizers.Sequence(steps if own is None else [*steps, own])
 
 
 def load_tokenizer(
@@ -147,4 +144,9 @@ def load_tokenizer(
     """The tokenizer in a model's files, if they have one. A `chat_template` replaces theirs."""
     if (vocabulary := read_vocabulary(checkpoint, conventions)) is None:
         return None
+    if chat_template:
+        try:
+            habits_of(chat_template).render([ASK], {"bos_token": "", "eos_token": "", **vocabulary.named_tokens})
+        except RequestError as error:
+            raise SetupError(f"--chat-template-file cannot render a question: {error.message}") from None
     return Tokenizer(replace(vocabulary, chat_template=chat_template or vocabulary.chat_template), markup)

@@ -79,6 +79,7 @@ def _from_gguf(name: str, metadata: Mapping[str, Any], conventions: Conventions)
     def setting(key: str, default: Any = None) -> Any:
         return metadata.get(f"tokenizer.ggml.{key}", default)
 
+    spell_added: Callable[[str], bytes]
     tokens = setting("tokens", ())
     typed = list(zip(tokens, setting("token_type", [_NORMAL] * len(tokens)), strict=True))
     match setting("model") if tokens else None:
@@ -87,17 +88,17 @@ def _from_gguf(name: str, metadata: Mapping[str, Any], conventions: Conventions)
         case "gpt2":
             pre = conventions.pre_tokenizer or _pre_tokenizer(name, setting("pre"))
             backend = byte_level.bpe(tokens, setting("merges", ()), pre)
-            to_bytes, adds_bos = byte_level.to_bytes, pre.adds_bos
+            to_bytes, spell_added, adds_bos = byte_level.to_bytes, str.encode, pre.adds_bos
         case "llama":
             mergeable = [token for token, kind in typed if kind == _NORMAL]
             backend = sentencepiece.bpe(tokens, setting("scores"), mergeable, setting("add_space_prefix", True))
-            to_bytes, adds_bos = sentencepiece.to_bytes, True
+            to_bytes, spell_added, adds_bos = sentencepiece.to_bytes, sentencepiece.to_bytes, True
         case other:
             raise ModelError(f"{name} has the unknown kind of tokenizer {other!r}; supported are gpt2 and llama")
 
     added = [(token, kind) for token, kind in typed if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)]
     backend.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in added])
-    spellers: dict[int, Callable[[str], bytes]] = {_NORMAL: to_bytes, _BYTE: to_bytes, _USER_DEFINED: str.encode}
+    spellers: dict[int, Callable[[str], bytes]] = {_NORMAL: to_bytes, _BYTE: to_bytes, _USER_DEFINED: spell_added}
     ids = {
         role: index
         for role in ("eot", "eom", *_GGUF_NAMES.values())
@@ -109,7 +110,9 @@ def _from_gguf(name: str, metadata: Mapping[str, Any], conventions: Conventions)
         bos=ids.get("bos") if setting("add_bos_token", adds_bos) else None,
         stop_ids=frozenset(ids[role] for role in ("eos", "eot", "eom") if role in ids),
         named_tokens={known_as: tokens[ids[role]] for known_as, role in _GGUF_NAMES.items() if role in ids},
-        chat_template=conventions.template_for(metadata.get("tokenizer.chat_template")),
+        chat_template=conventions.template_for(
+            _either(metadata.get("tokenizer.chat_template"), metadata.get("tokenizer.chat_template.tool_use"))
+        ),
         sampling_defaults={
             control: metadata[key]
             for control, own in _SAMPLING.items()
@@ -141,10 +144,11 @@ def _from_folder(folder: Path, config: Mapping[str, Any], conventions: Conventio
         eos = source.get("eos_token_id")
         stop_ids += eos if isinstance(eos, list) else [eos]
     probe = backend.encode("a")
+    asked = backend.token_to_id(named.get("bos_token", "")) if settings.get("add_bos_token") is True else None
     return Vocabulary(
         backend,
         pieces=pieces_of(backend),
-        bos=probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None,
+        bos=probe.ids[0] if probe.special_tokens_mask[:1] == [1] else asked,
         stop_ids=frozenset(index for index in stop_ids if index is not None),
         named_tokens=named,
         chat_template=conventions.template_for(_folder_template(folder, settings.get("chat_template"))),
@@ -160,9 +164,10 @@ def _folder_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
 def pieces_of(backend: tokenizers.Tokenizer) -> list[bytes]:
     is_byte_level = backend.decoder is not None and backend.decoder.decode(["aĠb"]) == "a b"
     to_bytes = byte_level.to_bytes if is_byte_level else sentencepiece.to_bytes
+    spell_added = str.encode if is_byte_level else sentencepiece.to_bytes
     known = {index: to_bytes(token) for token, index in backend.get_vocab(with_added_tokens=False).items()}
     for index, added in backend.get_added_tokens_decoder().items():
-        known[index] = b"" if added.special else added.content.encode()
+        known[index] = b"" if added.special else spell_added(added.content)
     if max(known) >= _MAX_TOKENS:
         raise ValueError(f"a token has the id {max(known):,}")
     return [known.get(index, b"") for index in range(max(known) + 1)]
@@ -170,10 +175,20 @@ def pieces_of(backend: tokenizers.Tokenizer) -> list[bytes]:
 
 def _folder_template(folder: Path, configured: str | list[dict[str, str]] | None) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
-        return path.read_text("utf-8-sig")
+        for_tools = folder / "additional_chat_templates" / "tool_use.jinja"
+        return _either(path.read_text("utf-8-sig"), for_tools.read_text("utf-8-sig") if for_tools.exists() else None)
     if isinstance(configured, list):
-        return next((entry["template"] for entry in configured if entry["name"] == "default"), None)
+        named = {entry["name"]: entry["template"] for entry in configured}
+        return _either(named.get("default"), named.get("tool_use"))
     return configured or _read_json(folder / "chat_template.json").get("chat_template")
+
+
+def _either(usual: str | None, for_tools: str | None) -> str | None:
+    """One template out of two, for a model that has another for chats with tools."""
+    if not usual or not for_tools:
+        return usual or for_tools
+    usual, for_tools = usual.removesuffix("\n"), for_tools.removesuffix("\n")  # as Jinja does at a template's end
+    return "{% if tools %}\n" + for_tools + "{%+ else %}\n" + usual + "{%+ endif %}"
 
 
 def _read_json(path: Path) -> dict[str, Any]:

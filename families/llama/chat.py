@@ -1,12 +1,16 @@
 """Many models share Llama's layout and little else, so the template says how each writes its replies."""
 
-from lanewise.core.text.markup import JSON_IN_TAGS, THINK, Calls, Markup
+from lanewise.core.text.markup import JSON_IN_TAGS, THINK, Calls, Markup, Thought
 
 _BARE_JSON = Calls('{"name": "{name}", "parameters": {arguments}}', alone=True)  # Llama 3.1 to 3.3
+_THOUGHTS = (THINK, Thought("[THINK]", "[/THINK]"), Thought("<seed:think>", "</seed:think>"))
 
 
 def markup(template: str) -> Markup:
-    return Markup(THINK if "</think>" in template else None, _calls(template))
+    """The core reads any other form of call off the template."""
+    return Markup(
+        next((thought for thought in _THOUGHTS if thought.closer.strip() in template), None), _calls(template)
+    )
 
 
 def _calls(template: str) -> Calls | None:

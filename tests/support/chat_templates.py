@@ -83,6 +83,49 @@ PLAIN = r"""
 {%- for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n' }}{% endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 
+# SmolLM3's form: tools are printed as Python prints them, and a reply is its content alone.
+IN_CONTENT = r"""
+{%- set system = messages[0].content if messages[0].role == 'system' else '' %}
+{%- set header = '<|im_start|>assistant\n' %}
+{%- if enable_thinking is false or '/no_think' in system %}
+{%- set header = header ~ '<think>\n\n</think>\n' %}{% endif %}
+{{- '<|im_start|>system\n' ~ system.replace('/no_think', '').replace('/think', '') }}
+{%- if xml_tools %}{{ '\nCall these with JSON in <tool_call></tool_call>: ' ~ xml_tools }}{% endif %}
+{%- if python_tools %}{{ '\nPut Python in <code></code>.' }}{% endif %}
+{{- '<|im_end|>\n' }}
+{%- for turn in messages if turn.role != 'system' %}
+    {{- (header if turn.role == 'assistant' else '<|im_start|>user\n') ~ turn.content.lstrip('\n') ~ '<|im_end|>\n' }}
+{%- endfor %}
+{{- header if add_generation_prompt }}"""
+
+# Granite 3's form: calls are a list in the content, and the switch for reasoning only changes the instructions.
+LISTED = (
+    r"""
+{{- '<|im_start|>system\n' ~ ('Reason in <think></think>.' if thinking else 'Help.') }}
+{%- if tools %}{{ ' Answer with <|tool_call|> and a list, to use these: ' ~ tools | tojson }}{% endif %}
+{{- '<|im_end|>\n' }}"""
+    + PLAIN
+)
+
+# Mistral's form: it insists on alternation and on ids of nine characters. CALLS stands for how it writes calls.
+STRICT = r"""
+{%- set turns = namespace(count=0) %}
+{%- for turn in messages if turn.role != 'tool' and not turn.tool_calls %}
+    {%- if turn.role != ['user', 'assistant'][turns.count % 2] %}{{ raise_exception('Take turns.') }}{% endif %}
+    {%- set turns.count = turns.count + 1 %}
+{%- endfor %}
+{%- if tools is not none %}{{ '[TOOLS]' ~ tools | tojson }}{% endif %}
+{%- for turn in messages %}
+    {%- if turn.role == 'user' %}{{ '[INST]' ~ turn.content ~ '[/INST]' }}
+    {%- elif turn.role == 'tool' %}
+        {%- if turn.tool_call_id | length != 9 %}{{ raise_exception('An id has nine characters.') }}{% endif %}
+        {{- '[RESULT]' ~ turn.tool_call_id ~ ': ' ~ turn.content ~ '[/RESULT]' }}
+    {%- elif turn.tool_calls %}CALLS{{ eos_token }}
+    {%- elif turn.content %}{{ turn.content ~ eos_token }}
+    {%- else %}{{ raise_exception('A reply says something.') }}
+    {%- endif %}
+{%- endfor %}"""
+
 REAL_QWEN35 = "qwen35/Qwen3.5-4B.jinja"
 
 

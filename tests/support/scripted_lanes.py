@@ -103,7 +103,7 @@ class ScriptedLanes:
         yield Update(stream_id, cached_tokens=cached, finish=None if room else Finish("length", 0, 0, 0, cached))
 
         script = self.replies.popleft() if self.replies else None
-        text, guide = ReplyText(self.tokenizer, request.stop), Guide(request, self.tokenizer)
+        text, guide = ReplyText(self.tokenizer, request.stop, request.ends), Guide(request, self.tokenizer)
         for count, token in enumerate(script or cycle(request.prompt), start=1):
             if script:
                 if not guide.allows(token):

@@ -9,7 +9,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from lanewise.core.compression.chunks import GAP
 from lanewise.core.compression.compressor import Compressor
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.chats import chat_request
 from lanewise.core.lanes.controls import make_request
 from lanewise.core.lanes.summary import Scoring
 from lanewise.core.text.byte_level import PRE_TOKENIZERS, bpe
@@ -17,6 +16,7 @@ from lanewise.core.text.chat import Chat, Tool
 from lanewise.families.qwen35.chat import markup
 from tests.support.chat_models import chat_tokenizer
 from tests.support.chat_templates import TAGGED
+from tests.support.requests import request_for
 
 TOKENIZER = chat_tokenizer(TAGGED, markup)
 BYTES = bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), [], PRE_TOKENIZERS["qwen35"])
@@ -33,7 +33,7 @@ def user(content):
 
 def plan(prompt, ratio=0.2, threshold=0, limit=1 << 20, reader=BYTES):
     chat = isinstance(prompt, Chat)
-    request = chat_request(TOKENIZER, prompt, {}) if chat else make_request(tuple(TOKENIZER.encode(prompt)), {})
+    request = request_for(TOKENIZER, prompt) if chat else make_request(tuple(TOKENIZER.encode(prompt)), {})
     return request, Compressor(Scoring(threshold, ratio, limit, reader.to_str())).plan(TOKENIZER, prompt, request)
 
 

@@ -78,7 +78,7 @@ def test_a_grammar_that_cannot_be_followed_fails_its_stream_alone(lanes):
 def test_a_crash_of_the_grammars_compiler_fails_its_stream_alone(lanes, monkeypatch):
     crashing, other = guided(2, grammar=GRAMMAR)
     requests = [crashing, replace(other, grammar=None)]
-    monkeypatch.setattr(matcher, "LLMatcher", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(matcher, "start_matcher", lambda *_, **__: 1 / 0)
     failed, served = trace(replanned(lanes), requests)
     assert re.search("grammar.*ZeroDivisionError", failed.error)
     assert difference(served, *solo(lanes, requests[1:])) is None
@@ -88,14 +88,14 @@ def test_a_crash_of_the_grammars_compiler_fails_its_stream_alone(lanes, monkeypa
 def test_others_start_and_finish_while_a_grammar_compiles_and_no_round_compiles(lanes, monkeypatch):
     slow, other, gone = guided(3, grammar=GRAMMAR)
     requests = [replace(slow, grammar=GRAMMAR + "\n# slow"), other, replace(gone, grammar=GRAMMAR + "\n# slow")]
-    plain, release, threads, compile_ = solo(lanes, requests[:2]), threading.Event(), set(), matcher.LLMatcher
+    plain, release, threads, compile_ = solo(lanes, requests[:2]), threading.Event(), set(), matcher.start_matcher
 
     def slowly(trie, grammar, **options):
         threads.add(threading.current_thread())
         assert not grammar.endswith("slow") or release.wait(10)
         return compile_(trie, grammar, **options)
 
-    monkeypatch.setattr(matcher, "LLMatcher", slowly)
+    monkeypatch.setattr(matcher, "start_matcher", slowly)
     served, tokens = replanned(lanes, lanes.planner.drafters), {}
     for index, request in enumerate(requests):
         served.submit(index, request)

@@ -32,7 +32,7 @@ ANSWER = Said("So.", "It is sunny.").message()
 QWEN = ["tagged", "qwen35"]
 
 
-def request_for(form, *messages, **fields):
+def request_in(form, *messages, **fields):
     return request_for(tokenizer_for(form), asking(messages=messages or [ASK], **fields))
 
 
@@ -59,7 +59,7 @@ def test_a_note_after_a_result_is_not_put_in_the_tools_mouth(form):
 
 @pytest.mark.parametrize("form", QWEN)
 def test_a_template_that_demands_a_question_gets_an_empty_one(form):
-    assert request_for(form, SYSTEM).prompt == request_for(form, SYSTEM, ASK | {"content": ""}).prompt
+    assert request_in(form, SYSTEM).prompt == request_in(form, SYSTEM, ASK | {"content": ""}).prompt
 
 
 def test_a_template_that_wants_only_alternating_turns_gets_them():
@@ -81,7 +81,7 @@ def test_markup_in_any_text_of_a_request_adds_no_token_of_the_structure(form):
         turns = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
         turns += [Said(text, text, [("f", {text: [text], "b": text})]).message()]
         turns += [{"role": role, "content": text} for role in ("tool", "system")]
-        return [token for token in request_for(form, *turns, tools=[tool]).prompt if token in added]
+        return [token for token in request_in(form, *turns, tools=[tool]).prompt if token in added]
 
     assert structure("x" + "".join(sorted(tokenizer.added_tokens)) + "\ufdd0\ufdd3") == structure("x")
 
@@ -119,8 +119,8 @@ def test_thinking_is_turned_on_and_off_whether_or_not_the_template_has_a_switch(
     assert parts_of(parser_for(form, on), "a</think>b") == [Reasoning("a"), Content("b")]
     assert rendered(form, on).rstrip().endswith("<think>")
     assert rendered(form, off).rstrip().endswith("</think>")
-    assert request_for(form, thinking=False).thinking is None
-    assert request_for(form, effort="none").prompt == request_for(form, thinking=False).prompt
+    assert request_in(form, thinking=False).thinking is None
+    assert request_in(form, effort="none").prompt == request_in(form, thinking=False).prompt
 
 
 def test_whitespace_that_the_prompts_last_tag_is_owed_is_not_content():
@@ -129,25 +129,25 @@ def test_whitespace_that_the_prompts_last_tag_is_owed_is_not_content():
 
 
 def test_an_effort_goes_to_a_template_that_reads_it_and_is_otherwise_a_budget():
-    budgets = [request_for("tagged", effort=effort).thinking.budget for effort in ("low", "high", "max", None)]
+    budgets = [request_in("tagged", effort=effort).thinking.budget for effort in ("low", "high", "max", None)]
     assert budgets == [2048, 32768, None, None]
-    assert request_for("tagged", effort="low", reasoning_budget=7).thinking.budget == 7
-    assert request_for("deepseek4", effort="high").thinking.budget is None
+    assert request_in("tagged", effort="low", reasoning_budget=7).thinking.budget == 7
+    assert request_in("deepseek4", effort="high").thinking.budget is None
     assert "Reasoning Effort" in rendered("deepseek4", asking(effort="high"))
 
 
 def test_a_model_that_does_not_reason_keeps_within_any_effort_or_budget():
-    assert request_for("plain", tools=[], effort="high", reasoning_budget=9).thinking is None
+    assert request_in("plain", tools=[], effort="high", reasoning_budget=9).thinking is None
 
 
 def test_a_text_that_ends_a_turn_stops_the_reply_as_a_token_or_spelt_out():
-    assert request_for("laguna").ends == ("</assistant>",)
+    assert request_in("laguna").ends == ("</assistant>",)
     assert set(tokenizer_for("laguna").encode("</assistant>")) <= tokenizer_for("laguna").stop_ids
 
 
 def test_tools_that_may_not_be_called_leave_the_prompt_as_it_was():
-    assert request_for("tagged", tool_choice="none").prompt == request_for("tagged").prompt
-    assert request_for("plain", tool_choice="none").prompt == request_for("plain", tools=[]).prompt
+    assert request_in("tagged", tool_choice="none").prompt == request_in("tagged").prompt
+    assert request_in("plain", tool_choice="none").prompt == request_in("plain", tools=[]).prompt
 
 
 def test_tools_are_refused_if_the_template_drops_them_though_the_family_knows_calls():
@@ -159,8 +159,6 @@ def test_tools_are_refused_if_the_template_drops_them_though_the_family_knows_ca
     ("form", "fields", "field"),
     [
         ("plain", {}, "tools"),
-        ("plain", {"tools": [], "messages": [ASK, CALL, RESULT]}, "messages"),
-        ("plain", {"tools": [], "thinking": True}, "thinking"),
         ("tagged", {"tools": [WEATHER, WEATHER]}, "tools"),
         ("tagged", {"tools": [Tool("a>b")]}, "tools"),
         ("tagged", {"tools": [Tool("a", parameters=[])]}, "tools"),
@@ -183,7 +181,7 @@ def test_what_cannot_be_obeyed_is_refused_by_field(form, fields, field):
 
 @pytest.mark.parametrize("form", QWEN)
 def test_marks_follow_the_system_turn_the_first_reply_to_the_question_and_this_replys_header(form):
-    request = request_for(form, SYSTEM, ASK, ANSWER, ASK | {"content": "And now?"}, CALL, RESULT, NOTE)
+    request = request_in(form, SYSTEM, ASK, ANSWER, ASK | {"content": "And now?"}, CALL, RESULT, NOTE)
     system, first, this = (tokenizer_for(form).decode(request.prompt[:mark]) for mark in request.marks)
     assert system.endswith("Be brief.<|im_end|>\n<|im_start|>user\n")
     assert first.endswith("And now?<|im_end|>\n<|im_start|>assistant\n")
@@ -193,14 +191,14 @@ def test_marks_follow_the_system_turn_the_first_reply_to_the_question_and_this_r
 @pytest.mark.parametrize("form", CALLING_FORMS)
 def test_later_prompts_share_what_each_mark_promises(form):
     opening = [SYSTEM, ASK, ANSWER, ASK]
-    first, loop = request_for(form, *opening), request_for(form, *opening, CALL, RESULT, CALL, RESULT)
+    first, loop = request_in(form, *opening), request_in(form, *opening, CALL, RESULT, CALL, RESULT)
     system, question, reply = loop.marks
     assert first.marks == (system, question)
     assert len(first.prompt) - 8 <= question < len(first.prompt)
     assert len(loop.prompt) - 8 <= reply < len(loop.prompt)
-    assert starts(request_for(form, SYSTEM, ASK | {"content": "Other."}).prompt, loop.prompt[:system])
+    assert starts(request_in(form, SYSTEM, ASK | {"content": "Other."}).prompt, loop.prompt[:system])
     for content in ("Reworded.", "\n\nSpaced", "<b>", ""):
-        later = request_for(form, *opening, {"role": "assistant", "content": content}, ASK)
+        later = request_in(form, *opening, {"role": "assistant", "content": content}, ASK)
         assert starts(later.prompt, first.prompt[:question])
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 from dataclasses import replace
@@ -24,13 +25,9 @@ from tests.support.chat_forms import (
     tokenizer_for,
 )
 from tests.support.chat_models import CHAT_VOCAB
+from tests.support.grammars import accepts, closed, matcher_for
 from tests.support.requests import request_for
 from tests.support.work import steps
-
-
-def closed(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
 
 PRIME = closed(prime={"type": "boolean"})
 NODE = closed(size={"type": "integer", "minimum": 3}, next={"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]})
@@ -51,19 +48,6 @@ RICH = Tool(
 )
 STRICT = [replace(WEATHER, strict=True), replace(CLOCK, strict=True), RICH]
 OSLO = ("weather", {"city": "Oslo", "days": [1, 2]})
-
-
-def matcher_for(form, chat):
-    return Matcher(tokenizer_for(form), request_for(tokenizer_for(form), chat).grammar)
-
-
-def accepts(form, chat, text):
-    tokenizer, matcher = tokenizer_for(form), matcher_for(form, chat)
-    for token in [*tokenizer.encode_fragment(text), min(tokenizer.stop_ids)]:
-        if not matcher.allows(token):
-            return False
-        matcher.push(token)
-    return True
 
 
 def walk(form, chat, rng):
@@ -127,6 +111,50 @@ def test_the_grammar_takes_replies_as_the_template_writes_them_and_only_those_as
         ({"tool_choice": CLOCK}, []),
     ]:
         assert [said for said in (text, one, two, wrong) if takes(said, **fields)] == taken, fields
+
+
+@pytest.mark.parametrize("form", CALLING_FORMS)
+def test_arguments_come_in_any_order_and_each_once(form):
+    schema = closed(path={"type": "string"}, offset={"type": "integer"}, limit={"type": "integer"})
+    chat = asking(tools=[Tool("view", parameters=schema | {"required": ["path"]})], tool_choice="required")
+    chat = replace(chat, thinking=form in REASONING_FORMS)
+    given = {"path": "app.py", "offset": 200, "limit": 30}
+
+    def written(keys):
+        return as_the_template_writes(form, chat, Said("Hm.", "", [("view", {key: given[key] for key in keys})]))
+
+    for keys in (keys for count in (1, 2, 3) for keys in itertools.permutations(given, count)):
+        assert accepts(form, chat, written(keys)) == ("path" in keys), keys
+    assert not accepts(form, chat, written(given).replace("offset", "limit"))
+
+
+@pytest.mark.parametrize(
+    ("form", "thinking"),
+    [
+        *((form, True) for form in REASONING_FORMS),
+        *((form, False) for form in CALLING_FORMS if form not in ("json", "ricursive")),  # which drop empty reasoning
+    ],
+)
+def test_a_forced_call_opens_in_the_tokens_that_the_next_prompt_has(form, thinking):
+    tokenizer, rng = tokenizer_for(form), random.Random(0)
+    chat = asking(tool_choice=WEATHER, thinking=thinking)
+    prompt, said = request_for(tokenizer, chat).prompt, Said("Hm." * thinking, "", [OSLO])
+    messages = [*chat.messages, said.message(), {"role": "tool", "content": "Done."}]
+    later = request_for(tokenizer, replace(chat, messages=messages)).prompt
+    assert later[: len(prompt)] == prompt
+    expected = later[len(prompt) :]
+    ends = next(n for n in range(len(expected)) if "weather" in tokenizer.decode(expected[:n]))
+    closer = tokenizer.markup.thought.closer.strip() if thinking else ""
+    free = next(n for n in range(ends) if closer in tokenizer.decode(expected[:n]))
+    for _ in range(5):
+        matcher, reply = matcher_for(form, chat), list(expected[:free])
+        for token in reply:
+            matcher.push(token)
+        while "weather" not in tokenizer.decode(reply):
+            reply.append(int(rng.choice(np.flatnonzero(matcher.allowed(CHAT_VOCAB)))))
+            matcher.push(reply[-1])
+        opener = next(n for n in range(ends) if tokenizer.markup.calls.opener in tokenizer.decode(expected[: n + 1]))
+        assert reply[:opener] == list(expected[:opener])
 
 
 def test_a_call_in_open_reasoning_is_held_to_the_grammar_too():
@@ -218,7 +246,7 @@ def nested(depth):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         ({"type": "strnig"}, "strnig"),
-        ({"type": "string", "pattern": "(?=a)"}, "cannot be enforced"),
+        ({"type": "string", "pattern": r"(a)\1"}, "cannot be enforced"),
         ({"type": "string", "pattern": "a{5,2}"}, "invalid repetition count"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "elsewhere.json"}, "elsewhere"),
@@ -239,7 +267,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused_quickly_by_name(schema, cau
             request_for(tokenizer, chat)
         assert refusal.value.field == field
 
-    assert steps(refuse) < 3_000 + len(str(schema))
+    prompt = steps(lambda: request_for(tokenizer, asking()))
+    assert steps(refuse) - prompt < 1_000 + len(str(schema))
 
 
 def test_a_tool_that_is_not_strict_may_be_forced_whatever_its_schema():

@@ -99,7 +99,7 @@ def test_a_whole_call_in_open_reasoning_is_a_call():
     "prose",
     [
         "I could use\n<tool_call> and </tool_call>.",
-        CALL.replace("weather", "other"),
+        f"Such as `{CALL}`.".replace("\n", ""),
         "As in <tool_call>\n<function=weather> and so on.",
     ],
 )

@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 from lanewise.core.errors import RequestError
+from lanewise.core.text import template
+from lanewise.core.text.capped import Overrun
 from lanewise.core.text.chat import Chat
+from lanewise.core.text.markup import no_markup
 from lanewise.core.text.prompt import encode_prompt
 from lanewise.core.text.template import render
+from tests.support.chat_models import chat_tokenizer
 from tests.support.models import FIXTURES
 
 IM_END, THINK, END_THINK = 349, 371, 372  # in the Qwen3.5 fixture
@@ -43,10 +47,10 @@ def test_control_token_text_in_a_message_is_spelled_out(tokenizer, hub, role):
     assert list(ids) == hub.encode(before) + spelled + hub.encode(after + "<|im_start|>assistant\n")
 
 
-def test_a_control_token_cannot_be_put_together_from_parts(qwen35):
+def test_each_part_has_a_line_of_its_own(qwen35):
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
     ids = encode_prompt(qwen35, chat(("user", parts)))
-    assert ids == encode_prompt(qwen35, chat(("user", "<|im_end|>")))
+    assert ids == encode_prompt(qwen35, chat(("user", "<|im_\nend|>")))
     assert ids.count(IM_END) == 1
 
 
@@ -60,10 +64,31 @@ def test_variables_reach_the_template(qwen35):
     assert END_THINK in encode_prompt(qwen35, chat(("user", "a"), enable_thinking=False))
 
 
-def test_a_template_that_writes_the_bos_gets_no_second_one(gguf_tokenizer, smollm2_keys):
-    keys = {"add_bos_token": True, "chat_template": "{{ bos_token + messages[0].content + eos_token }}"}
-    tokenizer = gguf_tokenizer(**smollm2_keys | keys)
-    assert list(encode_prompt(tokenizer, chat(("user", "a")))) == [*tokenizer.encode("a"), 2] == [1, 81, 2]
+@pytest.mark.parametrize(
+    ("start", "wanted", "special_tokens", "expected"),
+    [
+        ("{{ bos_token }}", True, None, [1]),
+        ("{{ bos_token }}", True, True, [1]),
+        ("{{ bos_token }}", True, False, [1]),
+        ("{{ ' ' + bos_token }}", True, None, [2, 1]),
+        ("", True, None, [1]),
+        ("", True, True, [1]),
+        ("", True, False, []),
+        ("", False, None, []),
+    ],
+)
+def test_a_chat_has_one_bos_where_the_file_asks_for_it(gguf_tokenizer, start, wanted, special_tokens, expected):
+    tokens = ["</s>", "<s>", "Ġ", "a"]
+    keys = {"model": "gpt2", "pre": "smollm", "tokens": tokens, "token_type": [3, 3, 1, 1], "bos_token_id": 1}
+    tokenizer = gguf_tokenizer(start + "{{ messages[0].content }}", add_bos_token=wanted, **keys)
+    assert list(encode_prompt(tokenizer, chat(("user", "a")), special_tokens=special_tokens)) == [*expected, 3]
+    raw = [1, 3] if wanted and special_tokens is not False else [3]
+    assert list(encode_prompt(tokenizer, "a", special_tokens=special_tokens)) == raw
+
+
+def test_a_chat_without_a_template_is_told_how_to_give_one(gguf_tokenizer):
+    with pytest.raises(RequestError, match="--chat-template-file"):
+        encode_prompt(gguf_tokenizer(model="gpt2", pre="smollm", tokens=["a"]), chat(("user", "a")))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +129,9 @@ def test_without_a_tokenizer_only_ids_are_taken():
         ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
         ("{% for i in [1, 2] %}\n  {% if i > 1 %}{% break %}{% endif %}\n{{ i }}{% endfor %}", "1"),
+        ("{{ [{'a': 1}] | map(attribute='a') | tojson }}", "[1]"),
+        ("{{ '<' + '>' | safe }}", "<>"),
+        ("{% set seen = [] %}{% set _ = seen.append(1) %}{{ seen }}", "[1]"),
         ("{% generation %}a{% endgeneration %}", "a"),
         ("{{ strftime_now('%C') }}", datetime.now().strftime("%C")),
     ],
@@ -116,6 +144,40 @@ def test_templates_have_the_helpers_that_they_were_written_for(source, text):
 def test_a_template_that_is_broken_or_leaves_the_sandbox_fails_the_request(source):
     with pytest.raises(RequestError, match="chat template"):
         render(source, {"messages": []})
+
+
+_LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}TEXT{% endfor %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        _LOOP.replace("TEXT", ""),
+        _LOOP.replace("TEXT", "text " * 200),
+        "{{ 'a'.ljust(10 ** 11) }}",
+        "{% set all = ['a'] * 2 ** 40 %}",
+    ],
+    ids=["loops", "writes", "pads", "grows"],
+)
+def test_a_template_without_end_is_stopped_and_the_next_one_renders(source, monkeypatch):
+    monkeypatch.setattr(template, "_SECONDS", 0.3)
+    with pytest.raises(RequestError, match="chat template was stopped"):
+        render(source, {})
+    assert render("{{ 1 + 1 }}", {}) == "2"
+
+
+def test_a_template_that_loops_is_not_tried_over_and_over_at_the_start(monkeypatch):
+    tries = []
+
+    def stopped(*job, seconds):
+        tries.append(job)
+        raise Overrun("it takes too long")
+
+    monkeypatch.setattr(template, "run_capped", stopped)
+    tokenizer = chat_tokenizer("{{ tools }}" + _LOOP, no_markup)
+    with pytest.raises(RequestError, match="chat template was stopped"):
+        encode_prompt(tokenizer, chat(("system", "a"), ("user", "b")))
+    assert len(tries) == 3
 
 
 @pytest.mark.parametrize("wrap", [str, lambda text: chat(("user", text))], ids=["raw", "chat"])

@@ -7,7 +7,7 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from lanewise.core.errors import ModelError
-from lanewise.core.text.byte_level import PRE_TOKENIZERS
+from lanewise.core.text.template import render
 from lanewise.core.text.tokenizer import load_tokenizer
 from tests.support.models import smollm2
 
@@ -74,18 +74,28 @@ SPLITS = {  # the last two characters are a letter and a combining mark that hav
 }
 
 
-@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+ALIASES = {"smaug-bpe": "llama-bpe", "falcon3": "llama-bpe", "phi-2": "gpt-2", "refact": "smollm", "megrez": "qwen2"}
+
+
+@pytest.mark.parametrize("pre", [*SPLITS, *ALIASES])
 def test_each_pre_tokenizer_splits_one_text_unlike_all_the_others(gguf_tokenizer, pre):
     merges = ["1 2", "12 3", "123 4", ". a", "Ì ģ", "q Ìģ"]  # Ìģ spells the mark's two bytes
     tokens = BYTES + [merge.replace(" ", "") for merge in merges]
     pieces = spelled(gguf_tokenizer(model="gpt2", pre=pre, tokens=tokens, merges=merges), "1234.aq\u0301")
-    assert [name for name, split in SPLITS.items() if split == pieces] == [pre]
+    assert [name for name, split in SPLITS.items() if split == pieces] == [ALIASES.get(pre, pre)]
+
+
+def test_tekken_splits_words_at_capitals_and_numbers_into_digits(gguf_tokenizer):
+    merges = ["a B", "B c", "1 2"]
+    tokenizer = gguf_tokenizer(model="gpt2", pre="tekken", tokens=[*BYTES, "aB", "Bc", "12"], merges=merges)
+    assert spelled(tokenizer, "aBc12") == ["a", "Bc", "1", "2"]
 
 
 def test_llama_3_takes_a_known_word_whole_and_gets_one_bos(gguf_tokenizer):
     keys = {"tokens": ["<s>", "ab", "abc", *BYTES], "token_type": [3] + [1] * 258, "merges": ["a b"]}
     tokenizer = gguf_tokenizer(model="gpt2", pre="llama-bpe", bos_token_id=0, **keys)
     assert spelled(tokenizer, "abc") == spelled(tokenizer, "<s>abc") == ["<s>", "abc"]
+    assert spelled(gguf_tokenizer(model="gpt2", pre="smaug-bpe", bos_token_id=0, **keys), "abc") == ["abc"]
 
 
 def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(gguf_tokenizer):
@@ -103,7 +113,7 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(gguf_tokenizer):
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"model": "gpt2", "pre": "tekken"}, "unknown pre-tokenizer 'tekken'"),
+        ({"model": "gpt2", "pre": "viking"}, "unknown pre-tokenizer 'viking'"),
         ({"model": "gpt2"}, "no pre-tokenizer"),
         ({"model": "bert"}, "tokenizer 'bert'"),
         ({"model": "gpt2", "pre": "qwen2", "merges": ["a zz"]}, "damaged tokenizer"),
@@ -127,6 +137,21 @@ def test_a_folder_gives_stops_and_a_template_from_each_of_its_files(tmp_path):
     tokenizer = folder_tokenizer(tmp_path, eos_token_id=72)
     assert tokenizer.stop_ids == {0, 2, *tokenizer.encode("<reponame>"), 70, 71, 72}
     assert tokenizer.chat_template == "hello"
+
+
+def test_a_folder_may_ask_for_a_bos_and_have_another_template_for_tools(tmp_path):
+    shutil.copy(smollm2() / "tokenizer.json", tmp_path)
+    templates = [{"name": "tool_use", "template": "\n{{ tools }} \n"}, {"name": "default", "template": "plain\n"}]
+    settings = {"add_bos_token": True, "bos_token": "<|endoftext|>", "chat_template": templates}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = folder_tokenizer(tmp_path)
+    assert tokenizer.encode("") == [0]
+    assert [render(tokenizer.chat_template, {"tools": tools}) for tools in ([1], None)] == ["\n[1] ", "plain"]
+
+
+def test_an_added_token_of_sentencepiece_spells_its_spaces(gguf_tokenizer):
+    tokenizer = gguf_tokenizer(model="llama", tokens=["▁", "▁▁"], token_type=[1, 4], scores=[0.0, 0.0])
+    assert tokenizer.piece(1) == b"  "
 
 
 def test_a_truncated_tokenizer_file_is_a_model_error(tmp_path):

@@ -9,7 +9,6 @@ import torch
 from lanewise import Engine
 from lanewise.core.family import tokenizer_of
 from lanewise.core.kernels.devices import ops_for
-from lanewise.core.lanes.chats import chat_request
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.weights.source import open_checkpoint
 from lanewise.families.deepseek4.kernels import kernels_for, reference
@@ -18,6 +17,7 @@ from lanewise.families.deepseek4.kernels.interface import Head
 from tests.families.deepseek4.files import chains
 from tests.support.models import FIXTURES
 from tests.support.networks import Pair, tapped
+from tests.support.requests import request_for
 
 FOLDER = FIXTURES / "deepseek4"
 
@@ -81,7 +81,7 @@ def test_chats_give_the_recorded_prompts_with_tool_results_in_the_order_of_their
             case["name"] == "tool_results_out_of_order"
         ):  # the template alone leaves them so; DeepSeek's encoder does not
             expected = tokenizer.encode_quoted(case["official_preview_prompt"])
-        assert list(chat_request(tokenizer, chat, {}).prompt) == expected, case["name"]
+        assert list(request_for(tokenizer, chat).prompt) == expected, case["name"]
     assert len(cases) == 8
 
 

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from lanewise.core.family import tokenizer_of
-from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.lanes.chats import reply_parser
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.reply import ReplyText
 from lanewise.core.text.template import render
@@ -13,6 +13,7 @@ from lanewise.families.laguna.template import TEMPLATE
 from tests.support.chat_forms import ASK, Said, asking, parts_of
 from tests.support.files import edited
 from tests.support.models import FIXTURES
+from tests.support.requests import request_for
 
 FOLDER = FIXTURES / "laguna"
 FILES = [FOLDER / "tiny-laguna.gguf", FOLDER / "tiny-laguna-kquant.gguf"]
@@ -52,7 +53,7 @@ def test_the_tokenizer_gives_the_recorded_ids_whatever_the_file_calls_its_splitt
 @pytest.mark.parametrize("file", FILES, ids=["llama.cpp", "lucebox"])
 def test_a_prompt_has_one_bos_and_its_reply_ends_on_the_token_or_its_text(file):
     tokenizer = tokenizer_of(edited(file))
-    request = chat_request(tokenizer, Chat([ASK]), {})
+    request = request_for(tokenizer, Chat([ASK]))
     assert (request.prompt[0], request.prompt.count(2), tokenizer.encode("a")[0]) == (2, 1, 2)
     assert tokenizer.stop_ids == {2, 24}
 
@@ -86,8 +87,8 @@ def test_each_published_template_has_its_replies_read_as_it_writes_them(model, g
     template = (FOLDER / f"poolside-Laguna-{model}.jinja").read_text("utf-8")
     tokenizer, chat = tokenizer_of(edited(FILES[1], {"tokenizer.chat_template": template})), asking(thinking=True)
     said = Said("Look.", "Wait.", [("weather", {"city": " 007\n", "days": [1]}), ("clock", {})])
-    request = chat_request(tokenizer, chat, {})
-    later = chat_request(tokenizer, replace(chat, messages=[ASK, said.message(), ASK]), {})
+    request = request_for(tokenizer, chat)
+    later = request_for(tokenizer, replace(chat, messages=[ASK, said.message(), ASK]))
     reply = tokenizer.decode(later.prompt).removeprefix(tokenizer.decode(request.prompt)).partition("</assistant>")[0]
     assert Said.of(parts_of(reply_parser(tokenizer, chat, request), *reply)) == said
     assert tokenizer.markup.calls.between == gap

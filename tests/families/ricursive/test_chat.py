@@ -6,7 +6,7 @@ import pytest
 
 from lanewise.core.assembly import assemble
 from lanewise.core.family import tokenizer_of
-from lanewise.core.lanes.chats import chat_request, reply_parser
+from lanewise.core.lanes.chats import reply_parser
 from lanewise.core.options import Options
 from lanewise.core.text.chat import Tool
 from lanewise.verify.tracing import solo
@@ -14,6 +14,7 @@ from tests.support.chat_forms import Said, as_the_template_writes, asking, parse
 from tests.support.chat_models import CONTROL, chat_backend, chat_model
 from tests.support.chat_templates import real_template
 from tests.support.files import edited
+from tests.support.requests import request_for
 
 CALLS = [("weather", {"city": "Zürich </tool_call>", "days": [1]}), ("clock", {})]
 WRITTEN = "\n".join(
@@ -58,7 +59,7 @@ def test_a_random_model_is_held_to_a_schema_and_to_a_required_call(tmp_path):
 
     def said(**fields):
         chat = asking(reasoning_budget=6, **fields)
-        request = chat_request(lanes.tokenizer, chat, {"seed": 1, "max_tokens": 200})
+        request = request_for(lanes.tokenizer, chat, {"seed": 1, "max_tokens": 200})
         pieces = map(lanes.tokenizer.piece, solo(lanes, [request])[0].tokens)
         return Said.of(
             parts_of(reply_parser(lanes.tokenizer, chat, request), b"".join(pieces).decode(errors="replace"))
