@@ -13,4 +13,11 @@ USER lanewise
 ENV XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton NUMBA_CACHE_DIR=/cache/numba
 
 EXPOSE 8080
+
+# /health needs no key, and is asked at the last --port of the container's command. A first start downloads the model and
+# compiles kernels, so failures count only after an hour, or once the server has answered.
+HEALTHCHECK --interval=15s --timeout=10s --start-period=1h --retries=3 CMD \
+    port=$(tr '\0=' '\n\n' < /proc/1/cmdline | sed -n '/^--port$/{n;p}' | tail -n 1); \
+    no_proxy='*' python -c "import urllib.request as web; web.urlopen('http://127.0.0.1:${port:-8080}/health')"
+
 ENTRYPOINT ["lanewise", "serve", "--host", "0.0.0.0"]

@@ -4,31 +4,32 @@ import time
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from lanewise.core.lanes.host import Host
+from lanewise.core.lanes.pulse import Pulse
 from lanewise.server.access import Access
 from lanewise.server.admission import Admission
 from lanewise.server.bodies import json_response
 from lanewise.server.description import describe
 from lanewise.server.endpoint import QueryEndpoint, ReplyEndpoint, Service
 from lanewise.server.exchange import Fault
+from lanewise.server.faults import fault_response
+from lanewise.server.ledger import Ledger
 from lanewise.server.limits import Limits
 from lanewise.server.metrics import Metrics
-from lanewise.server.middleware import Count, Guard
+from lanewise.server.middleware import Cors, Count, Guard, SingleSlashes, single_slashes
 from lanewise.server.page import lanes_report, page_file
-from lanewise.server.protocols.table import EXCHANGES, QUERIES, fault_body
+from lanewise.server.protocols.table import EXCHANGES, QUERIES
 
 
 def create_app(host: Host, access: Access, limits: Limits, admission: Admission) -> ASGIApp:
     metrics = Metrics(host, admission)
-    routes = _routes(Service(host, limits, admission, metrics))
-    app: ASGIApp = Guard(routes, access, admission)
-    if access.origins:  # outside the guard, since a preflight has no key and a page should be able to read a refusal
-        app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
-    return Count(app, [route for route in routes.routes if isinstance(route, Route)], metrics)
+    routes = _routes(Service(host, limits, admission, metrics, access, Ledger(access.shared)))
+    # CORS lies outside the guard, since a preflight has no key and a page should be able to read a refusal.
+    app = Cors(Guard(routes, access, admission), access.origins)
+    return SingleSlashes(Count(app, [route for route in routes.routes if isinstance(route, Route)], metrics))
 
 
 def _routes(service: Service) -> FastAPI:
@@ -40,13 +41,16 @@ def _routes(service: Service) -> FastAPI:
     name = host.summary.name
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "lanewise"}
 
+    def visible_pulse(request: Request) -> Pulse:
+        return service.ledger.visible(host.pulse, service.access.owner(request.headers))
+
     @app.get("/v1/models")
     async def list_models() -> Response:
         return json_response({"object": "list", "data": [model]})
 
     @app.get("/v1/models/{wanted:path}")
     async def get_model(wanted: str) -> Response:
-        if wanted != name:
+        if wanted != single_slashes(name).removeprefix("/"):
             raise HTTPException(404, f"this server's model is {name}")
         return json_response(model)
 
@@ -57,8 +61,8 @@ def _routes(service: Service) -> FastAPI:
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return service.metrics.response()
+    async def metrics(request: Request) -> Response:
+        return service.metrics.response(visible_pulse(request).totals)
 
     @app.get("/openapi.json")
     async def description() -> Response:
@@ -73,13 +77,12 @@ def _routes(service: Service) -> FastAPI:
         return page_file(file)
 
     @app.get("/lanes")
-    async def lanes() -> Response:
-        return json_response(lanes_report(host), headers={"Cache-Control": "no-store"})
+    async def lanes(request: Request) -> Response:
+        return json_response(lanes_report(host, visible_pulse(request)), headers={"Cache-Control": "no-store"})
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
-        path = request.scope["path"]
-        fault = Fault(error.status_code, f"{request.method} {path}: {error.detail}")
-        return json_response(fault_body(path, fault), fault.status, error.headers)
+        fault = Fault(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
+        return fault_response(request.scope, fault, error.headers)
 
     return app

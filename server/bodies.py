@@ -18,8 +18,10 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _NOT_FINITE = object()
 
 
-def parse_json(body: bytes | bytearray) -> Json:
-    _check_structure(body)
+def parse_json(body: bytes | bytearray, field: str = "body") -> Json:
+    """`field` names JSON that came as text within a body."""
+    subject = "the body" if field == "body" else field
+    _check_structure(body, field, subject)
     not_finite = []
 
     def number(kind: Callable[[str], object], text: str) -> object:
@@ -33,16 +35,17 @@ def parse_json(body: bytes | bytearray) -> Json:
         text = body.decode("utf-8-sig", "surrogatepass")
         value = json.loads(text, parse_int=partial(number, int), parse_float=real, parse_constant=real)
     except ValueError as error:
-        raise RequestError("body", f"the body is not valid JSON: {error}") from None
+        raise RequestError(field, f"{subject} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise RequestError("body", "the body must be a JSON object")
+        raise RequestError(field, f"{subject} must be a JSON object")
     if not_finite:
-        field = next((key for key, item in value.items() if _holds(item, _NOT_FINITE)), "body")[:100]
+        if field == "body":
+            field = next((key for key, item in value.items() if _holds(item, _NOT_FINITE)), field)[:100]
         raise RequestError(field, f"{field} holds {not_finite[0]:.20}, but numbers must be finite and fit a double")
     return value
 
 
-def _check_structure(body: bytes | bytearray) -> None:
+def _check_structure(body: bytes | bytearray, field: str, subject: str) -> None:
     """From the brackets and commas outside strings, before anything is built of them."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
@@ -50,9 +53,9 @@ def _check_structure(body: bytes | bytearray) -> None:
     marks = marks[~(quotes | np.logical_xor.accumulate(quotes))]
     opens, closes = ((marks == one) | (marks == other) for one, other in (b"[{", b"]}"))
     if len(marks) - np.count_nonzero(closes) > MAX_VALUES:
-        raise RequestError("body", f"the body holds more than {MAX_VALUES} values")
+        raise RequestError(field, f"{subject} holds more than {MAX_VALUES} values")
     if np.cumsum(opens.view(np.int8) - closes, dtype=np.int32).max(initial=0) > MAX_DEPTH:
-        raise RequestError("body", f"the body is nested more than {MAX_DEPTH} deep")
+        raise RequestError(field, f"{subject} is nested more than {MAX_DEPTH} deep")
 
 
 def _holds(value: object, wanted: object) -> bool:

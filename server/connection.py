@@ -1,16 +1,21 @@
 """uvicorn's HTTP connection, with the limits that it lacks: on their number, and on the time to send and to read."""
 
 import asyncio
+import logging
+import sys
 import time
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import h11
+from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from lanewise.server.exchange import Fault
-from lanewise.server.faults import fault_response
+from lanewise.server.faults import fault_response, log_fault
 from lanewise.server.limits import Limits
+
+logger = logging.getLogger(__name__)
 
 _LINGER_S = 1.0  # closing on unread bytes resets a connection, and the client would lose its answer
 _LINGERERS = 64
@@ -46,12 +51,21 @@ class Connection(H11Protocol):
         self._answered_at = time.monotonic()
         super().on_response_complete()
 
+    def send_400_response(self, msg: str) -> None:
+        """uvicorn calls this as it handles h11's error, whose words may quote a header, and so a key."""
+        error = sys.exception()
+        oversized = isinstance(error, h11.RemoteProtocolError) and error.error_status_hint == 431
+        cause = f"the headers are larger than {self._limits.head_bytes} bytes" if oversized else "it is not valid HTTP"
+        log_fault(self._open_request, Fault(400, cause))
+        super().send_400_response(msg)
+
     def enforce(self, now: float) -> None:
         """End the connection if it is past a limit. To be called several times a second."""
         unsent = self.transport.get_write_buffer_size()
         if not unsent or unsent != self._unsent:
             self._unsent, self._read_at = unsent, now
         if now - self._read_at > self._limits.unread_s:
+            logger.warning("Dropped a client that read nothing of its answer for %g s", self._limits.unread_s)
             self.transport.abort()
         elif self._hung_up_at is not None:
             if now - self._hung_up_at > _LINGER_S:
@@ -65,6 +79,10 @@ class Connection(H11Protocol):
     @property
     def _answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _open_request(self) -> Scope:
+        return cast(Scope, self.scope) if self._answering else {}
 
     def _time_request(self, size: int) -> None:
         in_body = self.conn.their_state is h11.SEND_BODY
@@ -95,7 +113,7 @@ class Connection(H11Protocol):
 
     def _hang_up(self, fault: Fault) -> None:
         """Answer in the app's place, which has heard of this request's head at most."""
-        response = fault_response(self.scope["path"] if self._answering else "", fault)
+        response = fault_response(self._open_request, fault)
         status = f"HTTP/1.1 {fault.status} {HTTPStatus(fault.status).phrase}".encode()
         headers = [b"%s: %s" % header for header in response.raw_headers]
         self.transport.write(b"\r\n".join([status, *headers, b"connection: close", b"", response.body]))

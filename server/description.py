@@ -51,7 +51,10 @@ def describe() -> Json:
     paths["/v1/models/{wanted}"]["parameters"] = [
         {"name": "wanted", "in": "path", "required": True, "schema": {"type": "string"}}
     ]
-    about = "Unknown fields are ignored, and null means absent. A key is needed if the server was started with one."
+    about = (
+        "A control that common clients and servers know is obeyed if it is listed here, and else refused by name. "
+        "Other fields are ignored, and null means absent. A key is needed if the server was started with one."
+    )
     return {
         "openapi": "3.1.0",
         "info": {"title": "Lanewise", "version": version_of("lanewise"), "description": about},

@@ -16,11 +16,13 @@ from starlette.types import Receive, Scope, Send
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.host import Host
 from lanewise.server import event_stream
+from lanewise.server.access import Access
 from lanewise.server.admission import Admission
 from lanewise.server.bodies import json_response, parse_json
 from lanewise.server.exchange import Event, Exchange, Start
-from lanewise.server.faults import fault_of, fault_response
+from lanewise.server.faults import fault_of, fault_response, log_fault
 from lanewise.server.generation import Generation, prepare
+from lanewise.server.ledger import Ledger
 from lanewise.server.limits import Limits
 from lanewise.server.metrics import Metrics
 from lanewise.server.protocols.table import Query
@@ -46,6 +48,8 @@ class Service:
     limits: Limits
     admission: Admission
     metrics: Metrics
+    access: Access
+    ledger: Ledger
     prompt_workers: Workers = field(default_factory=Workers)
     query_workers: Workers = field(default_factory=Workers)
     bulk_workers: Workers = field(default_factory=lambda: Workers(1))  # large queries take turns, and hold up no others
@@ -66,7 +70,7 @@ class Endpoint(ABC):
         except ClientDisconnect:
             pass
         except Exception as error:
-            await fault_response(scope["path"], fault_of(error, self._service.host))(scope, receive, send)
+            await fault_response(scope, fault_of(error, self._service.host))(scope, receive, send)
 
     @abstractmethod
     def _check_room(self) -> None:
@@ -115,24 +119,26 @@ class ReplyEndpoint(Endpoint):
 
     async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
         host, workers, arrival = self._service.host, self._service.prompt_workers, time.monotonic()
+        owner = self._service.access.owner(request.headers)
         with self._service.admission.place():
             exchange = await workers.run(lambda: self._protocol(parse_json(body), host.summary.name))
             try:
-                prepared = await workers.run(lambda: prepare(host, exchange))
+                prepared = await workers.run(lambda: prepare(host, exchange.job, owner))
             except RequestError as error:
-                if not (refusal := exchange.refusal_stream(fault_of(error, host))):
+                if not (refusal := exchange.refusal_stream(fault := fault_of(error, host))):
                     raise
+                log_fault(request.scope, fault)
                 response = Response(refusal, media_type=event_stream.MEDIA_TYPE, headers=event_stream.HEADERS)
             else:
-                with Generation(host, exchange.job, prepared) as generation:
+                with Generation(host, exchange.job, prepared, self._service.ledger, owner) as generation:
                     events = _Timed(generation.events(), arrival, self._service.metrics)
                     if exchange.job.stream:
-                        return await event_stream.send_frames(self._frames(exchange, events), send)
+                        return await event_stream.send_frames(self._frames(request.scope, exchange, events), send)
                     reply = [event async for event in events]
                 response = await workers.run(lambda: json_response(exchange.whole(reply)))
             return await response(request.scope, request.receive, send)
 
-    async def _frames(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[str]:
+    async def _frames(self, scope: Scope, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         """The silence that counts is the client's: events that make no frame do not put off a keep-alive."""
         clock, interval = asyncio.get_running_loop().time, self._service.limits.keep_alive_s
         try:
@@ -151,7 +157,8 @@ class ReplyEndpoint(Endpoint):
                     yield frames
                     due = clock() + interval
         except Exception as error:
-            yield exchange.fault_frame(fault_of(error, self._service.host))
+            log_fault(scope, fault := fault_of(error, self._service.host))
+            yield exchange.fault_frame(fault)
 
 
 class _Timed(AsyncIterator[Event]):

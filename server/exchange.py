@@ -1,14 +1,14 @@
 """What every protocol translates to and from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
 from lanewise.core.lanes.request import Compression, Finish
 from lanewise.core.text.chat import Prompt
+from lanewise.core.text.constraints import Constraint
 from lanewise.core.text.parts import Part
 
 Json = dict[str, Any]
@@ -20,6 +20,9 @@ class Job:
     controls: Controls
     stream: bool
     logprobs: int | None = None  # how many alternatives to give with each token's logprob; None gives no logprobs
+    constraint: Constraint | None = None
+    special_tokens: bool | None = None
+    names: Mapping[str, str] = field(default_factory=dict)  # the client's for the core's fields, to word errors by
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Text:
 
     parts: Sequence[Part]  # only content, if the prompt was no chat
     tokens: Sequence[Token] = ()  # if the job asked for logprobs
+    reply_tokens: int = 0  # so far
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,3 @@ class Exchange(ABC):
     def refusal_stream(self, fault: Fault) -> str | None:
         """A whole stream to send with a 200 in place of this fault's status, if clients act on it only there."""
         return None
-
-    def reworded(self, error: RequestError) -> RequestError:
-        """The core names fields as Chat Completions does. This names them as the client did."""
-        return error

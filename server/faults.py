@@ -1,9 +1,12 @@
-"""From whatever went wrong to the answer that says so."""
+"""From whatever went wrong to the answer and the line of the log that say so."""
 
 import logging
+import re
 import traceback
+from collections.abc import Mapping
 
 from starlette.responses import Response
+from starlette.types import Scope
 
 from lanewise.core.errors import GenerationError, RequestError
 from lanewise.core.lanes.host import Host
@@ -17,6 +20,8 @@ _HEADERS = {
     401: {"WWW-Authenticate": 'Basic realm="Lanewise", charset="UTF-8"'},  # which makes a browser ask for the key
     429: {"Retry-After": "2"},
 }
+_QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|[^\\])*?(?:\1|\\?$)""", re.DOTALL)  # a repr, which may have been cut
+_LOGGED_CHARACTERS = 500
 
 
 class Refusal(Exception):
@@ -40,5 +45,15 @@ def fault_of(error: Exception, host: Host) -> Fault:
     return Fault(500, f"the server failed with {kind}; its log says where")
 
 
-def fault_response(path: str, fault: Fault) -> Response:
-    return json_response(fault_body(path, fault), fault.status, _HEADERS.get(fault.status))
+def log_fault(scope: Scope, fault: Fault) -> None:
+    """One line. Values that a message quotes from a body are left out, since they may be part of a prompt."""
+    message = fault.message[:_LOGGED_CHARACTERS]
+    request = f"{scope['method']} {scope['path']:.100}" if scope else "a connection"
+    cause = _QUOTED.sub("'...'", message) if fault.field else message.removeprefix(f"{request}: ")
+    logger.warning("Refused %s with %d: %s", request, fault.status, cause)
+
+
+def fault_response(scope: Scope, fault: Fault, headers: Mapping[str, str] | None = None) -> Response:
+    """Log a fault, and make its answer. The scope is empty if no request has been read."""
+    log_fault(scope, fault)
+    return json_response(fault_body(scope.get("path", ""), fault), fault.status, headers or _HEADERS.get(fault.status))

@@ -11,8 +11,10 @@ from typing import Self
 from lanewise.core.errors import GenerationError, RequestError
 from lanewise.core.lanes.host import Host
 from lanewise.core.lanes.request import Request, Update
-from lanewise.core.text.parts import CallArguments, Part
-from lanewise.server.exchange import Done, Event, Exchange, Job, Start, Text, Token
+from lanewise.core.text.parts import Part
+from lanewise.server.exchange import Done, Event, Job, Start, Text, Token
+from lanewise.server.ledger import Ledger
+from lanewise.server.protocols.fields import renamed
 from lanewise.server.relay import relayed
 
 logger = logging.getLogger(__name__)
@@ -20,38 +22,46 @@ logger = logging.getLogger(__name__)
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
-def prepare(host: Host, exchange: Exchange) -> Request:
-    """Tokenise and check an exchange's job. This is slow, so it belongs on a thread."""
-    job = exchange.job
+def prepare(host: Host, job: Job, owner: str) -> Request:
+    """Tokenise and check a job. This is slow, so it belongs on a thread."""
     try:
-        return host.prepare(job.prompt, job.controls, top_logprobs=job.logprobs or 0)
+        return host.prepare(
+            job.prompt,
+            job.controls,
+            top_logprobs=job.logprobs or 0,
+            constraint=job.constraint,
+            special_tokens=job.special_tokens,
+            owner=owner,
+        )
     except RequestError as error:
-        raise exchange.reworded(error) from None
+        raise renamed(error, job.names) from None
 
 
 class Generation:
     """The stream starts on entering, and leaving cancels it if it has not finished."""
 
-    def __init__(self, host: Host, job: Job, request: Request) -> None:
-        self._host = host
+    def __init__(self, host: Host, job: Job, request: Request, ledger: Ledger, owner: str) -> None:
+        self._host, self._ledger, self._owner = host, ledger, owner
         self._request = request
         self._parser = host.parser(job.prompt, request)
         self._logprobs = job.logprobs is not None
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._ready: deque[Event] = deque()
         self._started = self._finished = False
-        self._prompt_tokens, self._reply_tokens = len(request.prompt), 0
+        self._prompt_tokens, self._cached_tokens, self._reply_tokens = len(request.prompt), 0, 0
         self._outcome = "cancelled"
 
     def __enter__(self) -> Self:
         self._start = time.perf_counter()
         self._stream_id = self._host.submit(self._request, relayed(self._updates.put_nowait))
+        self._ledger.open(self._stream_id, self._owner)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._host.cancel(self._stream_id)
+        self._ledger.close(self._stream_id)
         seconds = time.perf_counter() - self._start
-        sizes = f"{self._prompt_tokens} prompt and {self._reply_tokens} reply tokens"
+        sizes = f"{self._prompt_tokens} prompt ({self._cached_tokens} cached) and {self._reply_tokens} reply tokens"
         logger.info("Stream %d: %s in %.2f s, %s", self._stream_id, sizes, seconds, self._outcome)
 
     def events(self) -> AsyncIterator[Event]:
@@ -77,11 +87,13 @@ class Generation:
             if update.compression:
                 self._prompt_tokens = update.compression.kept_tokens
                 logger.info("Stream %d: compressed from %d to %d tokens", self._stream_id, *astuple(update.compression))
-            yield Start(self._prompt_tokens, update.cached_tokens or 0)
+            self._cached_tokens = update.cached_tokens or 0
+            self._ledger.count(self._stream_id, self._prompt_tokens, self._cached_tokens)
+            yield Start(self._prompt_tokens, self._cached_tokens)
         self._reply_tokens += len(update.tokens)
         parts, tokens = self._parts(update), self._tokens(update) if self._logprobs else []
         if parts or tokens:
-            yield Text(parts, tokens)
+            yield Text(parts, tokens, self._reply_tokens)
         if finish := update.finish:
             self._finished = True
             self._outcome = (
@@ -90,11 +102,9 @@ class Generation:
             yield Done(finish, self._prompt_tokens, self._reply_tokens, self._request.sampling.seed, update.compression)
 
     def _parts(self, update: Update) -> list[Part]:
-        """The parser closes a call that lacks only its last tags. One that was interrupted has to stay open."""
         parts = self._parser.feed(update.text) if update.text else []
         if finish := update.finish:
-            interrupted = finish.reason == "length" or finish.stop is not None
-            parts += [part for part in self._parser.finish() if not (interrupted and isinstance(part, CallArguments))]
+            parts += self._parser.finish(cut=finish.reason == "length" or finish.stop is not None)
         return parts
 
     def _tokens(self, update: Update) -> list[Token]:

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 from lanewise.core.lanes.host import Host
+from lanewise.core.lanes.pulse import Totals
 from lanewise.server.admission import Admission
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
@@ -21,6 +22,15 @@ _TOTALS = {
     "drafted": "Drafts that ran",
     "accepted": "Drafts that were right",
 }
+
+
+class _TotalsCollector(Collector):
+    def __init__(self, totals: Totals) -> None:
+        self._totals = asdict(totals)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"lanewise_{name}", meaning, self._totals[name])
 
 
 class Metrics(Collector):
@@ -36,14 +46,13 @@ class Metrics(Collector):
         )
         registry.register(self)
 
-    def response(self) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+    def response(self, totals: Totals) -> Response:
+        """`totals` are as the caller may see them."""
+        text = generate_latest(self._registry) + generate_latest(_TotalsCollector(totals))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     def collect(self) -> Iterator[Metric]:
         pulse, summary = self._host.pulse, self._host.summary
-        totals = asdict(pulse.totals)
-        for name, meaning in _TOTALS.items():
-            yield CounterMetricFamily(f"lanewise_{name}", meaning, totals[name])
         for name, meaning, value in (
             ("engine_up", "1 while requests can be served", not self._host.outage),
             ("replicas_up", "Round loops that are serving", 0 if self._host.outage else pulse.loops),

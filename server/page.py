@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from lanewise.core.lanes.costs import CostTable
 from lanewise.core.lanes.host import Host
+from lanewise.core.lanes.pulse import Pulse
 from lanewise.server.exchange import Json
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -35,9 +36,9 @@ def page_file(name: str) -> Response:
     return Response(content, headers=_HEADERS, media_type=media_type)
 
 
-def lanes_report(host: Host) -> Json:
+def lanes_report(host: Host, pulse: Pulse) -> Json:
     """Sizes and counts, never text. `at` is when the totals were true, in seconds: an idle loop's still are."""
-    summary, pulse = host.summary, host.pulse
+    summary, streams = host.summary, len(host.pulse.lanes)
     return {
         "name": summary.name,
         "device": summary.device,
@@ -46,7 +47,8 @@ def lanes_report(host: Host) -> Json:
         "drafters": summary.drafters,
         "cache_tokens": summary.cache_tokens,
         "failure": host.outage,
-        "at": pulse.at if pulse.lanes else time.monotonic(),
+        "at": pulse.at if streams else time.monotonic(),
+        "streams": streams,  # `lanes` has those that the caller may see
         "lanes": [asdict(lane) for lane in pulse.lanes],
         "waiting": pulse.waiting,
         "totals": asdict(pulse.totals),

@@ -13,6 +13,7 @@ from typing import cast
 
 import uvicorn
 
+from lanewise.core.errors import GenerationError
 from lanewise.core.lanes.host import Host
 from lanewise.server.access import Access
 from lanewise.server.admission import Admission
@@ -31,6 +32,8 @@ class WebServer(uvicorn.Server):
         self._host, self._limits = host, limits or Limits()
         self._admission = Admission(host.summary.parallel, self._limits)
         self._drained_by = math.inf
+        self._ends_with_engine = False
+        self._death: str | None = None  # why the engine died, if it did before it was closed
         connection = partial(Connection, self._limits, self._admission.places + self._limits.spare_connections)
         config = uvicorn.Config(
             create_app(host, access or Access(), self._limits, self._admission),
@@ -39,7 +42,7 @@ class WebServer(uvicorn.Server):
             ws="none",
             lifespan="off",
             proxy_headers=False,
-            log_level="warning",
+            log_level="error",  # its warnings are of requests that the connection logs with their cause
             access_log=False,
             timeout_keep_alive=math.ceil(self._limits.idle_s),
             timeout_graceful_shutdown=5,
@@ -48,8 +51,12 @@ class WebServer(uvicorn.Server):
         super().__init__(config)
 
     def serve_until_stopped(self, listener: socket.socket) -> None:
+        """Returns after a signal. If the engine dies, this raises once the open requests have had their errors."""
+        self._ends_with_engine = True
         gc.freeze()  # a full collection would walk all that torch imported, while every stream waits
         self.run([listener])
+        if self._death:
+            raise GenerationError(f"the engine died: {self._death}")
 
     def drain(self) -> None:
         """Refuse new requests, and stop once the open ones have finished or their time is up."""
@@ -64,13 +71,18 @@ class WebServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         summary = self._host.summary
+        drafters = f"drafter {' and '.join(summary.drafters)}" if summary.drafters else "no drafter"
+        setup = f"{summary.name} on {summary.device}, context {summary.context}, {drafters}"
         for listener in sockets or ():
-            logger.info("Serving %s on %s at %s", summary.name, summary.device, base_url(listener))
+            logger.info("Serving %s, at %s", setup, base_url(listener))
 
     async def on_tick(self, counter: int) -> bool:
         now = time.monotonic()
         for connection in self._connections():
             connection.enforce(now)
+        if self._ends_with_engine and self._host.failure:
+            self._death = self._host.failure
+            self.drain()
         return await super().on_tick(counter) or (self._admission.draining and self._drained(now))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

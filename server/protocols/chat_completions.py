@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from lanewise.core.errors import RequestError
-from lanewise.server.exchange import Done, Job, Json, Text, Token
+from lanewise.server.exchange import Done, Json, Text, Token
 from lanewise.server.protocols.blocks import Block, Blocks, Step
 from lanewise.server.protocols.chat_request import ChatFields, read_chat
 from lanewise.server.protocols.openai import OpenAIExchange
@@ -17,13 +17,13 @@ class ChatCompletion(OpenAIExchange):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: Json, model: str) -> None:
-        fields = ChatFields.read(body)
-        self._begin(body, fields, model)
+        fields = ChatFields.read_body(body)
+        self._begin(fields, model)
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
         logprobs = fields.top_logprobs if fields.logprobs else None
-        self.job = Job(read_chat(body, fields), fields.controls(fields.limit), fields.stream, logprobs)
-        self._blocks = Blocks()
+        self.job = fields.job(read_chat(fields), logprobs)
+        self._blocks = Blocks(reasoning=fields.shows_reasoning)
         self._calls = 0
 
     def opening(self) -> Iterator[str]:

@@ -1,37 +1,17 @@
 """From a Chat Completions body to a chat. The core reads this protocol's messages as they are."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import Field
-
-from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Chat, Tool
+from lanewise.core.text.contents import part_text
 from lanewise.server.exchange import Json
-from lanewise.server.protocols.fields import Fields, Harmless, Many, Typed, refuse_unsupported, unsupported
-from lanewise.server.protocols.history import omission
+from lanewise.server.protocols.chat_controls import ChatControls
+from lanewise.server.protocols.fields import Fields, Many, Typed, unsupported
 from lanewise.server.protocols.openai import CommonFields
+from lanewise.server.protocols.parts import record_text
 from lanewise.server.protocols.toolset import Function, ToolChoice, chosen
 
-T = TypeVar("T")
-
-_UNSUPPORTED: Harmless = {
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    "moderation": (),
-    "chat_template": (),
-}
-
-
-class JsonSchema(Fields):
-    value: Json = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+_MEDIA_FIELDS = {"images": "image", "audio": "audio"}  # of a message: Ollama's and OpenAI's
 
 
 class FunctionTool(Fields):
@@ -47,81 +27,50 @@ class NarrowedChoice(Fields):
     allowed_tools: AllowedTools
 
 
-class Reasoning(Fields):
-    """As OpenRouter spells it."""
-
-    enabled: bool | None = None
-    effort: str | None = None
-    max_tokens: int | None = Field(default=None, ge=0)
-
-
-class Thinking(Fields):
-    """As Anthropic and DeepSeek spell it."""
-
-    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
-    budget_tokens: int | None = Field(default=None, ge=0)
-
-
-class ChatFields(CommonFields):
+class ChatFields(ChatControls, CommonFields):
     messages: list[Any]
-    tools: list[Any] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
-    parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    reasoning_effort: str | None = None
-    reasoning_budget: int | None = Field(None, ge=0)
-    reasoning: Reasoning = Reasoning()
-    thinking: Thinking = Thinking()
-    think: bool | None = None
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    continue_final_message: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
 
 
-def read_chat(body: Json, fields: ChatFields) -> Chat:
-    refuse_unsupported(body, {**_UNSUPPORTED, "add_generation_prompt": (not fields.continue_final_message,)})
-    if body.get("functions") and body.get("function_call") != "none":
-        raise unsupported("functions", "; send them as tools")
-    tools, choice = _choose([_tool(f"tools[{i}]", tool) for i, tool in enumerate(fields.tools)], fields.tool_choice)
-    reasoning, thinking = fields.reasoning, fields.thinking
-    return Chat(
-        [_message(f"messages[{i}]", message) for i, message in enumerate(fields.messages)],
-        fields.chat_template_kwargs,
-        tools=tools,
-        tool_choice=choice,
-        parallel_calls=fields.parallel_tool_calls,
-        schema=_schema(fields.response_format),
-        thinking=_first({"enabled": True, "disabled": False}.get(thinking.type), reasoning.enabled, fields.think),
-        effort=_first(fields.reasoning_effort, reasoning.effort),
-        reasoning_budget=_first(fields.reasoning_budget, reasoning.max_tokens, thinking.budget_tokens),
-        continued=fields.continue_final_message,
-    )
+def read_chat(fields: ChatFields) -> Chat:
+    tools, choice = _choose(_tools(fields), fields.tool_choice)
+    match fields.messages:
+        case [*_, {"role": "assistant", "prefix": True} | {"role": "assistant", "partial": True}]:
+            continued = True  # as DeepSeek, Mistral and Moonshot ask for it
+        case _:
+            continued = False
+    return fields.chat([_message(message) for message in fields.messages], tools, choice, continued)
 
 
-def _first(*spellings: T | None) -> T | None:
-    return next((value for value in spellings if value is not None), None)
-
-
-def _message(name: str, message: Any) -> Any:
-    """Whatever is malformed passes, for the core to name."""
+def _message(message: Any) -> Any:
+    """Records of hosted tools become text, and media in fields become parts. The core names what is malformed."""
     if not isinstance(message, dict):
         return message
-    for field in ("function_call", "audio"):
-        if message.get(field):
-            raise unsupported(f"{name}.{field}")
-    if isinstance(parts := message.get("content"), list):
-        return {**message, "content": [_part(message.get("role"), part) for part in parts]}
-    return message
+    content = message.get("content")
+    media = [{"type": kind} for field, kind in _MEDIA_FIELDS.items() if message.get(field)]
+    if not media and not isinstance(content, list):
+        return message
+    return {**message, "content": [*map(_part, content if isinstance(content, list) else [content or ""]), *media]}
 
 
-def _part(role: object, part: Any) -> Any:
-    match part:
-        case {"type": "refusal", "refusal": text}:
-            return {"type": "text", "text": text}
-        case {"type": str(kind)} if kind != "text" and role == "tool":
-            return {"type": "text", "text": omission(kind)}
-    return part
+def _part(part: Any) -> Any:
+    text = record_text(part) if isinstance(part, dict) and "type" in part and part_text(part) is None else None
+    return {"type": "text", "text": text} if text else part
+
+
+def _tools(fields: ChatFields) -> list[Tool]:
+    """SGLang lets a message bring tools. They stay in the history, so they give way to others of their names."""
+    brought: dict[str, Tool] = {}
+    for i, message in enumerate(fields.messages):
+        match message:
+            case {"role": "system" | "developer", "tools": list(listed)}:
+                read = (_tool(f"messages[{i}].tools[{j}]", tool) for j, tool in enumerate(listed))
+                brought |= {tool.name: tool for tool in read}
+    tools = [_tool(f"tools[{i}]", tool) for i, tool in enumerate(fields.tools)]
+    names = {tool.name for tool in tools}
+    return [*tools, *(tool for tool in brought.values() if tool.name not in names)]
 
 
 def _tool(name: str, tool: object) -> Tool:
@@ -137,11 +86,3 @@ def _choose(tools: list[Tool], choice: Literal["auto", "none", "required"] | Jso
         allowed = NarrowedChoice.read(choice, "tool_choice").allowed_tools
         return chosen(tools, (tool.function.name for tool in allowed.tools)), allowed.mode
     return tools, chosen(tools, [_tool("tool_choice", choice).name])[0]
-
-
-def _schema(wanted: ResponseFormat) -> Json | None:
-    if wanted.type != "json_schema":
-        return {"type": "object"} if wanted.type == "json_object" else None
-    if wanted.json_schema is None:
-        raise RequestError("response_format.json_schema", "response_format.json_schema: field required")
-    return wanted.json_schema.value

@@ -9,11 +9,8 @@ from lanewise.core.errors import RequestError
 from lanewise.core.lanes.request import MAX_TOP_LOGPROBS
 from lanewise.core.text.chat import Prompt
 from lanewise.core.text.parts import Content
-from lanewise.server.exchange import Done, Job, Json, Text, Token
-from lanewise.server.protocols.fields import Harmless, refuse_unsupported
+from lanewise.server.exchange import Done, Json, Text, Token
 from lanewise.server.protocols.openai import CommonFields, OpenAIExchange
-
-_UNSUPPORTED: Harmless = {"response_format": ({"type": "text"},)}
 
 
 class CompletionFields(CommonFields):
@@ -26,10 +23,9 @@ class Completion(OpenAIExchange):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: Json, model: str) -> None:
-        fields = CompletionFields.read(body)
-        self._begin(body, fields, model)
-        refuse_unsupported(body, _UNSUPPORTED)
-        self.job = Job(_one_prompt(fields.prompt), fields.controls(fields.limit), fields.stream, fields.logprobs)
+        fields = CompletionFields.read_body(body)
+        self._begin(fields, model)
+        self.job = fields.job(_one_prompt(fields.prompt), fields.logprobs)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._characters = 0
 

@@ -1,63 +1,119 @@
-"""The controls that every protocol takes under the same names, whether or not its maker has them."""
+"""The controls that every protocol takes, under each of the names that clients and other servers give them."""
 
-from typing import cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field
 
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.controls import Controls
-from lanewise.server.protocols.fields import Fields, Harmless, Many
+from lanewise.core.text.chat import Prompt
+from lanewise.server.exchange import Job
+from lanewise.server.protocols.fields import Fields, Harmless, Many, agreed, unsupported
+from lanewise.server.protocols.formats import FormatFields
+from lanewise.server.protocols.unsupported import KNOWN
 
-OTHER_SERVERS: Harmless = {
-    "n": (1,),
-    "best_of": (1,),
-    "grammar": ("",),
-    "json_schema": (),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "thinking_token_budget": (),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "include_stop_str_in_output": (False,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "n_predict": (-1,),
-    "repeat_penalty": (1,),
-    "typical_p": (1,),
-    "tfs_z": (1,),
-    "mirostat": (0,),
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
+Limit = Annotated[int, Field(ge=1)] | Literal[-1]
+Count = Annotated[int, Field(ge=-1)]
+
+_SPELLINGS = {
+    "max_tokens": ("max_output_tokens", "max_new_tokens", "n_predict", "num_predict", "options.num_predict"),
+    "min_tokens": ("min_new_tokens",),
+    "seed": ("sampling_seed", "random_seed", "options.seed"),
+    "temperature": ("options.temperature",),
+    "top_k": ("options.top_k",),
+    "top_p": ("options.top_p",),
+    "min_p": ("options.min_p",),
+    "repetition_penalty": ("repeat_penalty", "options.repeat_penalty"),
+    "presence_penalty": ("options.presence_penalty",),
+    "frequency_penalty": ("options.frequency_penalty",),
+    "cache": ("cache_prompt",),
 }
+_NEUTRAL = {"max_tokens": -1, "min_tokens": 0, "seed": -1, "repetition_penalty": 1}  # which yield to another spelling
+_STOPS = ("stop", "stop_sequences", "options.stop")
+_BANNED = -100.0
 
 
-class ControlFields(Fields):
-    """Ranges are left to the core, which checks them for every kind of caller. None takes the model's default."""
+class SamplingFields(Fields):
+    """These may stand in the body, or in `options`, as Ollama has them. None takes the default."""
 
-    stream: bool = False
-    stop: str | Many[str] | None = None
-    ignore_eos: bool = False
-    draft: bool = True
-    cache: bool = True
     seed: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] = Field(default_factory=dict)
+    num_predict: Count | None = None
+    stop: str | Many[str] | None = None
 
-    def controls(self, max_tokens: int | None) -> Controls:
-        try:
-            logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
-        except ValueError:
-            raise RequestError("logit_bias", "the keys of logit_bias must be token ids") from None
-        given = {name: getattr(self, name) for name in Controls.__annotations__.keys() - {"max_tokens"}}
-        return cast(Controls, {**given, "max_tokens": max_tokens, "logit_bias": logit_bias})
+
+class ControlFields(SamplingFields, FormatFields):
+    """Ranges are left to the core, which checks them for every kind of caller."""
+
+    refused: ClassVar[Harmless] = KNOWN
+
+    options: SamplingFields = SamplingFields()
+    stream: bool = False
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    max_output_tokens: Limit | None = None
+    max_new_tokens: Count | None = None
+    n_predict: Count | None = None
+    min_tokens: int | None = None
+    min_new_tokens: int | None = None
+    stop_sequences: Many[str] | None = None
+    stop_token_ids: Many[int] = Field(default_factory=list)
+    ignore_eos: bool = False
+    sampling_seed: int | None = None
+    random_seed: int | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float | Literal[False]] | list[Any] = Field(default_factory=dict)
+    draft: bool = True
+    cache: bool | None = None
+    cache_prompt: bool | None = None
+    cache_salt: str | None = None
+    extra_key: str | None = None  # SGLang's second salt
+    add_special_tokens: bool | None = None
+
+    def job(self, prompt: Prompt, logprobs: int | None = None, names: dict[str, str] | None = None) -> Job:
+        """`names` are the protocol's own for the core's fields, beyond those of these controls."""
+        spelt = {control: self._spelt(control) for control in _SPELLINGS}
+        stops = {name: stop for name in _STOPS if (stop := self.at(name)) is not None}
+        controls = {control: value for control, (_, value) in spelt.items()} | {
+            "stop": [*dict.fromkeys(s for stop in stops.values() for s in ([stop] if isinstance(stop, str) else stop))],
+            "stop_token_ids": self.stop_token_ids,
+            "ignore_eos": self.ignore_eos,
+            "logit_bias": self._biases(),
+            "draft": self.draft,
+            "cache_salt": ascii((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt,
+        }
+        self._check_window(controls)
+        names = {c: name for c, (name, _) in spelt.items()} | {"stop": next(iter(stops), "stop")} | (names or {})
+        constraint, special_tokens = self.constraint(), self.add_special_tokens
+        return Job(prompt, cast(Controls, controls), self.stream, logprobs, constraint, special_tokens, names)
+
+    def _spelt(self, control: str) -> tuple[str, Any]:
+        """OpenAI's newer limit supersedes its older one, and clients that serve both ages send both."""
+        own = "max_completion_tokens" if control == "max_tokens" and self.max_completion_tokens else control
+        return agreed({name: self.at(name) for name in (own, *_SPELLINGS[control])}, _NEUTRAL.get(control))
+
+    def _biases(self) -> dict[int, float]:
+        """llama.cpp also takes a list of pairs, and false for a token that must not be drawn."""
+        biases = {}
+        for pair in self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias:
+            match pair:
+                case [int() | str() as token, bias] if str(token).isdecimal() and len(str(token)) < 20:
+                    biases[int(token)] = _BANNED if bias is False else bias
+                case _:
+                    raise RequestError("logit_bias", "logit_bias must map token ids to numbers, or list such pairs")
+        return biases
+
+    def _check_window(self, controls: dict[str, Any]) -> None:
+        """Penalties look at all the tokens. A window for them asks for nothing as long as there is none."""
+        penalised = controls["presence_penalty"] or controls["frequency_penalty"]
+        if penalised or controls["repetition_penalty"] not in (None, 1):
+            for name in ("repeat_last_n", "options.repeat_last_n"):
+                if self.at(name) not in (None, -1):
+                    raise unsupported(name, " beside a penalty, except as -1")

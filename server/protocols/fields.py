@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -20,11 +20,18 @@ class Fields(BaseModel):
     """An object in a request. Types are not coerced, unknown fields are ignored, and null means absent."""
 
     model_config = ConfigDict(strict=True)
+    refused: ClassVar[Harmless] = {}  # in a body, unless the class has a field of that name
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, value: Any) -> Any:
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+    @classmethod
+    def read_body(cls, body: Json) -> Self:
+        """Refusals come first, since some of those controls stand in for a required field."""
+        refuse_unsupported(body, {name: values for name, values in cls.refused.items() if name not in cls.model_fields})
+        return cls.read(body)
 
     @classmethod
     def read(cls, value: object, name: str = "") -> Self:
@@ -38,6 +45,13 @@ class Fields(BaseModel):
         field = max((field for field, _ in faults if field.startswith(faults[0][0])), key=len)
         reasons = dict.fromkeys(reason for other, reason in faults if other == field)
         raise RequestError(field, f"{field}: {', or '.join(reasons)}")
+
+    def at(self, path: str) -> Any:
+        """The value that dots lead to. None if a step is absent."""
+        value: Any = self
+        for name in path.split("."):
+            value = getattr(value, name, None)
+        return value
 
 
 class Typed(Fields):
@@ -63,6 +77,16 @@ def _reason(error: ErrorDetails) -> str:
     return "input should be an object" if error["type"] in ("model_type", "dict_type") else error["msg"].lower()
 
 
+def agreed(spellings: Mapping[str, T | None], neutral: object = None) -> tuple[str, T | None]:
+    """A control's value, and the field that gave it. Fields that disagree are refused, but a neutral value yields."""
+    given: list[tuple[str, T | None]] = [(field, value) for field, value in spellings.items() if value is not None]
+    chosen, *others = [pair for pair in given if pair[1] != neutral] or given or [("", None)]
+    for field, value in others:
+        if value != chosen[1]:
+            raise RequestError(field, f"{field} and {chosen[0]} set the same thing, and disagree; send one of them")
+    return chosen
+
+
 def unsupported(field: str, why: str = "") -> RequestError:
     return RequestError(field, f"{field} is not supported{why}", "unsupported_parameter")
 
@@ -78,9 +102,9 @@ def refuse_unsupported(body: Json, harmless: Harmless) -> None:
 
 
 def renamed(error: RequestError, names: Mapping[str, str]) -> RequestError:
-    """An error about a translated request, with the field's own name. Positions in lists do not carry over."""
-    name = names.get(re.split(r"[.\[]", error.field)[0])
-    if name is None:
+    """An error about a translated request, with the field's own name. Positions carry over if they are named."""
+    name = names.get(error.field) or names.get(re.split(r"[.\[]", error.field)[0])
+    if not name or name == error.field:
         return error
     message = re.sub(rf"(?<!\S){re.escape(error.field)}(?![\w\[.])", name, error.message, count=1)
     if name not in message and error.code != "context_length_exceeded":  # whose wording clients match

@@ -7,12 +7,13 @@ from typing import Any
 
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.host import Host
+from lanewise.core.text.chat import Chat
 from lanewise.server.bodies import to_json
-from lanewise.server.exchange import Done, Event, Exchange, Fault, Job, Json, Start
+from lanewise.server.exchange import Done, Event, Exchange, Fault, Json, Start
 from lanewise.server.protocols.blocks import Block, Blocks, Step
 from lanewise.server.protocols.errors import anthropic_error
 from lanewise.server.protocols.fields import renamed
-from lanewise.server.protocols.messages_request import FIELD_NAMES, MessagesFields, read_chat, signature
+from lanewise.server.protocols.messages_request import MessagesFields, read_job, signature
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -23,13 +24,13 @@ _DELTAS = {
 
 class Messages(Exchange):
     def __init__(self, body: Json, model: str) -> None:
-        fields = MessagesFields.read(body)
-        controls = fields.controls(fields.max_tokens)
-        controls["stop"] = fields.stop_sequences or fields.stop
-        self.job = Job(read_chat(body, fields), controls, fields.stream)
+        fields = MessagesFields.read_body(body)
+        self.job = read_job(fields)
+        chat = self.job.prompt
+        assert isinstance(chat, Chat)
         self._identity = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
-        self._blocks = Blocks(reasoning=fields.thinking.type != "disabled")
-        self._hide_thinking = fields.thinking.display == "omitted"
+        self._blocks = Blocks(reasoning=chat.thinking is not False)
+        self._hide_thinking = not fields.shows_reasoning
 
     def whole(self, events: Sequence[Event]) -> Json:
         """A call that was cut off is left out: as an object, its input could only look complete."""
@@ -67,9 +68,6 @@ class Messages(Exchange):
 
     def fault_frame(self, fault: Fault) -> str:
         return _frame("error", error=anthropic_error(fault)["error"])
-
-    def reworded(self, error: RequestError) -> RequestError:
-        return renamed(error, FIELD_NAMES)
 
     def _step_frames(self, step: Step, block: Block) -> Iterator[str]:
         thinking = block.kind == "reasoning"
@@ -109,11 +107,11 @@ class Messages(Exchange):
 
 def count_tokens(host: Host, body: Json) -> Json:
     """Also of a prompt that is too long for the context: clients ask in order to find that out."""
-    chat = read_chat(body, MessagesFields.read(body))
+    job = read_job(MessagesFields.read_body(body))
     try:
-        return {"input_tokens": len(host.encode(chat))}
+        return {"input_tokens": len(host.encode(job.prompt, job.special_tokens))}
     except RequestError as error:
-        raise renamed(error, FIELD_NAMES) from None
+        raise renamed(error, job.names) from None
 
 
 def _frame(kind: str, **fields: Any) -> str:

@@ -9,10 +9,10 @@ from lanewise.core.text.chat import Tool
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.fields import Fields, Many
 from lanewise.server.protocols.history import paragraphs
-from lanewise.server.protocols.toolset import ToolChoice, chosen, log_left_out
+from lanewise.server.protocols.toolset import Callers, ToolChoice, chosen, log_left_out
 
 
-class ToolKind(Fields):
+class ToolKind(Callers):
     type: str = "custom"
 
 
@@ -39,17 +39,20 @@ class Toolset:
     """A deferred tool is shown once the history refers to it, or at once if only a hosted search could find it."""
 
     def __init__(self, declared: list[Any]) -> None:
-        kinds = [ToolKind.read(tool, f"tools[{i}]").type for i, tool in enumerate(declared)]
+        kinds = [ToolKind.read(tool, f"tools[{i}]").kind for i, tool in enumerate(declared)]
         log_left_out([kind for kind in kinds if kind != "custom"])
         self._tools = [CustomTool.read(declared[i], f"tools[{i}]") for i, kind in enumerate(kinds) if kind == "custom"]
         self._added: dict[str, CustomTool] = {}
         hosted_search = any(kind.startswith("tool_search") for kind in kinds)
         self._hidden = {tool.name for tool in self._tools if tool.defer_loading and not hosted_search}
 
-    def change(self, name: str, block: Json) -> str | None:
+    def change(self, name: str, block: object) -> str | None:
         """Apply a block that changes the tools, and say so in words for the model. None for any other block."""
         match block:
             case {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": definition}}:
+                if (kind := ToolKind.read(definition, f"{name}.tool.definition").kind) != "custom":
+                    log_left_out([kind])
+                    return None
                 added = CustomTool.read(definition, f"{name}.tool.definition")
                 self._added[added.name] = added
                 return self._show(added.name)

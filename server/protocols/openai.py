@@ -6,29 +6,25 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from pydantic import Field
-
 from lanewise.server.bodies import to_json
-from lanewise.server.exchange import Done, Event, Exchange, Fault, Json, Text
-from lanewise.server.protocols.controls import OTHER_SERVERS, ControlFields
+from lanewise.server.exchange import Done, Event, Exchange, Fault, Json, Start, Text
+from lanewise.server.protocols.controls import ControlFields
 from lanewise.server.protocols.errors import openai_error
-from lanewise.server.protocols.fields import Fields, Harmless, refuse_unsupported
-
-_UNSUPPORTED: Harmless = {**OTHER_SERVERS, "echo": (False,), "suffix": ("",)}
+from lanewise.server.protocols.fields import Fields
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's: the usage so far in each chunk, if there is to be any
+
+
+class UsageOptions(Fields):
+    include: bool = False  # OpenRouter's spelling
 
 
 class CommonFields(ControlFields):
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-
-    @property
-    def limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+    usage: UsageOptions = UsageOptions()
 
 
 class OpenAIExchange(Exchange):
@@ -38,9 +34,10 @@ class OpenAIExchange(Exchange):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def _begin(self, body: Json, fields: CommonFields, model: str) -> None:
-        refuse_unsupported(body, _UNSUPPORTED)
-        self._include_usage = fields.stream_options.include_usage
+    def _begin(self, fields: CommonFields, model: str) -> None:
+        self._include_usage = fields.stream_options.include_usage or fields.usage.include
+        self._running_usage = self._include_usage and fields.stream_options.continuous_usage_stats
+        self._prompt_tokens = 0
         self._identity = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     @abstractmethod
@@ -66,12 +63,16 @@ class OpenAIExchange(Exchange):
         }
 
     def frames(self, event: Event) -> Iterator[str]:
-        if not isinstance(event, Text | Done) or not (choice := self._chunk_choice(event)):
+        if isinstance(event, Start):
+            self._prompt_tokens = event.prompt_tokens
             return
+        if not (choice := self._chunk_choice(event)):
+            return
+        usage = {"usage": _counts(self._prompt_tokens, event.reply_tokens)} if self._running_usage else {}
         if isinstance(event, Text):
-            yield self._choice_chunk(choice)
+            yield self._choice_chunk(choice, None, **usage)
             return
-        yield self._choice_chunk(choice, self._finish_reason(event), lanewise=event.report)
+        yield self._choice_chunk(choice, self._finish_reason(event), lanewise=event.report, **usage)
         if self._include_usage:
             yield self._chunk(choices=[], usage=_usage(event))
         yield "data: [DONE]\n\n"
@@ -87,11 +88,13 @@ class OpenAIExchange(Exchange):
         return f"data: {to_json({**self._identity, 'object': self.chunk_object, **usage, **fields})}\n\n"
 
 
+def _counts(prompt: int, reply: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
+
+
 def _usage(done: Done) -> Json:
     return {
-        "prompt_tokens": done.prompt_tokens,
-        "completion_tokens": done.reply_tokens,
-        "total_tokens": done.prompt_tokens + done.reply_tokens,
+        **_counts(done.prompt_tokens, done.reply_tokens),
         "prompt_tokens_details": {"cached_tokens": done.finish.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": done.finish.reasoning_tokens},
     }

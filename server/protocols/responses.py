@@ -6,12 +6,10 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lanewise.core.errors import RequestError
 from lanewise.server.bodies import to_json
-from lanewise.server.exchange import Done, Event, Exchange, Fault, Job, Json, Token
+from lanewise.server.exchange import Done, Event, Exchange, Fault, Json, Token
 from lanewise.server.protocols.blocks import Block, Blocks, Step
-from lanewise.server.protocols.fields import renamed
-from lanewise.server.protocols.responses_request import FIELD_NAMES, read_chat, read_fields, read_toolset
+from lanewise.server.protocols.responses_request import ResponsesFields, read_job, read_toolset
 from lanewise.server.protocols.responses_tools import custom_input
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -28,13 +26,11 @@ _ECHOED = (
 
 class Responses(Exchange):
     def __init__(self, body: Json, model: str) -> None:
-        fields = read_fields(body)
+        fields = ResponsesFields.read_body(body)
         self._toolset = read_toolset(fields)
-        controls = fields.controls(0 if fields.prompt_cache_options.prewarm else fields.max_output_tokens)
-        logprobs = fields.top_logprobs or (0 if "message.output_text.logprobs" in fields.include else None)
-        self.job = Job(read_chat(fields, self._toolset), controls, fields.stream, logprobs)
+        self.job = read_job(fields, self._toolset)
         self._summarise = (fields.reasoning.summary or fields.reasoning.generate_summary) not in (None, "none")
-        self._blocks = Blocks()
+        self._blocks = Blocks(reasoning=fields.shows_reasoning)
         self._output: list[Json] = []  # the items that are closed
         self._sequence = itertools.count()
         self._tokens_sent = 0  # of the open block
@@ -82,9 +78,6 @@ class Responses(Exchange):
         if self.job.stream and fault.code == "context_length_exceeded":
             return "".join(self.opening()) + self.fault_frame(fault)
         return None
-
-    def reworded(self, error: RequestError) -> RequestError:
-        return renamed(error, FIELD_NAMES)
 
     def _open(self, block: Block) -> Iterator[str]:
         self._tokens_sent = 0

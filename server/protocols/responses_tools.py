@@ -15,7 +15,7 @@ from lanewise.core.text.patterns import pattern_of
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.fields import Fields, Typed, unsupported
 from lanewise.server.protocols.history import paragraphs
-from lanewise.server.protocols.toolset import Function, ToolChoice, chosen, log_left_out
+from lanewise.server.protocols.toolset import Callers, Function, ToolChoice, chosen, log_left_out
 
 MAX_GRAMMARS = 64
 MAX_DEFINED = 1 << 17  # characters, of all of them
@@ -68,6 +68,14 @@ class AllowedTools(Fields):
     tools: list[Any]
 
 
+class ToolUpdate(Fields):
+    """A change that an item of the history makes to the tools."""
+
+    add: list[Any] = Field(default_factory=list)
+    remove: list[Any] = Field(default_factory=list)
+    replace: list[Any] | None = None
+
+
 @dataclass(frozen=True)
 class Origin:
     """How the client knows a tool."""
@@ -77,20 +85,23 @@ class Origin:
     custom: bool = False
 
 
+Found = tuple[Origin, Tool]
+
+
 class Toolset:
     """A namespace's tool keeps its bare name, unless another tool has that name too."""
 
-    def __init__(self, declared: dict[str, Any]) -> None:
-        """Takes each tool under its place in the body."""
+    def __init__(self, declared: list[Any], updates: dict[str, ToolUpdate]) -> None:
+        """Takes each update under its place in the body."""
         self._left_out: list[str] = []
         self._grammars: list[int] = []  # their lengths
-        found = [entry for name, tool in declared.items() for entry in self._read(name, tool)]
+        found = self._updated(self._read_all("tools", declared), updates)
         log_left_out(self._left_out)
         uses = Counter(origin.name for origin, _ in found)
         self._names = {(o.namespace, o.name): _qualified(o) if uses[o.name] > 1 else o.name for o, _ in found}
         self._origins = {self.name_of(origin.name, origin.namespace): origin for origin, _ in found}
         self.tools = [replace(tool, name=self.name_of(origin.name, origin.namespace)) for origin, tool in found]
-        self.declared = [tool for tool in declared.values() if tool["type"] in ("function", "custom", "namespace")]
+        self.declared = [tool for tool in declared if tool["type"] in ("function", "custom", "namespace")]
 
     def name_of(self, name: str, namespace: str | None) -> str:
         """How the model knows a tool."""
@@ -114,8 +125,32 @@ class Toolset:
         reference = Reference.read(value, name)
         return self.name_of(reference.name, reference.namespace)
 
-    def _read(self, name: str, value: object, namespace: str | None = None) -> Iterator[tuple[Origin, Tool]]:
-        kind = Typed.read(value, name).type
+    def _updated(self, declared: list[Found], updates: dict[str, ToolUpdate]) -> list[Found]:
+        """A tool that is loaded again replaces its earlier self. A key without a name stands for a whole namespace."""
+        found, void_before = declared, dict[tuple[str | None, str | None], int]()
+        for place, update in updates.items():
+            if update.replace is not None:
+                found, void_before = [], {}
+            for reference in update.remove:
+                match reference:
+                    case {"type": "namespace", "name": str(name)}:
+                        void_before[name, None] = len(found)
+                    case {"name": str(name)}:
+                        void_before[Reference.read(reference, f"{place}.remove").namespace, name] = len(found)
+            for origin, tool in self._read_all(place, [*(update.replace or ()), *update.add]):
+                void_before[origin.namespace, origin.name] = len(found)
+                found.append((origin, tool))
+        return [
+            (origin, tool)
+            for i, (origin, tool) in enumerate(found)
+            if all(i >= void_before.get((origin.namespace, name), 0) for name in (origin.name, None))
+        ]
+
+    def _read_all(self, place: str, tools: list[Any]) -> list[Found]:
+        return [found for i, tool in enumerate(tools) for found in self._read(f"{place}[{i}]", tool)]
+
+    def _read(self, name: str, value: object, namespace: str | None = None) -> Iterator[Found]:
+        kind = Callers.read(value, name).kind
         if kind in ("function", "custom"):
             tool = self._read_custom(name, value) if kind == "custom" else Function.read(value, name).tool()
             yield Origin(tool.name, namespace, kind == "custom"), tool
@@ -133,7 +168,7 @@ class Toolset:
                 raise RequestError(f"{name}.format", f"{name}.format is beyond the limit of {limit}")
         return custom.tool(name)
 
-    def _read_namespace(self, name: str, space: Namespace) -> Iterator[tuple[Origin, Tool]]:
+    def _read_namespace(self, name: str, space: Namespace) -> Iterator[Found]:
         """Its description may be an MCP server's whole manual, so only its first tool has that."""
         heading = f"({space.name}: {space.description})"
         for i, value in enumerate(space.tools):

@@ -1,15 +1,15 @@
 """From text or a chat to token ids, and back. Bodies and answers have the fields of both vLLM and llama.cpp."""
 
+from typing import ClassVar
+
 from lanewise.core.errors import RequestError
 from lanewise.core.lanes.host import Host
 from lanewise.core.text.chat import Prompt
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.chat_request import ChatFields, read_chat
-from lanewise.server.protocols.fields import Fields, Harmless, Many, refuse_unsupported
+from lanewise.server.protocols.fields import Fields, Harmless, Many, agreed, refuse_unsupported
 
 _UNSUPPORTED: Harmless = {
-    "add_special": (True,),
-    "add_special_tokens": (True,),
     "parse_special": (True,),
     "with_pieces": (False,),
     "return_token_strs": (False,),
@@ -19,21 +19,27 @@ _UNSUPPORTED: Harmless = {
 class TokenizeFields(Fields):
     prompt: str | None = None
     content: str | None = None
+    add_special_tokens: bool | None = None
+    add_special: bool | None = None
 
 
 class DetokenizeFields(Fields):
+    refused: ClassVar[Harmless] = {"skip_special_tokens": (False,)}
+
     tokens: Many[int]
 
 
 def tokenize(host: Host, body: Json) -> Json:
     """The very ids that a request with this prompt, or with these messages and tools, gives the model."""
     refuse_unsupported(body, _UNSUPPORTED)
-    tokens = host.encode(_prompt(body))
+    fields = TokenizeFields.read(body)
+    _, special_tokens = agreed({"add_special_tokens": fields.add_special_tokens, "add_special": fields.add_special})
+    tokens = host.encode(_prompt(body, fields), special_tokens)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": host.summary.context}
 
 
 def detokenize(host: Host, body: Json) -> Json:
-    tokens = DetokenizeFields.read(body).tokens
+    tokens = DetokenizeFields.read_body(body).tokens
     if host.tokenizer is None:
         raise RequestError("tokens", "this model has no tokenizer, so its tokens have no text")
     for token in tokens:
@@ -43,10 +49,9 @@ def detokenize(host: Host, body: Json) -> Json:
     return {"prompt": text, "content": text}
 
 
-def _prompt(body: Json) -> Prompt:
+def _prompt(body: Json, fields: TokenizeFields) -> Prompt:
     if body.get("messages") is not None:
-        return read_chat(body, ChatFields.read(body))
-    fields = TokenizeFields.read(body)
-    if (text := fields.content if fields.prompt is None else fields.prompt) is None:
+        return read_chat(ChatFields.read_body(body))
+    if (text := agreed({"prompt": fields.prompt, "content": fields.content})[1]) is None:
         raise RequestError("prompt", "give the text to tokenise as prompt, or a chat as messages")
     return text

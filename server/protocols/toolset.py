@@ -7,13 +7,23 @@ from typing import Literal
 from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Tool
 from lanewise.server.exchange import Json
-from lanewise.server.protocols.fields import Fields
+from lanewise.server.protocols.fields import Fields, Many
 
 logger = logging.getLogger(__name__)
 
 ToolChoice = Literal["auto", "none", "required"] | Tool
 
 _LOGGED_KINDS = 8
+
+
+class Callers(Fields):
+    type: str
+    allowed_callers: Many[str] | None = None
+
+    @property
+    def kind(self) -> str:
+        """A tool that only a hosted program may call is left out with the program."""
+        return self.type if "direct" in (self.allowed_callers or ["direct"]) else f"indirect {self.type}"
 
 
 class Function(Fields):

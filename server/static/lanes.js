@@ -34,8 +34,8 @@ function showFigures({ at, totals }) {
   area.setAttribute("d", `M${points.join("L")}V100H${points[0][0]}Z`);
 }
 
-function showStreams({ lanes, waiting, parallel }) {
-  byId("occupancy").textContent = `${lanes.length} of ${parallel}${waiting ? `, ${number(waiting)} waiting` : ""}`;
+function showStreams({ lanes, streams, waiting, parallel }) {
+  byId("occupancy").textContent = `${streams} of ${parallel}${waiting ? `, ${number(waiting)} waiting` : ""}`;
   const longest = Math.max(...lanes.map((lane) => Math.max(lane.length, lane.prompt_tokens)));
   const scale = 2 ** Math.ceil(Math.log2(longest)); // so that bars grow, rather than all but one shrinking
   byId("streams").replaceChildren(...lanes.map((lane) => streamRow(lane, scale)));

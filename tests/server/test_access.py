@@ -1,15 +1,18 @@
 """Keys, origins and the Host header."""
 
 import base64
+from dataclasses import replace
 
 import anthropic
 import openai
 import pytest
 
 from lanewise.core.errors import SetupError
+from lanewise.core.lanes.pulse import Totals
 from lanewise.server.access import Access
 from lanewise.server.protocols.table import EXCHANGES, QUERIES
-from tests.support.operation import BRIEF, COMPLETIONS, HELLO, serving
+from tests.support.operation import BRIEF, CHAT, COMPLETIONS, HELLO, SILENT, scripted, serving
+from tests.support.scripted_lanes import eventually
 
 APP = "http://app.example:3000"
 KEY = {"x-api-key": "first"}
@@ -118,10 +121,81 @@ def test_a_name_can_be_allowed(plain, guarded):
     assert (status(plain, headers), status(guarded, headers)) == (403, 200)
 
 
-@pytest.mark.parametrize(("names", "expected"), [([], 200), (["llm.example"], 403)])
-def test_beyond_loopback_names_are_checked_only_if_some_are_given(names, expected):
-    with serving(access=Access(hosts=names, loopback=False)) as served:
-        assert status(served, {"Host": "gpu-box"}) == expected
+@pytest.mark.parametrize(
+    ("settings", "host", "expected"),
+    [
+        ({}, "rebound.example", 403),
+        ({}, "gpu-box.rebound.example", 403),
+        ({}, "192.0.2.7.rebound.example", 403),
+        ({}, "", 403),
+        *(
+            ({}, own, 200)
+            for own in ("192.0.2.7:80", "[2001:db8::7]", "GPU-box:80", "gpu-box.local", "gpu-box.lab.example")
+        ),
+        ({"hosts": ["llm.example"]}, "llm.example", 200),
+        ({"keys": ["first"]}, "llm.example", 200),
+        ({"keys": ["first"], "hosts": ["llm.example"]}, "other.example", 403),
+    ],
+)
+def test_beyond_loopback_a_name_must_be_the_machines_own_or_allowed_or_come_with_a_key(
+    monkeypatch, settings, host, expected
+):
+    monkeypatch.setattr("socket.gethostname", lambda: "gpu-box")
+    monkeypatch.setattr("socket.getfqdn", lambda: "gpu-box.lab.example")
+    headers = [(b"host", host.encode()), (b"x-api-key", b"first")]
+    fault = Access(**settings, loopback=False).fault({"headers": headers, "path": "/", "server": ("0.0.0.0", 80)})
+    assert (fault.status if fault else 200) == expected
+
+
+def test_only_a_named_origin_may_send_credentials():
+    with serving(access=Access(origins=["*", APP])) as served:
+        for origin, allowed, credentials in [(APP, APP, "true"), ("http://other.example", "*", None)]:
+            headers = {"Origin": origin, "Cookie": "a=b"}
+            preflight = served.client.options(COMPLETIONS, headers=headers | {"Access-Control-Request-Method": "POST"})
+            for response in (preflight, served.client.post(COMPLETIONS, json=BRIEF, headers=headers)):
+                assert response.status_code == 200
+                assert response.headers.get("access-control-allow-credentials") == credentials
+            assert preflight.headers["access-control-allow-origin"] == allowed
+
+
+def test_a_doubled_slash_is_one_path_to_the_router_the_guard_the_metrics_and_the_errors():
+    with serving(scripted(name="/models//m"), Access(["first"])) as served:
+        client, root = served.client, served.url
+        assert client.get(f"{root}//health").status_code == 200
+        assert client.post(f"{root}//v1/messages", json=HELLO).json()["error"]["type"] == "authentication_error"
+        client.headers.update(KEY)
+        assert client.post(f"{root}/v1//chat/completions", json=HELLO).status_code == 200
+        assert client.get(f"{root}/v1//models").status_code == 200
+        assert client.get(f"{root}/v1/models//models//m").status_code == 200
+        assert served.metric("requests_total", route=CHAT, status="200") == 1
+
+
+def test_each_key_and_salt_has_prefixes_of_its_own_and_two_keys_count_as_one_of_them(guarded):
+    def namespace(headers, **fields):
+        guarded.client.post(COMPLETIONS, json=BRIEF | fields, headers=headers).raise_for_status()
+        return guarded.lanes.requests[-1].namespace
+
+    second = {"Authorization": "Bearer second"}
+    salted = [namespace(KEY, cache_salt="a"), namespace(KEY, cache_salt="a", extra_key="b")]
+    assert len({namespace(KEY), namespace(second), namespace(second, cache_salt="a"), *salted}) == 5
+    assert namespace(KEY) == namespace(BASIC) == namespace(KEY | second)
+    assert namespace(second | {"x-api-key": "wrong"}) == namespace(second)
+
+
+def test_a_key_is_shown_only_its_own_streams_and_cache_hits():
+    with serving(access=Access(["first", "second"])) as served:
+        pulse = served.lanes.pulse
+        served.lanes.pulse = lambda: replace(pulse(), totals=Totals(prompt_tokens=6, cached_tokens=2))
+        for _ in range(2):
+            served.client.post(COMPLETIONS, json=BRIEF | {"prompt": [1, 2, 3]}, headers=KEY)
+        with served.client.stream("POST", COMPLETIONS, json=SILENT | {"stream": True}, headers=KEY):
+            eventually(lambda: [lane.stream_id for lane in served.host.pulse.lanes] == [2])
+            for key, lanes, prompt, cached in [("first", 1, 6, 2), ("second", 0, 0, 0)]:
+                served.client.headers["x-api-key"] = key
+                report = served.client.get("/lanes").json()
+                assert (len(report["lanes"]), report["streams"]) == (lanes, 1)
+                for name, count in {"prompt_tokens": prompt, "cached_tokens": cached}.items():
+                    assert report["totals"][name] == served.metric(f"{name}_total") == count
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_it_is_openapi_and_has_every_route(served, description):
     OpenAPI.model_validate(description)
     for schema in description["components"]["schemas"].values():
         Draft202012Validator.check_schema(schema)
-    routes = _routes(Service(served.host, None, None, None)).routes
+    routes = _routes(Service(served.host, None, None, None, None, None)).routes
     served_routes = {(route.path_format, method) for route in routes for method in route.methods - {"HEAD"}}
     described = {
         (path, key.upper()) for path, item in description["paths"].items() for key in item.keys() - {"parameters"}

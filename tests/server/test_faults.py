@@ -18,7 +18,7 @@ BAD_ANYWHERE = [
     ("seed", 2**70),
     ("max_tokens", 0),
     ("max_tokens", True),
-    ("max_completion_tokens", -1),
+    ("max_completion_tokens", -2),
     ("stream", "yes"),
     ("stream_options", {"include_usage": 3}),
     ("draft", "no"),

@@ -100,11 +100,11 @@ def test_counting_goes_far_past_the_context_but_refuses_a_flood_from_its_first_p
 def test_large_queries_take_turns_and_hold_up_nothing_else(usual, monkeypatch):
     release, started, encode = threading.Event(), [], usual.host.encode
 
-    def held(prompt):
+    def held(prompt, *options):
         if isinstance(prompt, str):
             started.append(prompt)
             assert release.wait(60)
-        return encode(prompt)
+        return encode(prompt, *options)
 
     monkeypatch.setattr(usual.host, "encode", held)
     try:

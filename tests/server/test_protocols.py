@@ -4,6 +4,7 @@ import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from lanewise.core.text.messages import note_for
 from tests.support.wire import call
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -128,7 +129,7 @@ def test_only_allowed_tools_are_shown_and_none_gives_no_call(chatting, model):
 def test_an_image_in_a_tool_message_becomes_a_note(chatting, model):
     result = {"role": "tool", "tool_call_id": "1", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
     chatting[0].post(CHAT, json={"messages": [*HELLO, result], "max_tokens": 1}).raise_for_status()
-    assert "image_url, which was left out" in model.prompt
+    assert note_for("image_url") in model.prompt
 
 
 def test_prompts_are_not_logged(client, caplog):

@@ -6,6 +6,7 @@ import openai
 import pytest
 from openai.types.responses import ResponseInProgressEvent
 
+from lanewise.core.text.messages import note_for
 from lanewise.server.protocols.responses import Responses
 from tests.support.wire import ResponsesWire, call, records
 
@@ -78,8 +79,10 @@ def test_the_grammars_of_a_request_share_a_limit(chatting, length, fitting):
 
 
 def test_half_a_custom_call_is_never_done(wire, model):
-    model.say("</think>" + call("patch", input=PATCH).partition("*** End")[0])
-    said = wire.ask(tools=[APPLY])
+    script = "</think>" + call("patch", input=PATCH)
+    model.say(script)
+    half = model.tokenizer.encode_fragment(script.partition("*** End")[0])
+    said = wire.ask(tools=[APPLY], max_output_tokens=len(half))
     assert [(item.status, item.input) for item in said.raw.output] == [("incomplete", "")]
     assert "response.output_item.done" not in [event["type"] for event in said.events]
 
@@ -126,7 +129,7 @@ def test_an_image_is_refused_from_a_user_and_noted_from_a_tool(wire, model):
         {"type": "function_call_output", "call_id": "1", "output": [IMAGE]},
     ]
     wire.ask(input=history, max_output_tokens=1)
-    assert "input_image, which was left out" in model.prompt
+    assert note_for("input_image") in model.prompt
 
 
 def test_effort_none_turns_reasoning_off_and_a_summary_is_the_reasoning(wire, model):

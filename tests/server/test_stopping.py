@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.operation import BRIEF, COMPLETIONS, SILENT, Turnstile, answer, head, post, scripted, serving
-from tests.support.scripted_lanes import NEVER_SPEAKS, eventually
+from tests.support.scripted_lanes import CONTEXT, NEVER_SPEAKS, eventually
 
 SERVE = """
 from lanewise.commands import main
@@ -49,6 +50,7 @@ def last_error(text):
 def test_sigterm_to_the_whole_group_lets_open_requests_finish_and_exits_with_0():
     with command("--cors", "*", LANEWISE_API_KEY="one two") as (process, client, log):
         assert "Warning" not in log
+        assert log.endswith(f"Serving script on cpu, context {CONTEXT}, no drafter, at {client.base_url}/v1\n")
         assert client.get("/v1/models").status_code == 401
         client.headers["x-api-key"] = "two"
         with client.stream("POST", COMPLETIONS, json={"prompt": [1], "max_tokens": 500, "stream": True}) as response:
@@ -58,7 +60,7 @@ def test_sigterm_to_the_whole_group_lets_open_requests_finish_and_exits_with_0()
         assert (process.returncode, "Traceback" in log) == (0, False)
 
 
-def test_a_killed_engine_fails_open_requests_and_health_and_an_open_address_is_warned_of():
+def test_a_killed_engine_fails_open_requests_and_then_the_process_and_an_open_address_is_warned_of():
     beyond_loopback = "import lanewise.server.access as access; access.is_loopback = lambda name: False"
     with command(patch=beyond_loopback) as (process, client, log):
         assert "--api-key" in log
@@ -67,8 +69,9 @@ def test_a_killed_engine_fails_open_requests_and_health_and_an_open_address_is_w
                 if "spawn_main" in " ".join(child.cmdline()):
                     child.kill()
             assert "process died" in last_error(response.read().decode())
-        assert client.get("/health").status_code == 503
-        assert client.post(COMPLETIONS, json={"prompt": [1]}).status_code == 503
+        log = process.communicate(timeout=30)[1]
+        assert (process.returncode, "Traceback" in log) == (1, False)
+        assert re.match("error: the engine died: .*process died", log.splitlines()[-1])
 
 
 def test_a_draining_server_refuses_new_requests_and_finishes_open_ones():
