@@ -30,6 +30,7 @@ from lanewise.core.loading import TargetLoader, loading
 from lanewise.core.model import Stage, matrices_of, weight_bytes
 from lanewise.core.options import Options
 from lanewise.core.placement import Placement, place
+from lanewise.core.preflight import preflight
 from lanewise.core.recaching import cache_flags, loader_for
 from lanewise.core.state.archive import Archive
 from lanewise.core.state.cache import Cache
@@ -46,6 +47,7 @@ _SLOW_GPU_ROUND_S = 30.0  # with experts on the host, or a kernel still to compi
 
 def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
     """Load, plan memory, warm up and calibrate. `report` hears of each step that may take long."""
+    preflight(options)
     small, placement = open_scorer(options), place(options)
     shelf = (
         Shelf(Path(options.kv_cache_dir).expanduser(), options.kv_cache_budget << 20) if options.kv_cache_dir else None

@@ -1,6 +1,7 @@
 """What to load and how to run it: the flags of the commands, and the arguments of `Engine`."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -124,6 +125,8 @@ def _read_template(path: str) -> str:
         raise SetupError(f"--chat-template-file {path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SetupError(f"--chat-template-file {path} is not UTF-8 text; save it as that") from None
+    if re.match(r'\s*\{\s*"', text):
+        raise SetupError(f"--chat-template-file {path} is JSON; save the text of its chat_template as a file")
     if "{{" not in text:
         raise SetupError(f"--chat-template-file {path} is not a Jinja template: it has no {{{{ }}}} to write messages")
     return text

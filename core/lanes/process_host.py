@@ -26,8 +26,10 @@ class ProcessHost(Host):
 
     def _load(self, options: Options) -> None:
         from lanewise.core.family import tokenizer_of  # imports torch, while the child does too
+        from lanewise.core.preflight import preflight
         from lanewise.core.weights.source import open_checkpoint
 
+        preflight(options)
         # The child gets its options only now, so it finds a hub model in the cache.
         checkpoint = None if options.target is None else open_checkpoint(options.target)
         self._process.send(options)

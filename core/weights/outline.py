@@ -74,7 +74,7 @@ def _write_header(folder: Path, fetch: _Fetch, file: str) -> None:
 def _fetch_range(repo: str, file: str, start: int, end: int) -> tuple[bytes, int]:
     """These bytes of a file, and its size. A mirror that ignores the range is left as soon as it has sent them."""
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
     url, data = hf_hub_url(repo, file), bytearray()

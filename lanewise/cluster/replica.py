@@ -77,8 +77,10 @@ def _card(options: Options) -> Card:
         return Card(options.synthetic or "")
     from lanewise.core.compression.scorer import open_scorer
     from lanewise.core.family import family_of
+    from lanewise.core.preflight import preflight
     from lanewise.core.weights.source import open_checkpoint
 
+    preflight(options)
     scorer, checkpoint = open_scorer(options), open_checkpoint(options.target)
     family = family_of(checkpoint)
     fingerprint = checkpoint.fingerprint() + (scorer.fingerprint() if scorer else "")

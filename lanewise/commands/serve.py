@@ -28,7 +28,7 @@ def _cluster(description: str, metavar: str, least: int | None = None) -> Any:
     return typer.Option(help=description, metavar=metavar, min=least, rich_help_panel="Several machines")
 
 
-@flags.takes_model()
+@flags.takes_model(flags.THINKING, flags.SAMPLING)
 def serve(
     options: Options,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",

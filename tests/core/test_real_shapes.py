@@ -70,9 +70,32 @@ def planned(monkeypatch):
     return plan
 
 
-def test_the_65b_and_its_drafter_fit_an_h100_with_every_stream_at_the_full_default_context(planned):
-    limits, *moved = planned(78.6, synthetic="ripple-65b-nvfp4", synthetic_drafter="ripple-65b-dflash2")
-    assert (limits.cache_tokens, limits.rows, moved) == (8 * limits.context, 2048, [0, 0])
+def test_the_65b_and_its_drafter_fill_an_h100_with_the_longest_context_that_costs_no_speed(planned):
+    ripple = {"synthetic": "ripple-65b-nvfp4", "synthetic_drafter": "ripple-65b-dflash2"}
+    limits, *moved = planned(78.6, **ripple)
+    assert (limits.rows, moved) == (2048, [0, 0])
+    assert 65536 < limits.context <= limits.cache_tokens < limits.context + 256
+
+
+def test_the_27b_gets_its_own_context_on_an_h100_and_room_for_more_than_one(planned):
+    limits, *moved = planned(78.6, synthetic="qwen35-27b", synthetic_drafter="qwen35-27b-dflash")
+    assert (limits.context, limits.rows, moved) == (262_144, 2048, [0, 0])
+    assert limits.cache_tokens > 2 * limits.context
+
+
+def test_a_small_model_gets_its_own_context_but_not_the_whole_card(planned):
+    limits, *_ = planned(78.6, synthetic="qwen35-0.8b")
+    assert limits.context == 262_144 <= limits.cache_tokens < 2 * limits.context
+
+
+def test_a_small_card_gives_up_speed_for_the_context_that_an_agent_needs_and_no_more(planned):
+    limits, tables, _ = planned(22, **SMALL_CARD, parallel=2)
+    assert (limits.context, bool(tables)) == (32768, True)
+
+
+def test_a_card_that_holds_less_than_that_gets_what_fits(planned):
+    limits, *_ = planned(20, synthetic="qwen35-27b")
+    assert 1024 < limits.context < 32768
 
 
 @pytest.mark.parametrize("parallel", [1, 2])

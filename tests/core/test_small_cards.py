@@ -72,8 +72,8 @@ def test_a_gpu_without_memory_of_its_own_shares_it_with_the_cpu_and_snapshots(mo
     monkeypatch.setattr("lanewise.core.fitting.host_bytes", lambda: 16 * GIB)
     gpu = FakeGpu(in_host_memory=integrated, spill=spill.Spill(), free_bytes=lambda: 16 * GIB)
     cpu = FakeGpu(**vars(gpu) | {"kind": "cpu", "in_host_memory": True})
-    options = Options("model", parallel=1, snapshot_memory=2)
-    assert fit([gpu, cpu], [(gpu, demand), (cpu, demand)], options, 1000, 0).cache_tokens == cache_tokens
+    options = Options("model", context=1000, parallel=1, snapshot_memory=2)
+    assert fit([gpu, cpu], [(gpu, demand), (cpu, demand)], options, 1000, 0, GIB).cache_tokens == cache_tokens
 
 
 @pytest.fixture

@@ -157,6 +157,7 @@ def test_ctrl_c_while_an_engine_loads_ends_the_loading_and_the_program_cleanly()
     program = textwrap.dedent("""
         import os, signal, torch
         from lanewise.core.lanes.thread_host import ThreadHost
+        from lanewise.core.options import Options
 
         def load(options, report):
             os.kill(os.getpid(), signal.SIGINT)
@@ -164,7 +165,7 @@ def test_ctrl_c_while_an_engine_loads_ends_the_loading_and_the_program_cleanly()
                 torch.ones(500, 500) @ torch.ones(500, 500)
 
         try:
-            ThreadHost(load, None)
+            ThreadHost(load, Options("model"))
         except KeyboardInterrupt:
             print("interrupted")
     """)

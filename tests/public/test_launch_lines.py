@@ -272,7 +272,9 @@ def test_the_engine_takes_short_names(monkeypatch):
 def test_help_shows_only_our_spellings(lanewise):
     status, text, _ = lanewise("serve", "--ctk", "q4_0", "--help")
     shown = set(re.findall(r"--[a-z][\w-]*", re.sub(r"\x1b\[[0-9;]*m", "", text)))
-    assert (status, shown & FLAGS.keys()) == (0, {"--cors", "--parallel", "--drafter-bits", "--target-layer-split"})
+    shared = {"--cors", "--parallel", "--drafter-bits", "--target-layer-split", "--chat-template-file", "--temperature"}
+    shared |= {"--top-p", "--top-k", "--min-p", "--thinking", "--no-thinking", "--reasoning-effort"}
+    assert (status, shown & FLAGS.keys()) == (0, shared)
 
 
 def test_the_docs_list_every_spelling_and_short_name():

@@ -19,7 +19,13 @@ from lanewise.verify.checks import verify
 from tests.families.llama.models import tiny_llama
 
 DRAFTED = {"drafted = plain, chains", "drafted = plain, trees", "drafted = plain, drafters", "resumed = fresh, drafted"}
-UNDRAFTED = {"concurrent = solo", "prefill = decode, scored", "prefill = decode, continued", "resumed = fresh"}
+UNDRAFTED = {
+    "concurrent = solo",
+    "paused = unpaused",
+    "prefill = decode, scored",
+    "prefill = decode, continued",
+    "resumed = fresh",
+}
 
 
 @pytest.fixture(scope="module")
@@ -146,8 +152,8 @@ def test_the_receipt_names_what_was_checked_and_is_the_same_each_time(command, d
     assert re.match(
         rf"Model +model\d* \(llama\)\nDrafters +copies, grammars\nDevice +{device}.*\nBuild +Lanewise", first.stdout
     )
-    assert len(re.findall(r" [0-9a-f]{12}  pass$", first.stdout, re.MULTILINE)) == 32
-    assert first.stdout.splitlines()[-1].startswith("PASS: 32 checks, 780 rows")
+    assert len(re.findall(r" [0-9a-f]{12}  pass$", first.stdout, re.MULTILINE)) == 36
+    assert first.stdout.splitlines()[-1].startswith("PASS: 36 checks, 900 rows")
 
 
 @pytest.mark.usefixtures("matmul_that_follows_the_row_count")
