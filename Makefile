@@ -7,7 +7,7 @@ JOBS ?= 2
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: install serve test interpret chips lint
+.PHONY: install serve test agent interpret chips lint
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ serve: install
 
 test: install
 	$(PYTEST) $(ARGS)
+
+agent: TARGET = HuggingFaceTB/SmolLM3-3B
+agent: install
+	$(BIN)/python -m tests.real_agent "$(TARGET)"
 
 interpret: install
 	$(PYTEST) --device interpreter $(ARGS)
