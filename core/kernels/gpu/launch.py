@@ -3,9 +3,8 @@
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -13,6 +12,8 @@ import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr
+
+from lanewise.core.kernels.gpu.compiling import in_parallel
 
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor  # a scalar or a block of them, inside a kernel
@@ -43,6 +44,7 @@ class Chip:
     launching: bool = True
     index: int | None = None  # of the GPU that they run on
     launches: int = 0
+    _rehearsed: dict[int, Kernel] = field(default_factory=dict)  # while compiling, by their ids
 
     def __call__(
         self, kernel: Kernel, grid: tuple[int, ...], *args: object,
@@ -52,6 +54,8 @@ class Chip:
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
         if self.ptx:
             options |= {"launch_pdl": self.ptx >= 90} | ({"maxnreg": registers} if registers else {})
+        if not self.launching:
+            self._rehearsed[id(kernel)] = kernel
         self._run(kernel, grid, (*args, self.ptx), options)
         self.launches += 1
 
@@ -71,10 +75,11 @@ class Chip:
         """Launch nothing, and compile on all cores. A kernel that fails here raises when it is really launched."""
         self.launching = False
         try:
-            with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+            with in_parallel(self._rehearsed.values()):
                 yield
         finally:
             self.launching = True
+            self._rehearsed.clear()
 
 
 @cache
