@@ -127,7 +127,7 @@ ATTEND = Operation(
             _GPU,
             "_attend",
             Control(Gate.BOUND, "sees other branches", "(run_end == end) | (start < shared)", "run_end > 0"),
-            Control(Gate.SUMS, "sums in float16", "(summed, total,", "(summed, total.to(tl.float16).to(tl.float32),"),
+            Control(Gate.SUMS, "sums in float16", ":], total,", ":], total.to(tl.float16).to(tl.float32),"),
             Control(Gate.ROWS, "tiles keys by the row count", "block, keys,", "block, keys >> split,", "attend"),
             Control(Gate.LIMITS, "has the registers of one warp", "warps=warps", "warps=1", "attend"),
         ),

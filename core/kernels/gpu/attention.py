@@ -134,6 +134,16 @@ def _unpacked(
     return packed.read(cache + entry * WIDTH, present, tl.program_id(0), SIDE, KEYS, SIZE, BLOCK, PTX)
 
 
+@jit
+def _pieces(total: Value) -> Value:
+    """Of at most 128 columns. The registers cannot hold a large head's sums beside those of the earlier segments."""
+    if total.shape[1] <= 128:
+        return (total,)
+    else:
+        early, late = total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
+        return _pieces(early) + _pieces(late)
+
+
 @kernel("table_stride", "base", "parts")
 def _attend(
     queries: Pointer, cache: Pointer, table: Pointer, table_stride: Value, base: Value, sums: Pointer, stats: Pointer,
@@ -214,18 +224,24 @@ def _attend(
 
                 live = pair < pairs
                 stat = stats + (head * parts + part) * 2
-                summed = sums + ((head * parts + part) * SIZE)[:, None] + index[None, :]
+                summed = sums + ((head * parts + part) * SIZE)[:, None]
                 if not SPLIT:
                     earlier = live & (segment > first_segment)
                     tl.debug_barrier()
                     peak, mass, old, new = _merge(
                         tl.load(stat, earlier, _NONE), tl.load(stat + 1, earlier, 0.0), peak, mass
                     )
-                    total = tl.fma(tl.load(summed, earlier[:, None] & inside, 0.0), old[:, None], total * new[:, None])
-                    tl.debug_barrier()
+                    pieces = _pieces(total)
+                    for piece in tl.static_range(len(pieces)):
+                        column = (piece * pieces[0].shape[1] + tl.arange(0, pieces[0].shape[1]))[None, :]
+                        before = tl.load(summed + column, earlier[:, None] & (column < SIZE), 0.0)
+                        merged = tl.fma(before, old[:, None], pieces[piece] * new[:, None])
+                        tl.debug_barrier()
+                        tl.store(summed + column, merged, live[:, None] & (column < SIZE))
+                else:
+                    tl.store(summed + index[None, :], total, live[:, None] & inside)
                 tl.store(stat, peak, live)
                 tl.store(stat + 1, mass, live)
-                tl.store(summed, total, live[:, None] & inside)
     await_inputs(PTX)
 
 
