@@ -13,9 +13,8 @@ _ROOT = Path(__file__).resolve().parent.parent  # holds core/ and families/, in 
 
 
 def build_name(device: torch.device) -> str:
-    libraries = ", ".join(
-        f"{name} {version_of(name)}" for name in ("torch", "triton" if device.type == "cuda" else "numba")
-    )
+    compilers = ("triton", "cuda-bindings") if device.type == "cuda" else ("numba",)
+    libraries = ", ".join(f"{name} {version_of(name)}" for name in ("torch", *compilers))
     return f"Lanewise {version_of('lanewise')} (source {source_hash(_own_sources())}), {libraries}"
 
 
@@ -35,7 +34,11 @@ def hardware_in_use(device: torch.device) -> str:
 
 @cache
 def _own_sources() -> tuple[Path, ...]:
-    return tuple(file for package in ("core", "families") for file in sorted((_ROOT / package).rglob("*.py")))
+    return (*sources_in(_ROOT / "core"), *sources_in(_ROOT / "families"))
+
+
+def sources_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.rglob("*") if file.suffix in (".py", ".cu", ".cuh"))
 
 
 @cache

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -18,8 +19,14 @@ from unittest.mock import patch
 from lanewise.core.contract.registry import Control, Kernel
 
 
+def in_cuda(kernel: Kernel, control: Control) -> bool:
+    """Whether the fault is in C++, and not in Python."""
+    return kernel.cuda and not control.launcher
+
+
 def altered_source(kernel: Kernel, control: Control) -> str:
-    source = inspect.getsource(importlib.import_module(kernel.module))
+    module = importlib.import_module(kernel.module)
+    source: str = getattr(module, kernel.name).source if in_cuda(kernel, control) else inspect.getsource(module)
     if (count := source.count(control.old)) != 1:
         raise LookupError(f"{control.old!r} must occur once in {kernel.module}, but occurs {count} times")
     return source.replace(control.old, control.new)
@@ -29,7 +36,11 @@ def altered_source(kernel: Kernel, control: Control) -> str:
 def planted(kernel: Kernel, control: Control) -> Iterator[None]:
     """Only the one name is swapped, so the fault cannot be compiled into any other kernel."""
     name = control.launcher or kernel.name
-    sound, faulty = getattr(importlib.import_module(kernel.module), name), getattr(_rebuilt(kernel, control), name)
+    sound = getattr(importlib.import_module(kernel.module), name)
+    if in_cuda(kernel, control):
+        faulty = replace(sound, source=altered_source(kernel, control))
+    else:
+        faulty = getattr(_rebuilt(kernel, control), name)
     package = kernel.module.partition(".")[0]
     with ExitStack() as swaps:
         for path, module in list(sys.modules.items()):

@@ -29,6 +29,7 @@ class Kernel:
     module: str
     name: str
     controls: tuple[Control, ...]
+    cuda: bool = False  # it is CUDA C++, and a control without a launcher alters that source
 
     def __post_init__(self) -> None:
         if not self.controls:

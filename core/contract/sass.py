@@ -1,4 +1,4 @@
-"""Finds writes to registers that one of Hopper's asynchronous dots may still be reading, in nvdisasm's listing."""
+"""Finds hazards in nvdisasm's listing of a kernel for Hopper."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,21 @@ _BRANCH = re.compile(r"BRA.*`\((\S+)\)")
 _LEFT_OPERAND = re.compile(r"HGMMA\S* R\d+, R(\d+)")  # four registers from this one
 _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)")  # until at most so many groups are in flight
 _WRITE = re.compile(r"(\S+) (?:P\w+, )?R(\d+)\b")
+_ODD_DESCRIPTOR = re.compile(r"LDGSTS.*desc\[UR\d*[13579]\]")
 _WRITE_NOTHING = ("HGMMA", "BAR", "BRX", "WARPSYNC", "R2P", "NANOSLEEP")
 
 
 def overwritten_in_flight(listing: str) -> set[int]:
-    """Each loop is walked twice, so that its start meets the dots that its end left running."""
+    """Registers that are written while an asynchronous dot may still be reading them.
+
+    Each loop is walked twice, so that its start meets the dots that its end left running.
+    """
     return {register for body in _loops(listing) for register in _overwritten([*body, *body])}
+
+
+def misassembled_copies(listing: str) -> int:
+    """Counts the illegal instructions that ptxas can make of a `cp.async` with a cache policy."""
+    return len(_ODD_DESCRIPTOR.findall(listing))
 
 
 def _loops(listing: str) -> Iterator[list[str]]:

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from lanewise.core.kernels.gpu import GpuOps
 from lanewise.core.kernels.gpu.launch import Chip, Kernel
+from lanewise.core.kernels.gpu.nvrtc import CudaLaunch
 from lanewise.core.kernels.ops import T
 
 
@@ -57,13 +58,19 @@ class OfflineChip(Chip):
     """Compiles each launch for a named chip, and runs none. It is also all that Triton needs of a driver for that."""
 
     def __init__(self, name: str, shared_bytes: int) -> None:
-        super().__init__(int(name[3:]) if name.startswith("sm_") else 0, processors=64, shared_bytes=shared_bytes)
+        super().__init__(int(name[3:]) if name.startswith("sm_") else 0, processors=132, shared_bytes=shared_bytes)
         self.name = name
         self.binaries: list[Any] = []  # one for each launch
+        self.cuda_launches: list[CudaLaunch] = []
 
     def _run(self, kernel: Kernel, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]) -> None:
         with patch.object(triton.runtime.driver, "_active", self):
             self.binaries.append(kernel.run(*args, grid=grid, warmup=True, **options))
+
+    def _run_cuda(self, launch: CudaLaunch) -> None:
+        self.cuda_launches.append(launch)
+        if not self.launching:
+            super()._run_cuda(launch)
 
     def get_current_device(self) -> str:
         return self.name

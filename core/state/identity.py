@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lanewise.core.build import build_name, hardware_name, source_hash
+from lanewise.core.build import build_name, hardware_name, source_hash, sources_in
 from lanewise.core.model import Stage
 from lanewise.core.weights.checkpoint import Checkpoint
 
@@ -12,7 +12,7 @@ from lanewise.core.weights.checkpoint import Checkpoint
 def identity_of(checkpoint: Checkpoint, loader: Callable[..., object], stages: Sequence[Stage]) -> str:
     """The loader's source counts apart from the build's, since its family may come from another package."""
     file = Path(inspect.getfile(inspect.getmodule(loader) or loader))
-    sources = sorted(file.parent.rglob("*.py")) if (file.parent / "__init__.py").exists() else [file]
+    sources = sources_in(file.parent) if (file.parent / "__init__.py").exists() else [file]
     return "\n".join((checkpoint.fingerprint(), source_hash(tuple(sources)), arithmetic_of(stages)))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from lanewise.core.contract import report
 from lanewise.core.contract.checks import contract_of
-from lanewise.core.contract.controls import altered_source
+from lanewise.core.contract.controls import altered_source, in_cuda
 from lanewise.core.contract.rigs import Rig, rig_for
 from lanewise.core.contract.runner import Runner
 from lanewise.core.family import families
@@ -48,7 +48,9 @@ def test_every_control_still_matches_its_kernels_source(family):
     for operation in contract_of(family).operations:
         for kernel in (*operation.cpu, *operation.gpu):
             for control in kernel.controls:
-                compile(altered_source(kernel, control), kernel.module, "exec")
+                source = altered_source(kernel, control)
+                if not in_cuda(kernel, control):
+                    compile(source, kernel.module, "exec")
 
 
 def test_a_model_launches_only_registered_kernels(family, tmp_path):

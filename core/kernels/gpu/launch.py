@@ -1,8 +1,9 @@
-"""How Triton kernels are declared and launched."""
+"""How kernels are declared and launched."""
 
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,6 +14,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
+from lanewise.core.kernels.gpu import nvrtc
 from lanewise.core.kernels.gpu.compiling import in_parallel
 
 Pointer: TypeAlias = tl.tensor
@@ -44,7 +46,9 @@ class Chip:
     launching: bool = True
     index: int | None = None  # of the GPU that they run on
     launches: int = 0
+    _threads: Executor | None = None  # while compiling
     _rehearsed: dict[int, Kernel] = field(default_factory=dict)  # while compiling, by their ids
+    _submitted: set[object] = field(default_factory=set)  # the CUDA variants that were given to the threads
 
     def __call__(
         self, kernel: Kernel, grid: tuple[int, ...], *args: object,
@@ -59,26 +63,49 @@ class Chip:
         self._run(kernel, grid, (*args, self.ptx), options)
         self.launches += 1
 
+    @property
+    def runs_cuda(self) -> bool:
+        """Whether it takes the CUDA C++ kernels, in place of Triton's."""
+        return self.ptx == 90 and nvrtc.available()
+
+    def cuda(self, launch: nvrtc.CudaLaunch) -> None:
+        """Launch a CUDA C++ kernel."""
+        self._run_cuda(launch)
+        self.launches += 1
+
     def settled(self, launches: int | None) -> bool:
         """Whether the next kernel may read, before it awaits its inputs, what was written by so many launches."""
         return launches is not None and launches < self.launches
 
     def _run(self, kernel: Kernel, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]) -> None:
-        if self.index is not None and torch.cuda.current_device() != self.index:
-            torch.cuda.set_device(self.index)  # Triton launches on the thread's current device
+        self._select()
         binary = kernel.run(*args, grid=grid, warmup=not self.launching, **options)
         if self.launching and self.ptx >= 90:
             _prefer_shared_memory(binary)
+
+    def _run_cuda(self, launch: nvrtc.CudaLaunch) -> None:
+        if self._threads:
+            if (variant := (launch.kernel, launch.constants)) not in self._submitted:
+                self._submitted.add(variant)
+                self._threads.submit(nvrtc.compiled, *variant, self.ptx)
+        else:
+            self._select()
+            nvrtc.run(launch, self.ptx, self.index or 0, self.shared_bytes)
+
+    def _select(self) -> None:
+        """Kernels are launched on the thread's current device."""
+        if self.index is not None and torch.cuda.current_device() != self.index:
+            torch.cuda.set_device(self.index)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Launch nothing, and compile on all cores. A kernel that fails here raises when it is really launched."""
         self.launching = False
         try:
-            with in_parallel(self._rehearsed.values()):
+            with in_parallel(self._rehearsed.values()) as self._threads:
                 yield
         finally:
-            self.launching = True
+            self.launching, self._threads = True, None
             self._rehearsed.clear()
 
 

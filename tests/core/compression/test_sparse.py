@@ -55,12 +55,12 @@ def test_attention_reads_the_listed_blocks_and_no_others(ops, heads, kv_heads, s
 
 def test_the_kernel_compiles_for_hopper_and_fits():
     pytest.importorskip("triton")
-    from lanewise.core.contract.binaries import _excesses
+    from lanewise.core.contract.binaries import _findings, _of_triton
     from lanewise.core.contract.rigs import Rig, shared_bytes
 
     ops, cache = Rig(None, "sm_90").ops, torch.zeros(8, BLOCK, 128).half()
     reading._kernel(ops)(torch.zeros(BLOCK, 16, 128).half(), cache, cache, torch.ones(8, 1, 1).bool())
-    assert not _excesses(ops.chip.binaries[-1], shared_bytes("sm_90"), 0)
+    assert not list(_findings(_of_triton(ops.chip.binaries[-1]), shared_bytes("sm_90"), 0))
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import pytest
 
-from lanewise.core.contract.sass import overwritten_in_flight
+from lanewise.core.contract.sass import misassembled_copies, overwritten_in_flight
 
 DOT = "HGMMA.64x16x16.F32 R24, R40, gdesc[UR4], R24, gsb0"
 
@@ -20,3 +20,8 @@ def test_the_next_turn_may_not_write_what_a_running_dot_reads(write, registers):
 
 def test_a_wait_for_every_dot_frees_its_registers():
     assert not overwritten_in_flight(loop("HFMA2 R41, R2, R3, R4", DOT, "WARPGROUP.DEPBAR.LE gsb0, 0x0"))
+
+
+@pytest.mark.parametrize(("register", "count"), [("UR8", 0), ("UR10", 0), ("UR1", 1), ("UR13", 1)])
+def test_a_copys_descriptor_starts_at_an_even_register(register, count):
+    assert misassembled_copies(loop(f"LDGSTS.E.BYPASS.128 [R5], desc[{register}][R54.64]")) == count
