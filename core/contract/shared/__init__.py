@@ -22,6 +22,7 @@ from lanewise.core.contract.shared.rows import (
     SigmoidGate,
     Swiglu,
 )
+from lanewise.core.contract.shared.streamed import NORMED_MATMUL, STREAMED_MATMUL
 from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, Embed
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.dflash2 import Sizes as Sizes2
@@ -42,7 +43,7 @@ __all__ = [
 
 SHARED = (
     *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
-    *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE),
+    *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE, STREAMED_MATMUL, NORMED_MATMUL),
 )
 
 

@@ -13,7 +13,10 @@ from torch import Tensor
 from lanewise.core.kernels.card import KERNEL_BYTES, Card
 from lanewise.core.kernels.gpu import attention as attending
 from lanewise.core.kernels.gpu import clamps, convolution, copies, draws, experts, formats, heads, matmul, rows
-from lanewise.core.kernels.gpu.launch import Chip
+from lanewise.core.kernels.gpu.hopper import matmul as streamed
+from lanewise.core.kernels.gpu.hopper import segments, shares
+from lanewise.core.kernels.gpu.launch import Chip, cdiv
+from lanewise.core.kernels.gpu.lookahead import Lookahead, Sequel
 from lanewise.core.kernels.gpu.planes import STEP
 from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
 from lanewise.core.kernels.layout import Layout
@@ -52,6 +55,7 @@ class GpuOps(Ops):
         super().__init__(device)
         self.chip = chip or _chip_of(device)
         self._tickets = torch.zeros(1 << 16, dtype=torch.int32, device=device)
+        self._lookahead: Lookahead | None = None
         if device.type == "cuda":
             self._graph_pool, self._capture_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
             self._card = Card(device)
@@ -60,10 +64,44 @@ class GpuOps(Ops):
     def _pack(self, stored: Stored, experts: int = 1) -> Packed:
         return formats.pack(stored, experts)
 
-    def _matmul(self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor) -> None:
-        matmul.matmul(self.chip, x, weights, residual, out, self._tickets)
+    def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
+        if shares.rows_taken(self.chip, weights, len(x.values)) == len(x.values):
+            return self._streamed_matmul(x, weights, residual)
+        if self._lookahead:
+            self._lookahead.interrupt()
+        out, sizes = self.empty(len(x.values), weights.rows), [part.rows for part in weights.parts]
+        residuals = [None] * len(sizes) if residual is None else residual.split_with_sizes(sizes, 1)
+        for part, added, columns in zip(weights.parts, residuals, out.split_with_sizes(sizes, 1), strict=True):
+            self._matmul(x, part, added, columns, self._segment(weights))
+        return out
+
+    def _streamed_matmul(self, x: Operand, weights: Matrix, residual: Tensor | None) -> Tensor:
+        sequel = self._lookahead.sequel(weights) if self._lookahead else Sequel()
+        out, count, normed = self.empty(len(x.values), weights.rows), shares.segments_of(weights), None
+        if count == 1:
+            streamed.matmul(self.chip, x, weights, residual, out[None], sequel.weights)
+        else:
+            streamed.matmul(self.chip, x, weights, None, sums := self.empty(count, *out.shape), sequel.weights)
+            if sequel.norm and segments.can_norm(residual, out):
+                normed = segments.add_and_norm(self.chip, sums, x, weights, residual, out, *sequel.norm)
+            else:
+                segments.add(self.chip, sums, x, weights, residual, out)
+        if self._lookahead:
+            self._lookahead.multiplied(weights, out, self.chip.launches, normed)
+        return out
+
+    def _matmul(
+        self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor, segment: int | None = None
+    ) -> None:
+        matmul.matmul(self.chip, x, weights, residual, out, self._tickets, segment)
+
+    def _segment(self, weights: Matrix) -> int | None:
+        """The columns of a segment, if they are the streamed matmul's."""
+        return shares.segment_steps(weights) * int(STEP.value) if shares.suits(self.chip, weights) else None
 
     def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
+        if self._lookahead:
+            self._lookahead.interrupt()
         experts.matmul(self.chip, x, weights, routes, out)
 
     def route(self, logits: Tensor, router: Router, slots: Tensor, tokens: Tensor | None = None) -> Routes:
@@ -88,7 +126,8 @@ class GpuOps(Ops):
         return rows.make_operand(self.chip, rows.plain, x)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Operand:
-        return rows.make_operand(self.chip, rows.norm, x, weight, eps)
+        ready = self._lookahead and self._lookahead.normed(x, weight, eps, self.chip.launches)
+        return ready or rows.make_operand(self.chip, rows.norm, x, weight, eps)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
         return rows.make_operand(self.chip, rows.swiglu, gate, up, up.stride(0))
@@ -123,12 +162,24 @@ class GpuOps(Ops):
         return self.chip.compiling()
 
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        with torch.cuda.device(self.device):  # a replay finds its own device
+        with torch.cuda.device(self.device), self.foreseeing(work):  # a replay finds its own device
             work()  # kernels cannot be compiled during a capture
             graph = torch.cuda.CUDAGraph()
             with _undisturbed(), torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
                 result = work()
         return result, graph.replay
+
+    @contextmanager
+    def foreseeing(self, work: Callable[[], object]) -> Iterator[None]:
+        """Run `work` once, to learn which norm and which weights follow each matmul. Within this, that is used."""
+        self._lookahead = Lookahead()
+        try:
+            if self.chip.ptx == 90:
+                work()
+                self._lookahead.interrupt()
+            yield
+        finally:
+            self._lookahead = None
 
     def cap(self, nbytes: int) -> None:
         self._card.cap(nbytes)
@@ -140,14 +191,16 @@ class GpuOps(Ops):
     def scratch_bytes(self, weights: Matrix, rows: int) -> int:
         if isinstance(weights, Experts):
             return 4 * rows * weights.count  # the router's lists
-        return max(self._part_scratch_bytes(part, rows) for part in weights.parts)
+        taken, count = shares.rows_taken(self.chip, weights, rows), shares.segments_of(weights)
+        sums, left = 4 * count * taken * weights.rows * (count > 1), weights.parts if taken < rows else ()
+        return max([sums, *(self._part_scratch_bytes(part, rows, self._segment(weights)) for part in left)])
 
-    def _part_scratch_bytes(self, part: Packed, rows: int) -> int:
+    def _part_scratch_bytes(self, part: Packed, rows: int, segment: int | None) -> int:
         """A wide round may have a float16 copy, and a narrower one the sums of each segment."""
-        segments = -(-part.columns // segment_columns(part, part.columns + -part.columns % STEP.value))
-        split = bisect_left(range(1, rows + 1), True, key=lambda count: not tile_for(self.chip, part, count).split)
+        count = cdiv(part.columns, segment or segment_columns(part, part.columns + -part.columns % STEP.value))
+        split = bisect_left(range(1, rows + 1), True, key=lambda height: not tile_for(self.chip, part, height).split)
         tile = tile_for(self.chip, part, split)
-        sums = 4 * segments * (split + -split % tile.rows) * (part.rows + -part.rows % tile.weights) * (segments > 1)
+        sums = 4 * count * (split + -split % tile.rows) * (part.rows + -part.rows % tile.weights) * (count > 1)
         return max(sums, 2 * part.rows * part.columns * tile_for(self.chip, part, rows).copy)
 
 

@@ -21,11 +21,14 @@ from lanewise.core.weights.formats import F16
 _AHEAD = constexpr(256)  # columns that a narrow round's programs prefetch; more would hold up the kernel before
 
 
-def matmul(chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor, tickets: Tensor) -> None:
-    """`tickets` are int32 zeros, and are left so."""
+def matmul(
+    chip: Chip, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor, tickets: Tensor,
+    segment: int | None = None,
+) -> None:  # fmt: skip
+    """`tickets` are int32 zeros, and are left so. A `segment` is given where another kernel's must be matched."""
     rows, columns = x.values.shape
-    segment = segment_columns(weights, columns)
-    segments, tile = cdiv(columns, segment), tile_for(chip, weights, rows)
+    segment = segment or segment_columns(weights, columns)
+    segments, tile = cdiv(columns, segment), tile_for(chip, weights, rows, segment)
     early = chip.settled(x.launches)
     if tile.copy and DECODERS[weights.format] is not DECODERS[F16]:
         weights, early = dequantise(chip, weights), False

@@ -47,9 +47,9 @@ def segment_columns(weights: Packed, columns: int) -> int:
     return int(max(cdiv(steps, min(wanted, _MOST)), _SHORTEST) * STEP.value)
 
 
-def tile_for(chip: Chip, weights: Packed, rows: int) -> Tile:
+def tile_for(chip: Chip, weights: Packed, rows: int, segment: int | None = None) -> Tile:
     tile = _listed(chip, weights.format, rows)
-    if tile.copy and segment_columns(weights, weights.columns) >= weights.columns:
+    if tile.copy and (segment or segment_columns(weights, weights.columns)) >= weights.columns:
         return _UNFOLDED
     if tile.copy and weights.format in NVFP4_FORMATS:
         return _UNCOPIED

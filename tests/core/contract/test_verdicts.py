@@ -110,6 +110,8 @@ def test_the_interpreter_does_not_claim_the_bits_of_dots():
     plan = report.plan_for(Contract(operations=SHARED), [Rig("interpreter")], [Gate.ROWS])
     assert {operation.name for operation in SHARED} - {operation.name for _, operation in plan} == {
         "matmul",
+        "streamed_matmul",
+        "normed_matmul",
         "attend",
         "attend_block",
         "attend_packed",

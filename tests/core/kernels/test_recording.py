@@ -11,8 +11,7 @@ def test_a_capture_survives_an_old_graph_becoming_garbage(ops):
     held[0].append(held[0])  # a cycle, so that only the collector can free it
 
     def work():
-        calls.append(1)
-        if len(calls) == 2:  # the first call compiles, and the second is captured
+        if torch.cuda.is_current_stream_capturing():
             held.clear()
             calls.append([[] for _ in range(300_000)])  # enough to start a collection
         return ops.operand(x)
@@ -20,4 +19,5 @@ def test_a_capture_survives_an_old_graph_becoming_garbage(ops):
     operand, replay = ops.record(work)
     replay()
     assert torch.equal(operand.values, ops.operand(x).values)
+    assert calls
     assert gc.isenabled()

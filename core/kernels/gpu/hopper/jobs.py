@@ -1,0 +1,47 @@
+"""The streamed matmul's argument, field for field as matmul.cu declares it."""
+
+from ctypes import Structure, c_float, c_int, c_int64, c_void_p
+
+from lanewise.core.kernels.gpu.hopper.shares import MOST_PARTS
+
+MOST_AHEAD = 8
+
+
+class Part(Structure):
+    _fields_ = (
+        ("planes", c_void_p * 4),
+        ("first_output", c_int),
+        ("outputs", c_int),
+        ("first_program", c_int),
+        ("strips", c_int),
+        ("pairs", c_int),
+        ("scale", c_float),
+    )
+
+
+class Ahead(Structure):
+    _fields_ = (
+        ("plane", c_void_p),
+        ("tiles", c_int),
+        ("tile_bytes", c_int),
+        ("segments", c_int),
+        ("segment_bytes", c_int),
+        ("bytes", c_int),
+    )
+
+
+class Job(Structure):
+    _fields_ = (
+        ("parts", Part * MOST_PARTS),
+        ("ahead", Ahead * MOST_AHEAD),
+        ("row_scales", c_void_p),
+        ("residual", c_void_p),
+        ("out", c_void_p),
+        ("residual_stride", c_int64),
+        ("out_stride", c_int64),
+        ("rows", c_int),
+        ("steps", c_int),
+        ("segment_steps", c_int),
+        ("early", c_int),
+        ("paced", c_int),
+    )
