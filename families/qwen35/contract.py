@@ -1,6 +1,6 @@
 """This family's own kernels, and the shapes that it serves: the 27B and 35B-A3B with their DFlashes, and the 0.8B."""
 
-from lanewise.core.contract.registry import Contract, Control, Operation, kernel
+from lanewise.core.contract.registry import Contract, Control, Kernel, Operation, kernel
 from lanewise.core.contract.shared import (
     Attend,
     AttendPacked,
@@ -14,7 +14,7 @@ from lanewise.core.contract.shared import (
 )
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.weights.formats import BF16, Q4_K, Q6_K
-from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm
+from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm, HopperDeltaNet
 from lanewise.families.qwen35.shapes import DFLASH2_27B, DFLASH_35B
 
 _CPU, _GPU = "lanewise.families.qwen35.kernels.cpu", "lanewise.families.qwen35.kernels.gpu"
@@ -38,6 +38,37 @@ DELTA_NET = Operation(
     ],
 )
 
+HOPPER_DELTA_NET = Operation(
+    "hopper_delta",
+    edges=[HopperDeltaNet(1, 3), HopperDeltaNet(11, 55)],  # the second has programs for one window at a time
+    gpu=[
+        Kernel(
+            "lanewise.families.qwen35.kernels.recurrence",
+            "delta_recur",
+            tuple(
+                Control(*fault, chip="sm_90")
+                for fault in (
+                    (
+                        Gate.MEMORY,
+                        "leaves out a batch's last row",
+                        "lane() / 4 < path.end",
+                        "lane() / 4 < path.end - 1",
+                    ),
+                    (Gate.BOUND, "mixes up two values", "across(change, 2)", "change"),
+                    (
+                        Gate.SUMS,
+                        "keeps 8 bits of its state",
+                        "old * step.decay",
+                        "__int_as_float(__float_as_int(old) & -65536)",
+                    ),
+                    (Gate.ROWS, "replays one draft only", "committed - window.behind", "committed - 1"),
+                )
+            ),
+            cuda=True,
+        )
+    ],
+)
+
 GATED_NORM = Operation(
     "gated_norm",
     edges=[GatedNorm(9, 128), GatedNorm(3, 16)],
@@ -46,7 +77,7 @@ GATED_NORM = Operation(
 )
 
 CONTRACT = Contract(
-    operations=[DELTA_NET, GATED_NORM],
+    operations=[DELTA_NET, HOPPER_DELTA_NET, GATED_NORM],
     served=[
         *decoder(vocab=248_320, width=5120, ffn_width=17_408, attention=Attend(24, 4, 256, 64, True), formats=[Q4_K]),
         Matmul(Q4_K, 14_336, 5120),  # gated queries, keys and values

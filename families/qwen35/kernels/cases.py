@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot, silu
 
 from lanewise.core.contract import bounds
 from lanewise.core.contract.bounds import CALL, Expected, steps
-from lanewise.core.contract.cases import Inputs, Rowwise
+from lanewise.core.contract.cases import Case, Inputs, Rowwise
 from lanewise.core.contract.rigs import Rig
 from lanewise.core.contract.rounds import Sequential
 from lanewise.core.contract.shared.rows import EPS
@@ -87,6 +87,20 @@ class DeltaNet(Sequential):
             fresh[token] += made.decays[token, :, None] * fresh[token - 1]
         errors: Tensor = (fresh + lengths * (q_turn + summing)) * self.size**-0.5
         return errors
+
+
+@dataclass(frozen=True)
+class HopperDeltaNet(DeltaNet):
+    """With heads of 128, whose recurrence has a CUDA C++ form on that chip."""
+
+    size: int = 128
+
+    def fitted(self, rig: Rig) -> Sequence[Case]:
+        return [self] if rig.chip == "sm_90" else []
+
+    def lengths(self, rig: Rig) -> Sequence[int]:
+        """More streams than the 32 whose windows a program reads at once."""
+        return *super().lengths(rig), *(3,) * 31
 
 
 def _length(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, s
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand, Ops
 from lanewise.core.state.kinds import Pool
+from lanewise.families.qwen35.kernels import recurrence as in_cuda
 from lanewise.families.qwen35.kernels.interface import Delta, Kernels
 
 _HEADS = constexpr(4)  # that one program convolves
@@ -39,6 +40,9 @@ class GpuKernels(Kernels):
 
     def delta_recur(self, steps: Tensor, delta: Delta, recurrence: Pool, trail: Pool, layout: Layout) -> Tensor:
         out = self._ops.empty(len(steps), delta.value_heads * delta.size)
+        if in_cuda.suits(self._chip, delta):
+            in_cuda.recur(self._chip, steps, delta, recurrence, trail, layout, out)
+            return out
         self._chip(
             _delta_recur, (delta.size // _VALUES.value, delta.value_heads, len(layout.window_firsts)),
             steps, out, recurrence.data, trail.data, trail.base, trail.span,
