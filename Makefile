@@ -5,9 +5,10 @@ CHIPS ?= all
 JOBS ?= 2
 
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+# Many tests start Python again, so its bytecode must be kept.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: install serve test agent interpret chips lint
+.PHONY: install serve test agent interpret sweep chips lint
 
 install: .venv/installed
 
@@ -24,6 +25,10 @@ agent: install
 interpret: install
 	$(PYTEST) --device interpreter $(ARGS)
 
+sweep: install
+	$(PYTEST) --sweep tests/families/test_contract.py $(ARGS)
+	$(PYTEST) --sweep tests/families/test_contract.py --device interpreter $(ARGS)
+
 chips: install
 	$(BIN)/lanewise contract --gates 6 --chips $(CHIPS)
 
@@ -31,6 +36,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lanewise needs Python 3.11 or later: try make PYTHON=python3.12")'

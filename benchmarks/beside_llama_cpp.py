@@ -17,7 +17,6 @@ from pathlib import Path
 from statistics import median
 
 from lanewise import Engine
-from lanewise.core.build import hardware_name
 from lanewise.core.kernels.devices import ops_for
 from lanewise.core.kernels.threads import default_threads
 
@@ -72,7 +71,7 @@ def main() -> None:
     parser.add_argument("--csv", type=Path, help="add the results to this file, for plot_beside.py")
     arguments = parser.parse_args()
 
-    hardware = hardware_name(ops_for(arguments.device).device)
+    hardware = ops_for(arguments.device).hardware
     print(f"{hardware}, median tok/s\n{'':48}{'llama.cpp':>10}{'Lanewise':>10}{'ratio':>8}")
     for model in arguments.models:
         for work, theirs, ours in compare(model, arguments):

@@ -20,9 +20,9 @@ from torch.profiler import ProfilerActivity, profile
 from lanewise.bench.workloads import DEPTH, Workloads, advance
 from lanewise.commands import flags
 from lanewise.commands.terminal import note
-from lanewise.core.assembly import assemble
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 
 ROUNDS = 8
 IDLE = "(waiting for the host)"

@@ -13,9 +13,9 @@ import typer
 from torch import Tensor
 
 from lanewise.commands import flags
-from lanewise.core.assembly import assemble
 from lanewise.core.family import tokenizer_of
 from lanewise.core.options import CACHE_TYPES, Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.source import open_checkpoint
 from lanewise.verify.tracing import scoring, solo
 

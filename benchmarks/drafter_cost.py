@@ -16,10 +16,10 @@ import typer
 from lanewise.bench.workloads import Workloads, advance
 from lanewise.commands import flags
 from lanewise.commands.terminal import note
-from lanewise.core.assembly import assemble
-from lanewise.core.lanes.calibration import Rehearsal
+from lanewise.core.lanes.calibration import TimingScheduler
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 
 SHAPES = ((1, 16), (8, 8))  # streams, and rows for each
 WIDTHS = range(16, 129, 8)
@@ -46,7 +46,10 @@ def prompts(lanes: Lanes, tokens: int, repeats: int) -> Iterator[str]:
 
 def drafted_rounds(lanes: Lanes, repeats: int) -> Iterator[str]:
     for streams, rows in SHAPES:
-        plain_ms, rehearsal = 1e3 * Workloads(lanes, 1).decode_s(streams, 16), Rehearsal(lanes)
+        plain_ms, rehearsal = (
+            1e3 * Workloads(lanes, 1).decode_s(streams, 16),
+            TimingScheduler(lanes.runner, lanes.scheduler.drafters, lanes.summary),
+        )
         times = [rehearsal.time(streams, streams * rows) for _ in range(1 + repeats)]
         rehearsal.close()
         round_ms, draft_ms = map(median, zip(*times[1:], strict=True))

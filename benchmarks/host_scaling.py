@@ -16,10 +16,10 @@ from statistics import median
 
 import typer
 
+from lanewise.core.client.chats import chat_request, reply_parser
 from lanewise.core.family import tokenizer_of
-from lanewise.core.lanes.chats import chat_request, reply_parser
-from lanewise.core.lanes.controls import make_request
 from lanewise.core.lanes.guide import Guide
+from lanewise.core.messages.controls import make_request
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.tokenizer import Tokenizer
 from lanewise.core.weights.source import open_checkpoint

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.core.lanes.host import Host
+from lanewise.core.client.engine_client import EngineClient
 from lanewise.server.listener import listen
 from lanewise.server.web import WebServer
 
@@ -28,9 +28,9 @@ class Reply:
 
 
 @contextmanager
-def serving(host: Host) -> Iterator[Callable[[list[Json]], list[Reply]]]:
+def serving(engine: EngineClient) -> Iterator[Callable[[list[Json]], list[Reply]]]:
     """Serve on loopback, and give a function that sends chats, all at once, and waits for their replies."""
-    server, spawn = WebServer(host), multiprocessing.get_context("spawn")
+    server, spawn = WebServer(engine), multiprocessing.get_context("spawn")
     with listen("127.0.0.1", 0) as listener, ProcessPoolExecutor(1, spawn) as client:
         address = listener.getsockname()
         thread = threading.Thread(target=server.serve_until_stopped, args=(listener,))

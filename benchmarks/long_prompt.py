@@ -24,17 +24,15 @@ from over_http import SYSTEM_TOKENS, padded_tokenizer, tokenizer_folder, words_o
 from safetensors.torch import save_file
 
 from lanewise.commands import flags
-from lanewise.core.assembly import assemble
+from lanewise.core.client.thread_client import ThreadClient
 from lanewise.core.errors import LanewiseError
-from lanewise.core.lanes.host import Report
-from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.thread_host import ThreadHost
+from lanewise.core.memory.plan import gib
+from lanewise.core.messages.protocol import Loop, Report
 from lanewise.core.options import Options
-from lanewise.core.state.plan import gib
+from lanewise.core.startup.assembly import serving_loop
 from lanewise.core.text.chat import Chat
 from lanewise.core.weights.loading import HF_NAMES, hf_renamer
-from lanewise.families.qwen3.loader import tensor_shapes
-from lanewise.families.qwen3.shapes import QWEN3_0_6B
+from lanewise.families.qwen3.shapes import QWEN3_0_6B, blueprint
 
 WARM_UP_TOKENS = 4096
 
@@ -45,7 +43,8 @@ def write_scorer(folder: Path, tokenizer: Path) -> str:
         rename(name): (
             torch.randn(shape, generator=generator) * shape[1] ** -0.5 if shape[1:] else torch.ones(shape)
         ).bfloat16()
-        for name, shape in tensor_shapes(sizes).items()
+        for name, info in blueprint(sizes).tensors.items()
+        for shape in [info.shape]
     }
     save_file(weights, folder / "model.safetensors")
     config = {
@@ -67,20 +66,20 @@ def write_scorer(folder: Path, tokenizer: Path) -> str:
 
 
 def first_token_s(label: str, options: Options, tokenizer: Path, tokens: int, repeats: int) -> float:
-    def with_tokenizer(options: Options, report: Report) -> Lanes:
-        lanes = assemble(options, report)
-        lanes.tokenizer = lanes.tokenizer or padded_tokenizer(tokenizer, lanes.summary.vocab)
-        return lanes
+    def with_tokenizer(options: Options, report: Report) -> Loop:
+        loop = serving_loop(options, report)
+        loop.tokenizer = loop.tokenizer or padded_tokenizer(tokenizer, loop.summary.vocab)
+        return loop
 
     waits, rng = [], random.Random(0)
-    with ThreadHost(with_tokenizer, options, lambda line: print(line, file=sys.stderr, flush=True)) as host:
-        words = words_of(list(host.tokenizer.pieces))
+    with ThreadClient(with_tokenizer, options, lambda line: print(line, file=sys.stderr, flush=True)) as client:
+        words = words_of(list(client.tokenizer.pieces))
         for length in (min(WARM_UP_TOKENS, tokens), *[tokens] * repeats):
             chat = Chat([{"role": "user", "content": b"".join(rng.choices(words, k=length - SYSTEM_TOKENS)).decode()}])
             start = time.perf_counter()
-            request = host.prepare(chat, {"max_tokens": 1})
+            request = client.prepare(chat, {"max_tokens": 1})
             prepared = time.perf_counter()
-            arrivals = [(time.perf_counter(), update) for update in host.updates(request)]
+            arrivals = [(time.perf_counter(), update) for update in client.updates(request)]
             waits.append(arrivals[-1][0] - start)
             read = cut.kept_tokens if (cut := arrivals[-1][1].compression) else len(request.prompt)
             print(
@@ -88,7 +87,7 @@ def first_token_s(label: str, options: Options, tokenizer: Path, tokens: int, re
                 f"first round at {arrivals[0][0] - start:.2f} s, first token at {waits[-1]:.2f} s",
                 flush=True,
             )
-        if (device := host.summary.device) != "cpu":
+        if (device := client.summary.device) != "cpu":
             free, total = torch.cuda.mem_get_info(device)
             peak = torch.cuda.max_memory_reserved(device)
             print(f"{label}: {gib(total - free)} of the GPU in use; torch reserved at most {gib(peak)}", flush=True)

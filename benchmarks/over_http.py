@@ -25,12 +25,12 @@ from http_load import Json, Reply, serving, steady_speed
 
 from lanewise.bench.workloads import DEPTH, Workloads
 from lanewise.commands import flags
-from lanewise.core.assembly import assemble
+from lanewise.core.client.process_client import ProcessClient
 from lanewise.core.errors import LanewiseError, SetupError
-from lanewise.core.lanes.host import Report
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.process_host import ProcessHost
+from lanewise.core.messages.protocol import Report
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
 from lanewise.core.weights.checkpoint import Checkpoint
 
@@ -182,14 +182,14 @@ def main(
             own.update(json.loads(line))
         print(line, file=sys.stderr, flush=True)
 
-    with ProcessHost("__main__:assemble_and_time", plan, report) as host:
+    with ProcessClient("__main__:assemble_and_time", plan, report) as engine:
         if folder:
-            host.tokenizer = padded_tokenizer(folder, host.summary.vocab)
-        if host.tokenizer is None:
-            raise SetupError(f"{host.summary.name} has no tokenizer")
-        print(f"{host.summary.name} on {host.summary.device}", flush=True)
-        with serving(host) as send:
-            chats = Chats(host.tokenizer, send)
+            engine.tokenizer = padded_tokenizer(folder, engine.summary.vocab)
+        if engine.tokenizer is None:
+            raise SetupError(f"{engine.summary.name} has no tokenizer")
+        print(f"{engine.summary.name} on {engine.summary.device}", flush=True)
+        with serving(engine) as send:
+            chats = Chats(engine.tokenizer, send)
             parts = {f"Streams {n}": partial(chats.throughput, n, tokens, repeats, own.get(str(n))) for n in counts}
             parts[f"{TURN_TOKENS} tokens after {conversation:,}"] = partial(chats.late_turns, conversation, repeats)
             passed = [attempt(label, part) for label, part in parts.items()]

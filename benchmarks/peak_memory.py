@@ -18,9 +18,9 @@ import typer
 
 from lanewise.bench.workloads import Workloads, advance
 from lanewise.commands import flags
-from lanewise.core.assembly import assemble
+from lanewise.core.memory.plan import gib
 from lanewise.core.options import Options
-from lanewise.core.state.plan import gib
+from lanewise.core.startup.assembly import assemble
 
 SAMPLE_S = 0.004
 _COLUMNS = "{:11.2f}  {:13.2f}  {:14.2f}  {:9.2f}  {:7.2f}  {}"

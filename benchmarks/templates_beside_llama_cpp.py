@@ -20,8 +20,8 @@ import httpx
 
 from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Chat, Tool
-from lanewise.core.text.habits import common_length
-from lanewise.core.text.prompt import encode_prompt
+from lanewise.core.text.prompts.caps import common_length
+from lanewise.core.text.prompts.prompt import encode_prompt
 from lanewise.core.text.tokenizer import Tokenizer
 from lanewise.core.text.vocabulary import NO_CONVENTIONS, read_vocabulary
 from lanewise.core.weights.source import open_checkpoint

@@ -7,8 +7,7 @@ import torch
 
 from benchmarks import workloads
 from lanewise.bench.ceilings import measure_ceilings
-from lanewise.core.build import hardware_name
-from lanewise.core.lanes.request import Sampling
+from lanewise.core.messages.request import Sampling
 from lanewise.core.weights.formats import FORMATS, Q4_K
 
 PRODUCTS = [*((form, 8) for form in FORMATS), *((Q4_K, rows) for rows in (1, 16, 64, 2048))]
@@ -25,7 +24,7 @@ KNOWN_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.0e12}
 
 @pytest.fixture(scope="module")
 def bytes_per_s(ops):
-    return KNOWN_BYTES_PER_S.get(hardware_name(ops.device)) or measure_ceilings(ops).bytes_per_s
+    return KNOWN_BYTES_PER_S.get(ops.hardware) or measure_ceilings(ops).bytes_per_s
 
 
 @pytest.fixture(scope="module")

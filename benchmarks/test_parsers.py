@@ -3,11 +3,11 @@
 import pytest
 
 from lanewise.core.errors import RequestError
-from lanewise.core.text.lark import Unsupported
-from lanewise.core.text.patterns import pattern_of
+from lanewise.core.text.grammars.lark import Unsupported
+from lanewise.core.text.grammars.patterns import pattern_of
 from lanewise.core.weights.gguf_file import open_gguf
-from tests.core.text.test_parser import CALL
-from tests.core.text.test_patterns import DOUBLING
+from tests.core.text.grammars.test_patterns import DOUBLING
+from tests.core.text.replies.test_parser import CALL
 from tests.core.weights.test_gguf_file import large_header
 from tests.support.chat_forms import asking, parser_for, parts_of, tokenizer_for
 from tests.support.requests import request_for

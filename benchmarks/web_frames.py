@@ -9,7 +9,7 @@ from pathlib import Path
 
 from http_load import serving, steady_speed
 
-from lanewise.core.lanes.process_host import ProcessHost
+from lanewise.core.client.process_client import ProcessClient
 from lanewise.core.options import Options
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,7 +20,7 @@ STREAMS = (1, 8, 32)
 def main() -> None:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the script is the tests'
     options = Options(TOKENIZER, parallel=max(STREAMS))
-    with ProcessHost("tests.support.scripted_lanes:ScriptedLanes", options) as host, serving(host) as send:
+    with ProcessClient("tests.support.scripted_lanes:ScriptedLanes", options) as engine, serving(engine) as send:
         for streams in STREAMS:
             start = time.process_time()
             replies = send([CHAT] * streams)

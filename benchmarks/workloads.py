@@ -10,14 +10,14 @@ from torch import Tensor
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Matrix, Ops
 from lanewise.core.lanes.batch import Batch
-from lanewise.core.lanes.request import Sampling
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
-from lanewise.core.state.extents import reach_of
+from lanewise.core.memory.extents import reach_of
+from lanewise.core.memory.plan import DEPTH
+from lanewise.core.memory.pool import Allocation, StatePool
+from lanewise.core.messages.request import Sampling
 from lanewise.core.state.kinds import Kind, Pages, Pools, Slot, Trail
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.plan import DEPTH
-from lanewise.core.state.store import Seat, Store
 from lanewise.core.weights.formats import Format
 from lanewise.core.weights.synthetic import random_matrix
 from lanewise.families.qwen35.kernels import kernels_for
@@ -75,22 +75,22 @@ def draw(ops: Ops, sampling: Sampling, rows: int = 8, vocab: int = 248_320) -> W
     sampler, logits = Sampler(1, vocab, ops.device), 3 * _normal(ops, rows, vocab)
     sampler.open(0, sampling, ())
     batch = Batch(rows, rows, _limits(0, rows), 0, ops.device)
-    batch.fill([Window(Seat(0, rows), [0] * rows, outputs=rows)])
+    batch.fill([Window(Allocation(0, rows), [0] * rows, outputs=rows)])
     return Workload([partial(ops.draw, logits, sampler.tables, batch.layout)], logits.nbytes)
 
 
 def _round(ops: Ops, kinds: Sequence[Kind], depth: int, rows: int) -> tuple[Pools, Layout]:
     """A stream with random state, and its next window: a chain of drafts if one can be so long, or else a prompt's."""
     limits = _limits(depth, rows)
-    store = Store(kinds, limits, ops)
-    seat = store.open(limits.context)
-    store.grow(seat, depth)
-    seat.length, generator = depth, torch.Generator(ops.device).manual_seed(0)
-    for pool in store.pools.values():
+    state = StatePool(kinds, limits, ops)
+    allocation = state.open(limits.context)
+    state.grow(allocation, depth)
+    allocation.length, generator = depth, torch.Generator(ops.device).manual_seed(0)
+    for pool in state.layer_pools.values():
         pool.data.normal_(generator=generator)
     batch = Batch(rows, 0, limits, reach_of(kinds), ops.device)
-    batch.fill([Window(seat, [0] * rows, range(rows - 1) if rows - 1 <= DEPTH else ())])
-    return store.pools, batch.layout
+    batch.fill([Window(allocation, [0] * rows, range(rows - 1) if rows - 1 <= DEPTH else ())])
+    return state.layer_pools, batch.layout
 
 
 def _limits(depth: int, rows: int) -> Limits:

@@ -1,5 +1,8 @@
 """The errors that users meet. Each message is one line that names its cause."""
 
+from contextvars import ContextVar
+from threading import Event
+
 
 class LanewiseError(Exception):
     """Base of every error that Lanewise raises on purpose."""
@@ -34,3 +37,32 @@ def too_long(field: str, tokens: int | str, limit: int) -> RequestError:
     """Agents look for these very words before they compact a conversation."""
     message = f"prompt is too long: {tokens} tokens > {limit} maximum context length"
     return RequestError(field, message, "context_length_exceeded")
+
+
+class OutOfMemory(GenerationError):
+    """An allocation failed although it was planned for. Unlike other failures of a device, this leaves it usable."""
+
+
+class allocating:  # a generator would take microseconds of every token
+    """Raises `OutOfMemory` for the errors of Python, of torch on a GPU, and of torch on the host."""
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        on_gpu = type(error).__name__ == "OutOfMemoryError"  # by name, so that this module needs no torch
+        if error and (on_gpu or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)):
+            raise OutOfMemory("the server ran out of memory while working on this request") from error
+
+
+class Abandoned(LanewiseError):
+    """Nobody waits for the model any more."""
+
+
+abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)  # of the loading on this thread
+
+
+def stop_if_abandoned() -> None:
+    """Ends a loading that its caller has given up. The long loops of a start call this at each step."""
+    if (event := abandoned.get()) and event.is_set():
+        raise Abandoned("loading was given up")

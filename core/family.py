@@ -15,7 +15,6 @@ from lanewise.core.drafters.models import DrafterSettings, DraftNetwork
 from lanewise.core.errors import ModelError
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.model import Model
-from lanewise.core.published import Published
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
 from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions
@@ -28,9 +27,17 @@ _PACKAGE = "lanewise.families"  # also the name of the entry-point group
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Published:
+    """A model on the hub, with the drafter that suits it."""
+
+    target: str  # hub names
+    drafter: str | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
-    """A family's package exposes one as `FAMILY`, without importing any back end."""
+    """The models that share a forward. A family's package exposes one as `FAMILY`, without importing any back end."""
 
     name: str
     architectures: tuple[str, ...]  # values of a GGUF's general.architecture

@@ -1,6 +1,7 @@
 """What to load and how to run it: the flags of the commands, and the arguments of `Engine`."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -134,3 +135,10 @@ def _read_template(path: str) -> str:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def cache_folder() -> Path:
+    """Where Lanewise keeps what it could work out again."""
+    if folder := os.environ.get("LANEWISE_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lanewise"

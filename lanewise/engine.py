@@ -9,13 +9,14 @@ from typing import Any, Self, Unpack
 import numpy as np
 import torch
 
-from lanewise.core.assembly import assemble
+from lanewise.core.client.thread_client import ThreadClient
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.controls import Controls
-from lanewise.core.lanes.request import Request, Update
-from lanewise.core.lanes.thread_host import ThreadHost
+from lanewise.core.messages.controls import Controls
+from lanewise.core.messages.request import Request, Update
 from lanewise.core.options import DEFAULT_BUDGET, DEFAULT_DISK_MIB, DEFAULT_KEEP_RATIO, DEFAULT_THRESHOLD, Options
-from lanewise.core.published import resolved
+from lanewise.core.startup.assembly import serving_loop
+from lanewise.core.startup.preflight import download
+from lanewise.core.startup.short_names import resolved
 from lanewise.core.text.chat import Chat, Message, Prompt
 from lanewise.reply import Reply
 
@@ -76,12 +77,13 @@ class Engine:
     ) -> None:
         given = locals() | {"draft_gpu": None if draft_gpu is None else str(draft_gpu)}
         options = Options.of_flags(**{name: _as_flag(value) for name, value in given.items() if name != "self"})
-        self._host = ThreadHost(assemble, resolved(options))
-        self._close = weakref.finalize(self, self._host.close)
+        download(options := resolved(options))  # here, where Ctrl-C can interrupt it
+        self._client = ThreadClient(serving_loop, options)
+        self._close = weakref.finalize(self, self._client.close)
 
     def generate(self, prompt: str | Sequence[int] | Sequence[Message], **controls: Unpack[Controls]) -> Reply:
         """Continue text or token ids, or answer chat messages. By default greedily, for up to 64 tokens."""
-        request = self._host.prepare(_as_prompt(prompt), _DEFAULTS | controls)
+        request = self._client.prepare(_as_prompt(prompt), _DEFAULTS | controls)
         updates = self._finish(request)
         finish = updates[-1].finish
         assert finish is not None
@@ -102,11 +104,11 @@ class Engine:
         self, prompt: str | Sequence[int] | Sequence[Message], **controls: Unpack[Controls]
     ) -> Generator[str, None, None]:
         """The text of `generate`, piece by piece. Closing the generator cancels the reply."""
-        return self._pieces(self._host.prepare(_as_prompt(prompt), _DEFAULTS | controls))
+        return self._pieces(self._client.prepare(_as_prompt(prompt), _DEFAULTS | controls))
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """float32 [len(token_ids), vocab], on the CPU. Row t follows tokens 0..t."""
-        updates = self._finish(self._host.prepare(_as_prompt(token_ids), {}, score=True))
+        updates = self._finish(self._client.prepare(_as_prompt(token_ids), {}, score=True))
         return torch.from_numpy(np.concatenate([update.logits for update in updates if update.logits is not None]))
 
     def close(self) -> None:
@@ -120,11 +122,11 @@ class Engine:
         self.close()
 
     def _finish(self, request: Request) -> list[Update]:
-        with closing(self._host.updates(request)) as updates:
+        with closing(self._client.updates(request)) as updates:
             return list(updates)
 
     def _pieces(self, request: Request) -> Generator[str, None, None]:
-        with closing(self._host.updates(request)) as updates:
+        with closing(self._client.updates(request)) as updates:
             yield from (update.text for update in updates if update.text)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from lanewise.core.lanes.request import Compression
+    from lanewise.core.messages.request import Compression
 
 
 @dataclass(frozen=True)

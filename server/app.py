@@ -7,8 +7,8 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from lanewise.core.lanes.host import Host
-from lanewise.core.lanes.pulse import Pulse
+from lanewise.core.client.engine_client import EngineClient
+from lanewise.core.messages.stats import Stats
 from lanewise.server.access import Access
 from lanewise.server.admission import Admission
 from lanewise.server.bodies import json_response
@@ -24,25 +24,25 @@ from lanewise.server.page import lanes_report, page_file
 from lanewise.server.protocols.table import EXCHANGES, QUERIES
 
 
-def create_app(host: Host, access: Access, limits: Limits, admission: Admission) -> ASGIApp:
-    metrics = Metrics(host, admission)
-    routes = _routes(Service(host, limits, admission, metrics, access, Ledger(access.shared)))
+def create_app(engine: EngineClient, access: Access, limits: Limits, admission: Admission) -> ASGIApp:
+    metrics = Metrics(engine, admission)
+    routes = _routes(Service(engine, limits, admission, metrics, access, Ledger(access.shared)))
     # CORS lies outside the guard, since a preflight has no key and a page should be able to read a refusal.
     app = Cors(Guard(routes, access, admission), access.origins)
     return SingleSlashes(Count(app, [route for route in routes.routes if isinstance(route, Route)], metrics))
 
 
 def _routes(service: Service) -> FastAPI:
-    app, host = FastAPI(openapi_url=None), service.host
+    app, engine = FastAPI(openapi_url=None), service.engine
     for path, protocol in EXCHANGES.items():
         app.routes.append(Route(path, ReplyEndpoint(service, protocol), methods=["POST"]))
     for path, query in QUERIES.items():
         app.routes.append(Route(path, QueryEndpoint(service, query), methods=["POST"]))
-    name = host.summary.name
+    name = engine.summary.name
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "lanewise"}
 
-    def visible_pulse(request: Request) -> Pulse:
-        return service.ledger.visible(host.pulse, service.access.owner(request.headers))
+    def visible_stats(request: Request) -> Stats:
+        return service.ledger.visible(engine.stats, service.access.owner(request.headers))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -56,13 +56,13 @@ def _routes(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if outage := host.outage:
+        if outage := engine.outage:
             raise HTTPException(503, outage)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
-        return service.metrics.response(visible_pulse(request).totals)
+        return service.metrics.response(visible_stats(request).totals)
 
     @app.get("/openapi.json")
     async def description() -> Response:
@@ -78,7 +78,7 @@ def _routes(service: Service) -> FastAPI:
 
     @app.get("/lanes")
     async def lanes(request: Request) -> Response:
-        return json_response(lanes_report(host, visible_pulse(request)), headers={"Cache-Control": "no-store"})
+        return json_response(lanes_report(engine, visible_stats(request)), headers={"Cache-Control": "no-store"})
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:

@@ -13,8 +13,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.host import Host
 from lanewise.server import event_stream
 from lanewise.server.access import Access
 from lanewise.server.admission import Admission
@@ -44,7 +44,7 @@ class Workers(ThreadPoolExecutor):
 class Service:
     """What the endpoints share. Queries have threads of their own, so that they never wait behind prompts."""
 
-    host: Host
+    engine: EngineClient
     limits: Limits
     admission: Admission
     metrics: Metrics
@@ -70,7 +70,7 @@ class Endpoint(ABC):
         except ClientDisconnect:
             pass
         except Exception as error:
-            await fault_response(scope, fault_of(error, self._service.host))(scope, receive, send)
+            await fault_response(scope, fault_of(error, self._service.engine))(scope, receive, send)
 
     @abstractmethod
     def _check_room(self) -> None:
@@ -103,9 +103,9 @@ class QueryEndpoint(Endpoint):
         """A query takes no place in the queue."""
 
     async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
-        service, host = self._service, self._service.host
+        service, engine = self._service, self._service.engine
         workers = service.bulk_workers if len(body) > service.limits.bulk_bytes else service.query_workers
-        response = await workers.run(lambda: json_response(self._query(host, parse_json(body))))
+        response = await workers.run(lambda: json_response(self._query(engine, parse_json(body))))
         await response(request.scope, request.receive, send)
 
 
@@ -118,19 +118,19 @@ class ReplyEndpoint(Endpoint):
         self._service.admission.check_room()
 
     async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
-        host, workers, arrival = self._service.host, self._service.prompt_workers, time.monotonic()
+        engine, workers, arrival = self._service.engine, self._service.prompt_workers, time.monotonic()
         owner = self._service.access.owner(request.headers)
         with self._service.admission.place():
-            exchange = await workers.run(lambda: self._protocol(parse_json(body), host.summary.name))
+            exchange = await workers.run(lambda: self._protocol(parse_json(body), engine.summary.name))
             try:
-                prepared = await workers.run(lambda: prepare(host, exchange.job, owner))
+                prepared = await workers.run(lambda: prepare(engine, exchange.job, owner))
             except RequestError as error:
-                if not (refusal := exchange.refusal_stream(fault := fault_of(error, host))):
+                if not (refusal := exchange.refusal_stream(fault := fault_of(error, engine))):
                     raise
                 log_fault(request.scope, fault)
                 response = Response(refusal, media_type=event_stream.MEDIA_TYPE, headers=event_stream.HEADERS)
             else:
-                with Generation(host, exchange.job, prepared, self._service.ledger, owner) as generation:
+                with Generation(engine, exchange.job, prepared, self._service.ledger, owner) as generation:
                     events = _Timed(generation.events(), arrival, self._service.metrics)
                     if exchange.job.stream:
                         return await event_stream.send_frames(self._frames(request.scope, exchange, events), send)
@@ -157,7 +157,7 @@ class ReplyEndpoint(Endpoint):
                     yield frames
                     due = clock() + interval
         except Exception as error:
-            log_fault(scope, fault := fault_of(error, self._service.host))
+            log_fault(scope, fault := fault_of(error, self._service.engine))
             yield exchange.fault_frame(fault)
 
 

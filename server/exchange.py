@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lanewise.core.lanes.controls import Controls
-from lanewise.core.lanes.request import Compression, Finish
+from lanewise.core.messages.controls import Controls
+from lanewise.core.messages.request import Compression, Finish
 from lanewise.core.text.chat import Prompt
-from lanewise.core.text.constraints import Constraint
-from lanewise.core.text.parts import Part
+from lanewise.core.text.grammars.constraints import Constraint
+from lanewise.core.text.replies.parts import Part
 
 Json = dict[str, Any]
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from starlette.responses import Response
 from starlette.types import Scope
 
+from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import GenerationError, RequestError
-from lanewise.core.lanes.host import Host
 from lanewise.server.bodies import json_response
 from lanewise.server.exchange import Fault
 from lanewise.server.protocols.table import fault_body
@@ -32,14 +32,14 @@ class Refusal(Exception):
         self.fault = Fault(status, message, code=code)
 
 
-def fault_of(error: Exception, host: Host) -> Fault:
+def fault_of(error: Exception, engine: EngineClient) -> Fault:
     match error:
         case Refusal():
             return error.fault
         case RequestError():
             return Fault(400, error.message, error.field, error.code)
         case GenerationError():
-            return Fault(503 if host.outage else 500, str(error))
+            return Fault(503 if engine.outage else 500, str(error))
     kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request failed with %s", kind, extra={"frames": frames})  # its message might quote a prompt
     return Fault(500, f"the server failed with {kind}; its log says where")

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import astuple
 from typing import Self
 
+from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import GenerationError, RequestError
-from lanewise.core.lanes.host import Host
-from lanewise.core.lanes.request import Request, Update
-from lanewise.core.text.parts import Part
+from lanewise.core.messages.request import Request, Update
+from lanewise.core.text.replies.parts import Part
 from lanewise.server.exchange import Done, Event, Job, Start, Text, Token
 from lanewise.server.ledger import Ledger
 from lanewise.server.protocols.fields import renamed
@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
-def prepare(host: Host, job: Job, owner: str) -> Request:
+def prepare(engine: EngineClient, job: Job, owner: str) -> Request:
     """Tokenise and check a job. This is slow, so it belongs on a thread."""
     try:
-        return host.prepare(
+        return engine.prepare(
             job.prompt,
             job.controls,
             top_logprobs=job.logprobs or 0,
@@ -40,10 +40,10 @@ def prepare(host: Host, job: Job, owner: str) -> Request:
 class Generation:
     """The stream starts on entering, and leaving cancels it if it has not finished."""
 
-    def __init__(self, host: Host, job: Job, request: Request, ledger: Ledger, owner: str) -> None:
-        self._host, self._ledger, self._owner = host, ledger, owner
+    def __init__(self, engine: EngineClient, job: Job, request: Request, ledger: Ledger, owner: str) -> None:
+        self._engine, self._ledger, self._owner = engine, ledger, owner
         self._request = request
-        self._parser = host.parser(job.prompt, request)
+        self._parser = engine.parser(job.prompt, request)
         self._logprobs = job.logprobs is not None
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._ready: deque[Event] = deque()
@@ -53,12 +53,12 @@ class Generation:
 
     def __enter__(self) -> Self:
         self._start = time.perf_counter()
-        self._stream_id = self._host.submit(self._request, relayed(self._updates.put_nowait))
+        self._stream_id = self._engine.submit(self._request, relayed(self._updates.put_nowait))
         self._ledger.open(self._stream_id, self._owner)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._host.cancel(self._stream_id)
+        self._engine.cancel(self._stream_id)
         self._ledger.close(self._stream_id)
         seconds = time.perf_counter() - self._start
         sizes = f"{self._prompt_tokens} prompt ({self._cached_tokens} cached) and {self._reply_tokens} reply tokens"
@@ -115,6 +115,6 @@ class Generation:
         ]
 
     def _token(self, token: int, logprob: float, alternatives: Sequence[Token] = ()) -> Token:
-        tokenizer = self._host.tokenizer
+        tokenizer = self._engine.tokenizer
         spelling, piece = (tokenizer.spelling(token), tokenizer.piece(token)) if tokenizer else ("", b"")
         return Token(spelling or f"token_id:{token}", piece, max(_IMPOSSIBLE, logprob), alternatives)

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from lanewise.core.lanes.pulse import Pulse
+from lanewise.core.messages.stats import Stats
 
 
 class Ledger:
@@ -26,12 +26,12 @@ class Ledger:
     def close(self, stream_id: int) -> None:
         del self._owners[stream_id]
 
-    def visible(self, pulse: Pulse, owner: str) -> Pulse:
-        """The pulse with the owner's streams and prompts alone. The server's load is for everyone to see."""
+    def visible(self, stats: Stats, owner: str) -> Stats:
+        """The stats with the owner's streams and prompts alone. The server's load is for everyone to see."""
         if not self._shared:
-            return pulse
-        lanes = tuple(lane for lane in pulse.lanes if self._owners.get(lane.stream_id) == owner)
+            return stats
+        lanes = tuple(lane for lane in stats.lanes if self._owners.get(lane.stream_id) == owner)
         totals = replace(
-            pulse.totals, prompt_tokens=self._prompt_tokens[owner], cached_tokens=self._cached_tokens[owner]
+            stats.totals, prompt_tokens=self._prompt_tokens[owner], cached_tokens=self._cached_tokens[owner]
         )
-        return replace(pulse, lanes=lanes, totals=totals)
+        return replace(stats, lanes=lanes, totals=totals)

@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from lanewise.core.lanes.host import Host
-from lanewise.core.lanes.pulse import Totals
+from lanewise.core.client.engine_client import EngineClient
+from lanewise.core.messages.stats import Totals
 from lanewise.server.admission import Admission
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
@@ -34,8 +34,8 @@ class _TotalsCollector(Collector):
 
 
 class Metrics(Collector):
-    def __init__(self, host: Host, admission: Admission) -> None:
-        self._host, self._admission = host, admission
+    def __init__(self, engine: EngineClient, admission: Admission) -> None:
+        self._engine, self._admission = engine, admission
         self._registry = registry = CollectorRegistry()
         self.requests = Counter("lanewise_requests", "Requests that ended", ["route", "status"], registry=registry)
         self.first_token = Histogram(
@@ -52,18 +52,18 @@ class Metrics(Collector):
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     def collect(self) -> Iterator[Metric]:
-        pulse, summary = self._host.pulse, self._host.summary
+        stats, summary = self._engine.stats, self._engine.summary
         for name, meaning, value in (
-            ("engine_up", "1 while requests can be served", not self._host.outage),
-            ("replicas_up", "Round loops that are serving", 0 if self._host.outage else pulse.loops),
-            ("streams", "Streams in flight", len(pulse.lanes)),
+            ("engine_up", "1 while requests can be served", not self._engine.outage),
+            ("replicas_up", "Round loops that are serving", 0 if self._engine.outage else stats.loops),
+            ("streams", "Streams in flight", len(stats.lanes)),
             ("streams_limit", "The most streams in flight", summary.parallel),
-            ("waiting_requests", "Requests that wait for a stream", pulse.waiting),
+            ("waiting_requests", "Requests that wait for a stream", stats.waiting),
             ("open_requests", "Requests that hold a stream or a place in the queue", self._admission.taken),
             ("open_requests_limit", "The most open requests", self._admission.places),
-            ("cache_tokens", "Tokens in streams and kept prefixes", pulse.cache.tokens),
+            ("cache_tokens", "Tokens in streams and kept prefixes", stats.cache.tokens),
             ("cache_tokens_limit", "Tokens that the cache can hold", summary.cache_tokens),
-            ("cache_prefixes", "Prefixes kept", pulse.cache.prefixes),
-            ("cache_disk_bytes", "Size of the prefixes on disk", pulse.cache.disk_bytes),
+            ("cache_prefixes", "Prefixes kept", stats.cache.prefixes),
+            ("cache_disk_bytes", "Size of the prefixes on disk", stats.cache.disk_bytes),
         ):
             yield GaugeMetricFamily(f"lanewise_{name}", meaning, value)

@@ -8,9 +8,9 @@ from pathlib import PurePath
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from lanewise.core.lanes.costs import CostTable
-from lanewise.core.lanes.host import Host
-from lanewise.core.lanes.pulse import Pulse
+from lanewise.core.client.engine_client import EngineClient
+from lanewise.core.messages.stats import Stats
+from lanewise.core.messages.summary import CostTable
 from lanewise.server.exchange import Json
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -36,9 +36,9 @@ def page_file(name: str) -> Response:
     return Response(content, headers=_HEADERS, media_type=media_type)
 
 
-def lanes_report(host: Host, pulse: Pulse) -> Json:
+def lanes_report(engine: EngineClient, stats: Stats) -> Json:
     """Sizes and counts, never text. `at` is when the totals were true, in seconds: an idle loop's still are."""
-    summary, streams = host.summary, len(host.pulse.lanes)
+    summary, streams = engine.summary, len(engine.stats.lanes)
     return {
         "name": summary.name,
         "device": summary.device,
@@ -46,14 +46,14 @@ def lanes_report(host: Host, pulse: Pulse) -> Json:
         "parallel": summary.parallel,
         "drafters": summary.drafters,
         "cache_tokens": summary.cache_tokens,
-        "failure": host.outage,
-        "at": pulse.at if streams else time.monotonic(),
+        "failure": engine.outage,
+        "at": stats.at if streams else time.monotonic(),
         "streams": streams,  # `lanes` has those that the caller may see
-        "lanes": [asdict(lane) for lane in pulse.lanes],
-        "waiting": pulse.waiting,
-        "totals": asdict(pulse.totals),
-        "cache": asdict(pulse.cache),
-        "costs": _curves(pulse.costs or summary.costs) if summary.costs else [],
+        "lanes": [asdict(lane) for lane in stats.lanes],
+        "waiting": stats.waiting,
+        "totals": asdict(stats.totals),
+        "cache": asdict(stats.cache),
+        "costs": _curves(stats.costs or summary.costs) if summary.costs else [],
     }
 
 

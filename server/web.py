@@ -13,8 +13,8 @@ from typing import cast
 
 import uvicorn
 
+from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import GenerationError
-from lanewise.core.lanes.host import Host
 from lanewise.server.access import Access
 from lanewise.server.admission import Admission
 from lanewise.server.app import create_app
@@ -24,19 +24,19 @@ from lanewise.server.listener import base_url
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_S = 1.0  # for clients to take their errors once the host is closed
+_LAST_WORDS_S = 1.0  # for clients to take their errors once the engine is closed
 
 
 class WebServer(uvicorn.Server):
-    def __init__(self, host: Host, access: Access | None = None, limits: Limits | None = None) -> None:
-        self._host, self._limits = host, limits or Limits()
-        self._admission = Admission(host.summary.parallel, self._limits)
+    def __init__(self, engine: EngineClient, access: Access | None = None, limits: Limits | None = None) -> None:
+        self._engine, self._limits = engine, limits or Limits()
+        self._admission = Admission(engine.summary.parallel, self._limits)
         self._drained_by = math.inf
         self._ends_with_engine = False
         self._death: str | None = None  # why the engine died, if it did before it was closed
         connection = partial(Connection, self._limits, self._admission.places + self._limits.spare_connections)
         config = uvicorn.Config(
-            create_app(host, access or Access(), self._limits, self._admission),
+            create_app(engine, access or Access(), self._limits, self._admission),
             http=cast(type[asyncio.Protocol], connection),
             loop="asyncio",  # also where another package has installed uvloop
             ws="none",
@@ -70,7 +70,7 @@ class WebServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        summary = self._host.summary
+        summary = self._engine.summary
         drafters = f"drafter {' and '.join(summary.drafters)}" if summary.drafters else "no drafter"
         setup = f"{summary.name} on {summary.device}, context {summary.context}, {drafters}"
         for listener in sockets or ():
@@ -80,13 +80,13 @@ class WebServer(uvicorn.Server):
         now = time.monotonic()
         for connection in self._connections():
             connection.enforce(now)
-        if self._ends_with_engine and self._host.failure:
-            self._death = self._host.failure
+        if self._ends_with_engine and self._engine.failure:
+            self._death = self._engine.failure
             self.drain()
         return await super().on_tick(counter) or (self._admission.draining and self._drained(now))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await asyncio.to_thread(self._host.close)  # first, so that open requests end with an error and not a cut
+        await asyncio.to_thread(self._engine.close)  # first, so that open requests end with an error and not a cut
         asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._cut_connections)
         await super().shutdown(sockets)
 

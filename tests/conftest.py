@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 import tempfile
+from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda", "interpreter"],
         help="the back end under test; interpreter runs the GPU kernels on the CPU, and only tests marked for it",
     )
+    parser.addoption("--sweep", action="store_true", help="judge every case of the kernel contract, not a sample")
 
 
 def pytest_configure(config):
@@ -35,6 +38,27 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Closing an engine collects garbage, which would walk all that the libraries and earlier tests have made."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_calibration():
+    """A start times only what is indispensable. No test judges those times, and calibration has tests of its own."""
+    from lanewise.core.lanes import calibration
+    from lanewise.core.startup import assembly
+
+    def calibrate(*arguments):
+        with patch.object(calibration, "_PATIENCE_S", 0):
+            return calibration.calibrate(*arguments)
+
+    with patch.object(assembly, "calibrate", calibrate):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,7 @@ PATIENCE_S = 1800  # two cores read some 20 tokens a second
 NAME, PURPOSE = "get_stock", "Get the number of items in stock for a product."
 SCHEMA = {"type": "object", "properties": {"product": {"type": "string"}}, "required": ["product"]}
 STOCK = {"lantern": 417, "compass": 263}
-QUESTIONS = {f"Look up the stock of the product '{product}'.": count for product, count in STOCK.items()}
+QUESTIONS = {f"Call get_stock for the product '{product}'.": count for product, count in STOCK.items()}
 MOST_TURNS = 4  # for one question
 
 

@@ -1,4 +1,4 @@
-"""`sparse.attend` on a GPU. A program takes a few rows of one head through the list of blocks that they see."""
+"""The scorer's sparse attention on a GPU. A program takes a few rows of one head through the blocks that they see."""
 
 import math
 
@@ -9,14 +9,16 @@ from triton import next_power_of_2
 from triton.language import constexpr
 
 from lanewise.core.compression.sparse import BLOCK
-from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, kernel
+from lanewise.core.kernels.gpu import GpuOps
+from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, kernel
 
 _BLOCK = constexpr(BLOCK)
 
 
-def attend(chip: Chip, queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor) -> Tensor:
-    """All three are contiguous float16."""
+def attend(ops: GpuOps, queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor) -> Tensor:
+    """As `cpu.attend`, for contiguous float16."""
     (rows, heads, size), (kv_heads, own, blocks) = queries.shape, seen.shape
+    chip = ops.chip
     lists = seen.to(torch.uint8).argsort(dim=2, descending=True, stable=True).contiguous()
     out = queries.new_empty(rows, heads * size, dtype=torch.float32)
     tile, stages = (64, 3 if chip.ptx == 90 else 2) if chip.ptx and size <= 128 else (32, 1)

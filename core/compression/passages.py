@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from lanewise.core.text.chat import Chat
-from lanewise.core.text.messages import plain_turns
+from lanewise.core.text.prompts.messages import plain_turns
 from lanewise.core.text.quoting import mended
 from lanewise.core.text.tokenizer import Tokenizer
 

@@ -23,14 +23,13 @@ from lanewise.core.model import Model, matrices_of
 ASKERS = 8  # the last tokens, whose attention is the score
 LONGEST = 160 << 10  # tokens; a prompt of 128K, and room for a coarser tokenizer
 
-_ROWS = {"gpu": 4096, "cpu": 256}  # in a step
 _LIBRARY_BYTES = 64 << 20  # torch's own workspace for matmuls
 
 Attend = Callable[[Tensor, Tensor, Tensor, Attention], Tensor]
 
 
 def _step_rows(model: Model) -> int:
-    return min(_ROWS[model.ops.kind], max(model.max_context // 4 // BLOCK, 1) * BLOCK)
+    return min(model.ops.scorer_rows, max(model.max_context // 4 // BLOCK, 1) * BLOCK)
 
 
 def _section_rows(model: Model) -> int:
@@ -86,7 +85,7 @@ class _Section:
         self._dense = range(tokens // BLOCK) if dense is None else dense
         self._keys, self._values = ops.empty(2, kv_heads, tokens, size, dtype=ops.cache_type)
         self._means = ops.empty(kv_heads, tokens // BLOCK, size)
-        self._kernel = _kernel(ops)
+        self._kernel: Callable[..., Tensor] = partial(ops.own_kernels(__package__).attend, ops)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         start, end = self._length, self._length + len(q)
@@ -135,14 +134,6 @@ def _layer(model: Model, index: int, x: Tensor, attend: Attend) -> Tensor:
     """The family's own forward, in which nothing but attention looks at the layout or the pools."""
     nothing: Any = defaultdict(lambda: None)
     return replace(model, ops=cast(Ops, _Diverted(model.ops, attend))).layer(index, x, nothing, nothing)
-
-
-def _kernel(ops: Any) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
-    if ops.kind == "cpu":
-        return sparse.attend
-    from lanewise.core.compression import gpu
-
-    return partial(gpu.attend, ops.chip)
 
 
 def _normed(x: Tensor, weight: Tensor | None, attention: Attention) -> Tensor:

@@ -1,22 +1,22 @@
-"""The loop's share of compression: a small model that rates prompts between the target's rounds."""
+"""The small model that scores a long prompt's tokens, between the target's rounds."""
 
 import logging
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from lanewise.core.compression.reading import ASKERS, LONGEST, peak_bytes, read
+from lanewise.core.compression.scoring import Scores
 from lanewise.core.errors import GenerationError
-from lanewise.core.family import families, family_of
+from lanewise.core.family import family_of, scorer_family_of
 from lanewise.core.kernels.ops import Ops
-from lanewise.core.lanes.request import Finish, Update
-from lanewise.core.lanes.summary import Scoring
+from lanewise.core.memory.plan import Memory
+from lanewise.core.messages.request import Finish, Update
+from lanewise.core.messages.summary import Scoring
 from lanewise.core.options import Options
 from lanewise.core.state.kinds import Pages
-from lanewise.core.state.plan import Memory
 from lanewise.core.text.vocabulary import read_vocabulary
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.source import open_checkpoint
@@ -28,18 +28,16 @@ _BITS = 8
 
 
 def open_scorer(options: Options) -> Checkpoint | None:
-    """Reads no weights, so it comes before anything is loaded."""
+    """The checkpoint of the scorer that the options ask for, if any. It reads no weights."""
     if options.prefill_compression == "off" or not options.prefill_drafter:
         return None
     checkpoint = open_checkpoint(options.prefill_drafter)
-    if not (family := family_of(checkpoint)).scores:
-        able = ", ".join(sorted(other.name for other in families() if other.scores))
-        raise checkpoint.error(f"the {family.name} family cannot be a --prefill-drafter (supported: {able})")
+    scorer_family_of(checkpoint)
     return checkpoint
 
 
 class Scorer:
-    """For the loop's thread. It takes one prompt at a time, so only that one holds memory."""
+    """Scores prompts on the loop's thread, one at a time, so that only one holds memory."""
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops, options: Options) -> None:
         family = family_of(checkpoint)
@@ -77,7 +75,7 @@ class Scorer:
         try:
             if (scores := self._turn(reading)) is None:
                 return []
-            update = Update(stream_id, scores=scores.cpu().numpy(), finish=Finish("length", 0, 0, 0))
+            update: Update = Scores(stream_id, scores=scores.cpu().numpy(), finish=Finish("length", 0, 0, 0))
         except Exception as error:
             logger.exception("Scoring a prompt failed")
             update = Update(stream_id, error=" ".join(f"scoring the prompt failed: {error}".split()))
@@ -85,7 +83,7 @@ class Scorer:
         return [update]
 
     def _turn(self, reading: Generator[None, None, Tensor]) -> Tensor | None:
-        end, device = time.monotonic() + _TURN_S, self.model.ops.device
+        end = time.monotonic() + _TURN_S
         try:
             next(reading)
             while time.monotonic() < end:
@@ -95,6 +93,5 @@ class Scorer:
             if not scores.isfinite().all():
                 raise GenerationError("the scores are not finite") from None
             return scores
-        if device.type == "cuda":  # or the planner would take this work for the next round's
-            torch.cuda.current_stream(device).synchronize()
+        self.model.ops.wait()  # or the scheduler would take this work for the next round's
         return None

@@ -7,7 +7,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 BLOCK = 128
 SPARSE_FROM = 32768  # tokens of a prompt
@@ -34,17 +33,3 @@ def choose_blocks(queries: Tensor, means: Tensor, dense: range) -> Tensor:
     seen = torch.zeros_like(strong).scatter_(2, best, True) & (strong | always)
     seen[:, max(dense.start - (blocks - own), 0) : max(dense.stop - (blocks - own), 0)] = True
     return seen & past
-
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor) -> Tensor:
-    """Causal attention over the blocks that are seen, on a CPU: [rows, heads * size]."""
-    kv_heads, own, _ = seen.shape
-    grouped = queries.view(own, BLOCK, kv_heads, -1, queries.shape[2]).permute(2, 0, 3, 1, 4)
-    out = torch.empty_like(grouped)
-    for head in range(kv_heads):
-        for block, chosen in enumerate(seen[head]):
-            blocks = chosen.nonzero()[:, 0]
-            k, v = (x[head].unflatten(0, (-1, BLOCK))[blocks].flatten(0, 1)[None, None] for x in (keys, values))
-            causal = torch.ones(BLOCK, k.shape[2], dtype=torch.bool).tril(k.shape[2] - BLOCK)
-            out[head, block] = scaled_dot_product_attention(grouped[head, block][None], k, v, causal, enable_gqa=True)
-    return out.permute(1, 3, 0, 2, 4).reshape(len(queries), -1)

@@ -46,7 +46,7 @@ def norm_steps(terms: int) -> int:
 def operand(rig: Rig, values: Tensor, count: Tensor | float = 0.0) -> Expected:
     """Rows that took `count` steps and then became an operand, which on a GPU is float16 under a scale for each."""
     errors = values.abs() * steps(torch.as_tensor(count, dtype=torch.float64)) + FLUSHED
-    if rig.kind == "gpu":
+    if rig.halves:
         errors += (values.abs() + errors) * HALF + values.abs().amax(1, keepdim=True) * SCALED_FLOOR
     return Expected(values, errors)
 

@@ -30,6 +30,16 @@ class Rig:
         return "cpu" if self.device == "cpu" else "gpu"
 
     @property
+    def halves(self) -> bool:
+        """Whether operands and caches are rounded to float16."""
+        return self.kind == "gpu"
+
+    @property
+    def slow(self) -> bool:
+        """Whether cases must be cut down to finish in time."""
+        return self.kind == "cpu"
+
+    @property
     def interpreted(self) -> bool:
         return self.device == "interpreter"
 
@@ -42,7 +52,7 @@ class Rig:
         """The most rows, then counts on both sides of every tile's edge. The first four already differ in tile."""
         if self.interpreted:
             return 18, 3
-        if self.kind == "cpu":
+        if self.slow:
             return 53, 1, 2, 4, 3, 5, 6, 7, 13, 24
         return tuple(dict.fromkeys((2053, 3, 17, 65, *self.ops.warm_rows, 15, 33, 63, 129)))
 

@@ -19,10 +19,10 @@ from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.lanes.batch import Batch
 from lanewise.core.lanes.window import Window
-from lanewise.core.state.extents import reach_of
+from lanewise.core.memory.extents import reach_of
+from lanewise.core.memory.pool import Allocation, StatePool
 from lanewise.core.state.kinds import Kind, Pools, Ring, Slot
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Seat, Store
 
 Paths = dict[Window, list[int]]  # which rows of each window are its stream's own
 
@@ -60,11 +60,11 @@ class Sequential(Case):
         longest = max(self.lengths(rig))
         return (longest, longest - 1) if rig.interpreted else (longest, longest // 2, longest // 6)
 
-    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Seat, range], way: int, total: int) -> Paths:
+    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Allocation, range], way: int, total: int) -> Paths:
         """The next round, from the rows that each stream has ahead of it."""
         if way == self.ways(rig)[0]:
-            return dict(chunk(seat, ahead) for seat, ahead in live.items())
-        return dict(_random_window(rng, seat, ahead, way, total) for seat, ahead in live.items())
+            return dict(chunk(allocation, ahead) for allocation, ahead in live.items())
+        return dict(_random_window(rng, allocation, ahead, way, total) for allocation, ahead in live.items())
 
     def inputs(self, rig: Rig, diet: Diet) -> Inputs:
         lengths = _SPOILT if diet is Diet.NON_FINITE else self.lengths(rig)
@@ -82,35 +82,40 @@ class Sequential(Case):
         assert isinstance(inputs, _Streams)
         rng, kinds, total = random.Random(way), self.kinds(), sum(inputs.lengths)
         limits = _limits(kinds, inputs.lengths, total)
-        store = Store(kinds, limits, rig.ops)
-        for pool in store.pools.values():
+        state = StatePool(kinds, limits, rig.ops)
+        for pool in state.layer_pools.values():
             pool.data.fill_(torch.nan if pool.data.is_floating_point() else -1)  # whose bits are a NaN's
-        committed = [pool.data[pool.base :] for (kind, _), pool in store.pools.items() if not isinstance(kind, Slot)]
-        spans = {store.open(len(span) + _DRAFTS): span for span in inputs.spans}
+        committed = [
+            pool.data[pool.base :] for (kind, _), pool in state.layer_pools.items() if not isinstance(kind, Slot)
+        ]
+        spans = {state.open(len(span) + _DRAFTS): span for span in inputs.spans}
 
         rows, results = [], []
-        while live := {seat: span[seat.length :] for seat, span in spans.items() if seat.length < len(span)}:
+        while live := {
+            allocation: span[allocation.length :] for allocation, span in spans.items() if allocation.length < len(span)
+        }:
             paths = self.windows(rig, rng, live, way, total)
             size = sum(len(window.tokens) for window in paths)
             batch = Batch(size + rng.randrange(3), 0, limits, reach_of(kinds), rig.ops.device)
-            batch.fill(list(paths))
-            layout = batch.layout
+            row_map, layout = batch.fill(list(paths)), batch.layout
             with lender.lend([x[layout.tokens] for x in inputs.rows], inputs.shared, layout, committed) as lent:
-                out = self.launch(rig.ops, inputs.shared, store.pools, kinds, layout, *lent)
+                out = self.launch(rig.ops, inputs.shared, state.layer_pools, kinds, layout, *lent)
             rows += [window.tokens[row] for window, path in paths.items() for row in path]
-            results.append(out[[row for window, path in paths.items() for row in batch.kept(window, path[-1]).rows]])
-            store.commit([batch.kept(window, rng.choice(path[window.certain - 1 :])) for window, path in paths.items()])
+            results.append(out[[row for window, path in paths.items() for row in row_map.path(window, path[-1]).rows]])
+            state.commit(
+                [row_map.path(window, rng.choice(path[window.certain - 1 :])) for window, path in paths.items()]
+            )
         picked, order = torch.tensor(rows, device=rig.ops.device).sort(stable=True)
         return Results(picked, torch.cat(results)[order])
 
     def rehearse(self, rig: Rig) -> None:
         inputs, kinds = self.make(Values(rig, Diet.RANDOM, 1, ())), self.kinds()
         limits = _limits(kinds, self.lengths(rig), max(rig.row_counts))
-        store = Store(kinds, limits, rig.ops)
+        state = StatePool(kinds, limits, rig.ops)
         for count in rig.row_counts:
             layout = Batch(count, 0, limits, reach_of(kinds), rig.ops.device).layout
             rows = [x.new_empty(count, *x.shape[1:]) for x in inputs.rows]
-            self.launch(rig.ops, inputs.shared, store.pools, kinds, layout, *rows)
+            self.launch(rig.ops, inputs.shared, state.layer_pools, kinds, layout, *rows)
 
 
 def _limits(kinds: Sequence[Kind], lengths: Sequence[int], rows: int) -> Limits:
@@ -120,14 +125,16 @@ def _limits(kinds: Sequence[Kind], lengths: Sequence[int], rows: int) -> Limits:
     return Limits(len(lengths), context, sum(lengths) + drafts, rows + drafts + 2, drafts, _DRAFTS, outputs=0)
 
 
-def chunk(seat: Seat, ahead: range) -> tuple[Window, list[int]]:
-    return Window(seat, ahead), list(range(len(ahead)))
+def chunk(allocation: Allocation, ahead: range) -> tuple[Window, list[int]]:
+    return Window(allocation, ahead), list(range(len(ahead)))
 
 
-def _random_window(rng: random.Random, seat: Seat, ahead: range, most: int, total: int) -> tuple[Window, list[int]]:
+def _random_window(
+    rng: random.Random, allocation: Allocation, ahead: range, most: int, total: int
+) -> tuple[Window, list[int]]:
     """A chunk or a tree, and which of its rows are the stream's own. A chunk leaves room for a tree after it."""
-    if not seat.length or (len(ahead) > _DRAFTS and rng.random() < 0.5):
-        return chunk(seat, ahead[: rng.randint(1, max(min(most, len(ahead) - _DRAFTS), 1))])
+    if not allocation.length or (len(ahead) > _DRAFTS and rng.random() < 0.5):
+        return chunk(allocation, ahead[: rng.randint(1, max(min(most, len(ahead) - _DRAFTS), 1))])
     tokens, parents, path = [ahead[0]], [], [0]
     for row in range(1, rng.randint(_DRAFTS // 2, _DRAFTS) + 1):
         if len(path) < len(ahead) and rng.random() < 0.6:
@@ -137,4 +144,4 @@ def _random_window(rng: random.Random, seat: Seat, ahead: range, most: int, tota
         else:
             tokens.append(rng.randrange(total))
             parents.append(rng.randrange(row))
-    return Window(seat, tokens, parents), path
+    return Window(allocation, tokens, parents), path

@@ -7,8 +7,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from lanewise.core.drafters.candidates import Candidates, Draw, candidates
-from lanewise.core.drafters.follower import Follower
 from lanewise.core.drafters.models import BlockNetwork, MaskedNetwork
+from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.lanes.drafts import Node, Prices
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
@@ -17,13 +17,15 @@ from lanewise.core.state.limits import Limits
 M = TypeVar("M", bound=MaskedNetwork)
 
 
-class MaskedDrafter(Follower[M]):
+class MaskedDrafter(NetworkDrafter[M]):
+    """Drafts with a network that guesses a whole block in one pass."""
+
     guesses: int  # in a block
 
     def __init__(self, network: M, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
         pools, self._block_limits = self._pools, replace(self._limits, rows=self._limits.outputs)
-        self._remember = self._recorder(
+        self._remember = self._graph_runner(
             lambda layout: network.remember(self._features[: len(layout.tokens)], layout, pools)
         )
 
@@ -41,18 +43,20 @@ class MaskedDrafter(Follower[M]):
 
     def _blocks(self, streams: Iterable[Stream], outputs: int) -> list[Window]:
         """Each stream's pending token and then masks, after all that it has committed."""
-        lengths = {stream: stream.seat.length for stream in streams}
+        lengths = {stream: stream.allocation.length for stream in streams}
         self.catch_up(lengths)
         masks = [self.network.mask_token] * (self.network.block_size - 1)
         parents = range(len(masks))
-        return [Window(self._shadows[own].seat, [own.tokens[-1], *masks], parents, outputs) for own in lengths]
+        return [Window(self._states[own].allocation, [own.tokens[-1], *masks], parents, outputs) for own in lengths]
 
 
 class BlockDrafter(MaskedDrafter[BlockNetwork]):
+    """Builds trees from a block whose rows guess on their own."""
+
     def __init__(self, network: BlockNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
         pools, self.guesses = self._pools, network.block_size - 1
-        self._guess = self._recorder(lambda layout: network.guess(layout, pools), self._block_limits)
+        self._guess = self._graph_runner(lambda layout: network.guess(layout, pools), self._block_limits)
 
     def warm_up(self) -> None:
         self._remember.warm_up()
@@ -60,9 +64,11 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
 
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
         guesses = self.guesses
-        batch, guessed = self._guess.run(self._blocks(depths, guesses))
-        draws = [(stream.request.sampling, stream.seat.length + depth) for stream in depths for depth in range(guesses)]
-        found = self._candidates(guessed, batch.layout.tokens[:: guesses + 1][: len(depths)], draws)
+        row_map, guessed = self._guess.run(self._blocks(depths, guesses))
+        draws = [
+            (stream.request.sampling, stream.allocation.length + depth) for stream in depths for depth in range(guesses)
+        ]
+        found = self._candidates(guessed, row_map.layout.tokens[:: guesses + 1][: len(depths)], draws)
         return {stream: self._tree(stream, own, depths[stream]) for stream, own in zip(depths, found, strict=True)}
 
     def _candidates(self, guessed: Tensor, anchors: Tensor, draws: Sequence[Draw]) -> list[Candidates]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lanewise.core.kernels.reference import noise_at, noise_keys
 from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.drafts import Node
-from lanewise.core.lanes.request import Sampling
+from lanewise.core.messages.request import Sampling
 
 WIDTH = 8  # candidates for each token
 _GROUP = 128

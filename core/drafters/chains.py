@@ -18,13 +18,16 @@ from lanewise.core.state.limits import Limits
 
 
 class ChainDrafter(MaskedDrafter[ChainNetwork]):
-    """Draws with the stream's own settings and noise, so that a network which agrees with the target is right."""
+    """Drafts one chain from a block whose rows each know the guess before.
+
+    Draws with the stream's own settings and noise, so that a network which agrees with the target is right.
+    """
 
     def __init__(self, network: ChainNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
         self.guesses = network.block_size
         self._sampler = Sampler(limits.streams, network.vocab, network.ops.device)
-        self._chain = self._recorder(self._links, self._block_limits)
+        self._chain = self._graph_runner(self._links, self._block_limits)
 
     def warm_up(self) -> None:
         self._remember.warm_up()
@@ -32,7 +35,7 @@ class ChainDrafter(MaskedDrafter[ChainNetwork]):
 
     def open(self, stream: Stream) -> None:
         super().open(stream)
-        self._sampler.open(self._shadows[stream].seat.slot, stream.request.sampling, stream.request.prompt)
+        self._sampler.open(self._states[stream].allocation.slot, stream.request.sampling, stream.request.prompt)
 
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
         _, links = self._chain.run(self._blocks(depths, outputs=1))

@@ -7,13 +7,15 @@ from torch import Tensor
 from lanewise.core.drafters.acceptance import Acceptance
 from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain
 from lanewise.core.lanes.stream import Stream
-from lanewise.core.state.store import Kept
+from lanewise.core.memory.pool import AcceptedPath
 
 _KEY = 4  # tokens that must match
 _LONG = 12  # a match this long is trusted apart from shorter ones
 
 
 class CopyDrafter(Drafter):
+    """Drafts by copying what followed the last tokens earlier in the stream."""
+
     name = "copies"
 
     def __init__(self) -> None:
@@ -25,9 +27,9 @@ class CopyDrafter(Drafter):
     def close(self, stream: Stream) -> None:
         del self._copiers[stream]
 
-    def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
+    def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
         for stream in paths:
-            self._copiers[stream].absorb(stream.seat.length)
+            self._copiers[stream].absorb(stream.allocation.length)
 
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
         return {stream: self._copiers[stream].propose(depth) for stream, depth in depths.items()}

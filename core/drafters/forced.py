@@ -11,6 +11,8 @@ _RATE = 0.9  # the text is certain, but the model may cut it into other tokens
 
 
 class ForcedDrafter(Drafter):
+    """Drafts the text that a stream's guide will force."""
+
     name = "grammars"
 
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:

@@ -28,10 +28,11 @@ class DrafterSettings:
 
 @dataclass(frozen=True, eq=False)
 class DraftNetwork(ABC):
-    """Holds its weights in its fields, those that it borrows from the target included.
+    """The network behind a drafter.
 
-    It reads a row of features for each token that the target has committed. The methods that take a layout are
-    recorded, so they do their arithmetic in `ops`; `features` is not, and may use torch.
+    Holds its weights in its fields, those that it borrows from the target included. It reads a row of features for each
+    token that the target has committed. The methods that take a layout are recorded, so they do their arithmetic in
+    `ops`; `features` is not, and may use torch.
     """
 
     name: str

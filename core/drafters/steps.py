@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from lanewise.core.drafters.candidates import Candidates, candidates
-from lanewise.core.drafters.follower import Follower
 from lanewise.core.drafters.models import StepNetwork
+from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.lanes.drafts import Node, Prices
 from lanewise.core.lanes.stream import Stream
@@ -46,13 +46,18 @@ class _Chain:
     expected: float = 1.0  # tokens from the round
 
 
-class StepDrafter(Follower[StepNetwork]):
-    """Each further guess runs the guesses so far again, as drafts, so nothing has to be taken back."""
+class StepDrafter(NetworkDrafter[StepNetwork]):
+    """Drafts with a network that guesses one token at a time.
+
+    Each further guess runs the guesses so far again, as drafts, so nothing has to be taken back.
+    """
 
     def __init__(self, network: StepNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
         pools = self._pools
-        self._step = self._recorder(lambda layout: network.step(self._features[: len(layout.tokens)], layout, pools))
+        self._step = self._graph_runner(
+            lambda layout: network.step(self._features[: len(layout.tokens)], layout, pools)
+        )
         self._step_ms = 0.0
 
     @classmethod
@@ -77,7 +82,12 @@ class StepDrafter(Follower[StepNetwork]):
             start = time.perf_counter()
             self._stage([row for chain in going.values() for row in chain.features])
             windows = [
-                Window(self._shadows[stream].seat, [step.tokens[0, 0] for step in chain.steps], range(-1, depth - 1), 1)
+                Window(
+                    self._states[stream].allocation,
+                    [step.tokens[0, 0] for step in chain.steps],
+                    range(-1, depth - 1),
+                    1,
+                )
                 for stream, chain in going.items()
             ]
             self._extend(going, *self._step.run(windows)[1])
@@ -99,7 +109,9 @@ class StepDrafter(Follower[StepNetwork]):
         if not chains:
             return
         features = self.network.fed_back(residual[: len(chains)]).clone() if self.taps else None
-        draws = [(stream.request.sampling, stream.seat.length + len(chain.steps)) for stream, chain in chains.items()]
+        draws = [
+            (stream.request.sampling, stream.allocation.length + len(chain.steps)) for stream, chain in chains.items()
+        ]
         found = candidates(logits, draws)
         for index, (stream, chain) in enumerate(chains.items()):
             chain.steps.append(found[index : index + 1])

@@ -1,6 +1,7 @@
 """Picks the back end for a device, or says what keeps the device from being used."""
 
 import logging
+import pkgutil
 import platform
 import re
 from functools import cache
@@ -11,19 +12,16 @@ from lanewise.core.errors import SetupError
 from lanewise.core.kernels.obstacles import gpu_obstacle
 from lanewise.core.kernels.ops import Ops
 
+_BACKENDS = {"cpu": "lanewise.core.kernels.cpu:CpuOps", "cuda": "lanewise.core.kernels.gpu:GpuOps"}
+
 logger = logging.getLogger(__name__)
 
 
 def ops_for(device: str, flag: str = "--device") -> Ops:
     """Imports only the back end in use: Numba and Triton are both slow to import."""
-    if (chosen := usable_device(device, flag)).type == "cuda":
-        from lanewise.core.kernels.gpu import GpuOps
-
-        torch.cuda.set_device(chosen)
-        return GpuOps(chosen)
-    from lanewise.core.kernels.cpu import CpuOps
-
-    return CpuOps(torch.get_num_threads())
+    chosen = usable_device(device, flag)
+    backend: type[Ops] = pkgutil.resolve_name(_BACKENDS[chosen.type])
+    return backend.on(chosen)
 
 
 def usable_device(device: str, flag: str) -> torch.device:

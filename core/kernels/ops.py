@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from itertools import groupby
+from types import ModuleType
 from typing import ClassVar, Literal, TypeVar
 
 import torch
@@ -21,6 +23,8 @@ from lanewise.core.kernels.spill import Spill
 from lanewise.core.state.cache_types import Types
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Blank, Format, Stored
+from lanewise.core.weights.matrices import Experts, Packed
+from lanewise.core.weights.matrices import Matrix as Matrix
 from lanewise.core.weights.quantise import narrowed
 
 T = TypeVar("T")
@@ -28,53 +32,6 @@ Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 EXPERT_ROWS = 64  # each expert's rows are padded to a multiple of this, so that no tile of weights holds two
 LARGEST_LIMIT = 256.0  # of a clamp; beyond it, small products would fall among float16's subnormals
-
-
-@dataclass(frozen=True, eq=False)
-class Packed:
-    """Rows of one format, still quantised, in the order that a back end's kernels read."""
-
-    format: Format
-    rows: int
-    columns: int
-    tensors: tuple[Tensor, ...]
-    scale: float = 1.0  # multiplies every weight
-
-    def times(self, factor: float) -> "Packed":
-        return replace(self, scale=self.scale * factor)
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """One or more projections of the same input, stacked by rows."""
-
-    parts: tuple[Packed, ...]
-    sizes: tuple[int, ...]  # the rows of each projection, to split the product by
-
-    @property
-    def rows(self) -> int:
-        return sum(self.sizes)
-
-    @property
-    def columns(self) -> int:
-        return self.parts[0].columns
-
-    @property
-    def products(self) -> int:
-        """How many of them each row of a round has with such a matrix."""
-        return 1
-
-
-@dataclass(frozen=True, eq=False)
-class Experts(Matrix):
-    """A matrix for each of `count` experts. Its sizes are one expert's, and its tensors hold them all in turn."""
-
-    count: int
-    used: int  # by each row
-
-    @property
-    def products(self) -> int:
-        return self.used
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +82,11 @@ class Attention:
     k_norm: Tensor | None = None
     eps: float = 0.0
     causal: bool = True  # if not, every window is a chain, and a row sees all of it
-    types: Types | None = None  # those of its cache's kind
+    types: Types | None = None  # that keys and values are rounded to
+
+    def for_cache(self, cache: Pool) -> "Attention":
+        """The same with the types of the cache that it is used on, which the user may have chosen."""
+        return self if cache.types is None else replace(self, types=cache.types)
 
     def unturned(self) -> "Attention":
         """The same without any position encoding. Turning by zero is exact, and needs no other kernel."""
@@ -168,9 +129,13 @@ class Draws:
 
 
 class Ops(ABC):
-    """A back end."""
+    """A back end. All that the core needs to know of its kind of device, it declares here."""
 
-    kind: ClassVar[Literal["cpu", "gpu"]]  # picks a family's own kernels
+    kind: ClassVar[Literal["cpu", "gpu"]]  # the module that holds a package's own kernels for it
+    compilers: ClassVar[tuple[str, ...]]  # the packages that compile its kernels
+    has_card: ClassVar[bool]  # works beside the host: it can be capped, and copies fastest from pinned memory
+    shares_scratch: ClassVar[bool]  # its recordings reuse each other's activations
+    scorer_rows: ClassVar[int]  # in one step of the model that scores long prompts
     cache_type: ClassVar[torch.dtype]
     buckets: tuple[int, ...]  # rising row counts that are worth recording; a round is padded to the next one
     warm_rows: tuple[int, ...] = (1,)  # row counts that between them reach every variant of a kernel
@@ -183,6 +148,32 @@ class Ops(ABC):
     def __init__(self, device: torch.device) -> None:
         self.device, self.name, self.spill = device, str(device), Spill()
         self._bits: int | None = None
+
+    @classmethod
+    @abstractmethod
+    def on(cls, device: torch.device) -> "Ops":
+        """The back end for a device that is known to work."""
+
+    @property
+    @abstractmethod
+    def hardware(self) -> str:
+        """The name of the processor or card. Where it and the build agree, so do the bits."""
+
+    @property
+    def hardware_in_use(self) -> str:
+        """The same, with whatever else decides a speed."""
+        return self.hardware
+
+    def own_kernels(self, package: str) -> ModuleType:
+        """A package's module for this back end. Only that one is imported, as Numba and Triton are slow to import."""
+        return import_module(f"{package}.{self.kind}")
+
+    def wait(self) -> None:  # noqa: B027
+        """Return once the device has done all that it was given."""
+
+    def with_room(self, allocate: Callable[[], T]) -> T:
+        """Allocate, moving weights to the host for as long as memory runs out and some can move."""
+        return self.spill.with_room(allocate)
 
     @contextmanager
     def narrowing(self, bits: int | None) -> Iterator[None]:
@@ -366,6 +357,14 @@ class Ops(ABC):
 
         `work` may really run meanwhile, more than once.
         """
+
+    @abstractmethod
+    def longest_round_s(self, rows: int, weight_bytes: int) -> float:
+        """More than a round of so many rows should ever take."""
+
+    @abstractmethod
+    def loadable_bytes(self) -> int:
+        """The most weights that are worth trying to load. Beyond that the system would kill the process."""
 
     @abstractmethod
     def free_bytes(self) -> int:

@@ -1,1 +1,1 @@
-"""Streams, their windows, and the rounds that advance them together."""
+"""The round: streams, windows, admission, scheduling, calibration and running."""

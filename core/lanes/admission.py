@@ -6,30 +6,32 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lanewise.core.errors import OutOfMemory, allocating
 from lanewise.core.lanes.guide import Guide
-from lanewise.core.lanes.request import Request
 from lanewise.core.lanes.stream import Stream
-from lanewise.core.shortage import Shortage, allocating
-from lanewise.core.state.archive import Fetched
-from lanewise.core.state.cache import Cache
+from lanewise.core.memory.disk_cache import Fetched
+from lanewise.core.memory.pool import StatePool
+from lanewise.core.memory.prefix_cache import PrefixCache
+from lanewise.core.memory.prefixes import Allocations, Match, close_allocations, needs_snapshot, shared_length
+from lanewise.core.messages.request import Request
 from lanewise.core.state.kinds import PAGE
-from lanewise.core.state.prefixes import Match, Seats, close_seats, needs_snapshot, shared_length
-from lanewise.core.state.store import Store
 
 _PAUSE_S = 0.005
 HEADROOM = 256  # tokens that a stream reserves ahead of those that it has
 
 
 @dataclass(eq=False)
-class Ticket:
+class WaitingRequest:
+    """A request in the queue, or a paused stream."""
+
     stream_id: int
     request: Request
-    stores: Sequence[Store]  # the target's, then any drafter's
+    pools: Sequence[StatePool]  # the target's, then any drafter's
     limit: int  # the most tokens that its stream can come to hold
-    cache: Cache | None  # None if the request goes without
+    cache: PrefixCache | None  # None if the request goes without
     guide: Future[Guide] | None = None  # if it has a grammar, which is compiled on another thread
     paused: Stream | None = None  # that goes on from where it was
-    marks: set[int] = field(default_factory=set)  # the lengths to keep prefixes at
+    checkpoints: set[int] = field(default_factory=set)  # the lengths to keep prefixes at
     leaders: dict[Stream, int] = field(default_factory=dict)  # that it has waited for, each up to a length
     fetching: Future[Fetched | None] | None = None
     fetches: bool = True  # until a prefix from disk finds no memory to pass through
@@ -37,7 +39,7 @@ class Ticket:
     def __post_init__(self) -> None:
         tokens = self.paused.tokens if self.paused else [*self.request.prompt, *self.request.given]
         self.prompt = np.array(tokens, np.int32)  # all that is to be read
-        self.room = min(len(tokens) + HEADROOM, self.limit)  # to reserve at first
+        self.reserved_tokens = min(len(tokens) + HEADROOM, self.limit)  # to reserve at first
 
     @property
     def compiling(self) -> bool:
@@ -45,106 +47,122 @@ class Ticket:
 
 
 class Admission:
-    """First come, first served: a long request is not starved by short ones that would fit sooner."""
+    """The queue of waiting requests. It is first come, first served, so short requests cannot starve a long one."""
 
     def __init__(self) -> None:
-        self._tickets: dict[int, Ticket] = {}
-        self._stalled: tuple[Ticket, int] | None = None  # found no room beside so many streams
+        self._queue: dict[int, WaitingRequest] = {}
+        self._stalled: tuple[WaitingRequest, int] | None = None  # found no room beside so many streams
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._queue)
 
-    def add(self, ticket: Ticket) -> None:
-        self._tickets[ticket.stream_id] = ticket
+    def add(self, waiting: WaitingRequest) -> None:
+        self._queue[waiting.stream_id] = waiting
 
-    def put_back(self, tickets: Sequence[Ticket]) -> None:
-        self._tickets = {ticket.stream_id: ticket for ticket in tickets} | self._tickets
+    def put_back(self, first: Sequence[WaitingRequest]) -> None:
+        self._queue = {waiting.stream_id: waiting for waiting in first} | self._queue
         self._stalled = None
 
     def drop(self, stream_id: int) -> None:
-        if (ticket := self._tickets.pop(stream_id, None)) and ticket.guide:
-            ticket.guide.cancel()
+        if (waiting := self._queue.pop(stream_id, None)) and waiting.guide:
+            waiting.guide.cancel()
 
     def forget_drafters(self) -> None:
-        for ticket in self._tickets.values():
-            ticket.stores, ticket.fetching = ticket.stores[:1], None
+        for waiting in self._queue.values():
+            waiting.pools, waiting.fetching = waiting.pools[:1], None
 
-    def pause(self) -> None:
+    def wait(self) -> None:
         """With no round to run, wait a moment for a grammar, and leave the interpreter to the thread that has it."""
-        if guides := [ticket.guide for ticket in self._tickets.values() if ticket.guide and ticket.compiling]:
+        if guides := [waiting.guide for waiting in self._queue.values() if waiting.guide and waiting.compiling]:
             wait(guides, _PAUSE_S, FIRST_COMPLETED)
 
-    def admit(self, streams: Collection[Stream]) -> Iterator[tuple[Ticket, Seats]]:
-        """The caller adds a stream to the others for each of these, before it takes the next."""
-        for ticket in list(self._tickets.values()):
-            if not ticket.stores[0].has_room(0) or self._stalled == (ticket, len(streams)):
+    def admit(self, streams: Collection[Stream]) -> Iterator[tuple[WaitingRequest, Allocations]]:
+        """Yield each request that can start now, with its state. The caller adds its stream before the next."""
+        for waiting in list(self._queue.values()):
+            if not waiting.pools[0].has_room(0) or self._stalled == (waiting, len(streams)):
                 return
-            if ticket.compiling:
+            if waiting.compiling:
                 continue
-            if any(leader in streams and leader.seat.length < mark for leader, mark in ticket.leaders.items()):
+            if any(
+                leader in streams and leader.allocation.length < checkpoint
+                for leader, checkpoint in waiting.leaders.items()
+            ):
                 continue
-            namespace = ticket.request.namespace
-            match = ticket.cache.prefixes.find(namespace, ticket.prompt, ticket.stores) if ticket.cache else Match()
-            if ticket.cache and _follow(ticket, match, streams):
+            namespace = waiting.request.namespace
+            match = waiting.cache.find(namespace, waiting.prompt, waiting.pools) if waiting.cache else Match()
+            if waiting.cache and _follow(waiting, match, streams):
                 continue
-            if not match.has_room(ticket.stores, ticket.room):
-                self._stalled = ticket, len(streams)
+            if not match.has_room(waiting.pools, waiting.reserved_tokens):
+                self._stalled = waiting, len(streams)
                 return
-            if (seats := _open(ticket, match)) is None:
+            if (allocations := _open(waiting, match)) is None:
                 return
             self._stalled = None
-            yield self._tickets.pop(ticket.stream_id), seats
+            yield self._queue.pop(waiting.stream_id), allocations
 
 
-def _follow(ticket: Ticket, match: Match, streams: Collection[Stream]) -> bool:
+def _follow(waiting: WaitingRequest, match: Match, streams: Collection[Stream]) -> bool:
     """If a stream is about to compute more of this prompt than the cache has, have it keep that, and wait for it."""
     for leader in streams:
-        if leader.request.namespace != ticket.request.namespace:
+        if leader.request.namespace != waiting.request.namespace:
             continue
-        if leader in ticket.leaders or not leader.marks or leader.decoding or leader.seats.keys() < {*ticket.stores}:
+        if (
+            leader in waiting.leaders
+            or not leader.checkpoints
+            or leader.decoding
+            or leader.allocations.keys() < {*waiting.pools}
+        ):
             continue
-        shared = shared_length(ticket.prompt[:-1], leader.prompt[:-1])
-        mark = shared if leader.halts else max(shared, leader.seat.length + 1)
-        if shared >= match.length + PAGE and leader.seat.length < mark < len(leader.prompt):
-            leader.marks.add(mark)
-            ticket.leaders[leader] = mark
+        shared = shared_length(waiting.prompt[:-1], leader.prompt[:-1])
+        checkpoint = shared if leader.halts else max(shared, leader.allocation.length + 1)
+        if shared >= match.length + PAGE and leader.allocation.length < checkpoint < len(leader.prompt):
+            leader.checkpoints.add(checkpoint)
+            waiting.leaders[leader] = checkpoint
             return True
     return False
 
 
-def _open(ticket: Ticket, match: Match) -> Seats | None:
-    """None while a longer prefix than the match is being read from disk."""
-    cache, stores, namespace = ticket.cache, ticket.stores, ticket.request.namespace
+def _open(waiting: WaitingRequest, match: Match) -> Allocations | None:
+    """Allocate state for a request, from its best cached prefix.
+
+    None while a longer prefix than the match is being read from disk.
+    """
+    cache, pools, namespace = waiting.cache, waiting.pools, waiting.request.namespace
     if cache is None:
-        return match.open(stores, ticket.room)
-    if ticket.fetching and not ticket.fetching.done():
+        return match.open(pools, waiting.reserved_tokens)
+    if waiting.fetching and not waiting.fetching.done():
         return None
-    fetched = ticket.fetching.result() if ticket.fetching else None
-    if not fetched and ticket.fetches and cache.archive and Match().has_room(stores, ticket.room):
-        ticket.fetching = cache.archive.fetch(namespace, ticket.prompt, stores, match.length)
-        if ticket.fetching:
+    fetched = waiting.fetching.result() if waiting.fetching else None
+    if not fetched and waiting.fetches and cache.disk and Match().has_room(pools, waiting.reserved_tokens):
+        waiting.fetching = cache.disk.fetch(namespace, waiting.prompt, pools, match.length)
+        if waiting.fetching:
             return None
 
-    last = len(ticket.prompt) - 1
-    ticket.marks = {mark for mark in ticket.request.marks if mark <= last and needs_snapshot(stores)} or {last}
-    if fetched and fetched.length > match.length and Match().has_room(stores, ticket.room):
-        if seats := _filled(ticket, fetched):
-            cache.prefixes.keep(namespace, ticket.prompt[: fetched.length], seats, ticket.marks)
-        return seats
-    if needs_snapshot(stores) and match.parting >= match.length + PAGE:  # others may well part here too
-        ticket.marks.add(match.parting)
-    cache.prefixes.use(namespace, match, ticket.prompt, ticket.marks)
-    return match.open(stores, ticket.room)
+    last = len(waiting.prompt) - 1
+    waiting.checkpoints = {
+        checkpoint for checkpoint in waiting.request.checkpoints if checkpoint <= last and needs_snapshot(pools)
+    } or {last}
+    if fetched and fetched.length > match.length and Match().has_room(pools, waiting.reserved_tokens):
+        if allocations := _filled(waiting, fetched):
+            cache.keep(namespace, waiting.prompt[: fetched.length], allocations, waiting.checkpoints)
+        return allocations
+    if needs_snapshot(pools) and match.parting >= match.length + PAGE:  # others may well part here too
+        waiting.checkpoints.add(match.parting)
+    cache.use(namespace, match, waiting.prompt, waiting.checkpoints)
+    return match.open(pools, waiting.reserved_tokens)
 
 
-def _filled(ticket: Ticket, fetched: Fetched) -> Seats | None:
-    """None if memory ran out. The ticket then tries again without the disk, as its match may have been reclaimed."""
-    seats = Match().open(ticket.stores, ticket.room)
+def _filled(waiting: WaitingRequest, fetched: Fetched) -> Allocations | None:
+    """Allocate state for a request, from a prefix that was read from disk.
+
+    None if memory ran out. The request then tries again without the disk, as its match may have been reclaimed.
+    """
+    allocations = Match().open(waiting.pools, waiting.reserved_tokens)
     try:
         with allocating():
-            fetched.fill(seats)
-    except Shortage:
-        ticket.fetching, ticket.fetches = None, False
-        close_seats(seats)
+            fetched.fill(allocations)
+    except OutOfMemory:
+        waiting.fetching, waiting.fetches = None, False
+        close_allocations(allocations)
         return None
-    return seats
+    return allocations

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import NamedTuple
 
 import torch
 
@@ -9,11 +10,25 @@ from lanewise.core.kernels.layout import BLOCK, Count, Layout
 from lanewise.core.kernels.staging import Staging
 from lanewise.core.lanes.arrangement import Arrangement, arrange
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.pool import AcceptedPath
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Kept
 
 _PADDING = {"slots": -1, "notes": -1}
 _LONGEST = Count.LONGEST.value
+
+
+class RowMap(NamedTuple):
+    """Where a round's windows lie among its rows."""
+
+    windows: Sequence[Window]
+    arrangement: Arrangement
+    layout: Layout
+
+    def path(self, window: Window, last: int) -> AcceptedPath:
+        """The window's path down to row `last`, in the round's own numbering."""
+        first, notes = self.arrangement.firsts[self.windows.index(window)], self.arrangement.notes
+        rows = [first + row for row in window.path(last)]
+        return AcceptedPath(window.allocation, rows, [notes[row] for row in rows], len(rows) - window.certain)
 
 
 class Batch:
@@ -30,7 +45,8 @@ class Batch:
         self.layout = Layout(**self._staging.device)
         self.fill([])
 
-    def fill(self, windows: Sequence[Window]) -> None:
+    def fill(self, windows: Sequence[Window]) -> RowMap:
+        """Write the windows into the layout, and send that to the device."""
         host, arranged = self._staging.host, arrange(tuple([window.shape for window in windows]), self._reach)
         if arranged is not self._arranged:
             self._arranged = arranged
@@ -41,19 +57,13 @@ class Batch:
         tokens: list[int] = []
         slots, positions = [], []
         for window, depths in zip(windows, arranged.depths, strict=True):
-            length = window.seat.length
+            length = window.allocation.length
             tokens += window.tokens
-            slots += [window.seat.slot] * len(depths)
+            slots += [window.allocation.slot] * len(depths)
             positions += [length + depth for depth in depths]
         rows = len(tokens)
         host["tokens"][:rows], host["slots"][:rows], host["positions"][:rows] = tokens, slots, positions
-        host["window_behind"][: len(windows)] = [window.seat.behind for window in windows]
+        host["window_behind"][: len(windows)] = [window.allocation.behind for window in windows]
         host["counts"][_LONGEST] = max(positions, default=-1) + 1
         self._staging.upload()
-        self._windows = windows
-
-    def kept(self, window: Window, last: int) -> Kept:
-        """The window's path down to row `last`, in the round's own numbering."""
-        first, notes = self._arranged.firsts[self._windows.index(window)], self._arranged.notes
-        rows = [first + row for row in window.path(last)]
-        return Kept(window.seat, rows, [notes[row] for row in rows], len(rows) - window.certain)
+        return RowMap(windows, arranged, self.layout)

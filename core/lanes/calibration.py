@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
-from lanewise.core.lanes.costs import FREE_ROWS, Costs, CostTable
-from lanewise.core.lanes.drafts import Node, Prices, chain
+from lanewise.core.errors import stop_if_abandoned
+from lanewise.core.lanes.costs import FREE_ROWS, Costs
+from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.planner import Planner, window_of
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.lanes.runner import Runner
+from lanewise.core.lanes.scheduler import Scheduler, window_of
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
+from lanewise.core.messages.request import Request, Sampling
+from lanewise.core.messages.summary import CostTable, Summary
 
 Clock = Callable[[], float]
 
@@ -23,22 +26,28 @@ _PATIENCE_S = 5.0  # after this, only what is indispensable is timed
 _FIRST_GUESS_ONLY = Prices(round_ms=1.0, row_ms=1e6)
 
 
-def calibrate(lanes: Lanes, stream_drafts: int, clock: Clock = time.perf_counter) -> CostTable:
-    """The fastest of a few passes. One stream and the most streams come first, and are timed however long it takes."""
-    limits, buckets = lanes.runner.limits, lanes.runner.buckets
+def calibrate(
+    runner: Runner, drafters: Sequence[Drafter], summary: Summary, stream_drafts: int, clock: Clock = time.perf_counter
+) -> CostTable:
+    """Time rounds of each shape, and keep the fastest of a few passes.
+
+    One stream and the most streams come first, and are timed however long it takes.
+    """
+    limits, buckets = runner.limits, runner.buckets
     counts = sorted({min(2**power, limits.streams) for power in range(limits.streams.bit_length() + 1)})
     rounds: dict[int, dict[int, float]] = {}
     drafts: dict[int, list[float]] = {}
-    rehearsal, start = Rehearsal(lanes, clock), clock()
+    timer, start = TimingScheduler(runner, drafters, summary, clock), clock()
     for streams in [*dict.fromkeys([1, limits.streams, *counts])] * _PASSES:
         if clock() - start > _PATIENCE_S and {1, limits.streams} <= rounds.keys():
             break
         timed = rounds.setdefault(streams, {})
         for rows in _widths(streams, streams + min(limits.drafts, streams * stream_drafts), buckets):
-            round_ms, draft_ms = rehearsal.time(streams, rows)
+            stop_if_abandoned()
+            round_ms, draft_ms = timer.time(streams, rows)
             timed[rows] = min(round_ms, timed.get(rows, round_ms))
             drafts.setdefault(streams, []).append(draft_ms)
-    rehearsal.close()
+    timer.close()
     return CostTable(rounds, {streams: median(times) for streams, times in drafts.items()})
 
 
@@ -48,12 +57,14 @@ def _widths(narrowest: int, widest: int, buckets: Sequence[int]) -> list[int]:
     return sorted({narrowest, widest} | {rows for rows in edges if narrowest < rows < widest})
 
 
-class Rehearsal(Planner):
-    """Runs rounds of a given shape on idle lanes: their drafters are asked, but random drafts fill the rows."""
+class TimingScheduler(Scheduler):
+    """Runs rounds of a given shape on an idle runner: the drafters are asked, but random drafts fill the rows."""
 
-    def __init__(self, lanes: Lanes, clock: Clock = time.perf_counter) -> None:
-        super().__init__(lanes.runner.limits, lanes.planner.drafters, Costs(FREE_ROWS), clock)
-        self._lanes = Lanes(lanes.runner, self, None, lanes.summary)
+    def __init__(
+        self, runner: Runner, drafters: Sequence[Drafter], summary: Summary, clock: Clock = time.perf_counter
+    ) -> None:
+        super().__init__(runner.limits, drafters, Costs(FREE_ROWS), clock)
+        self._lanes = Lanes(runner, self, None, summary)
         self._rng = random.Random(0)
         self._ready = 0  # the open streams, if all are decoding and have room for drafts
         self._rows = 0
@@ -72,19 +83,19 @@ class Rehearsal(Planner):
         self._ready = 0
 
     def finish(self, windows: Mapping[Stream, Window]) -> None:
-        self._ready = len(windows) if all(stream.decoding and stream.room > 1 for stream in windows) else 0
+        self._ready = len(windows) if all(stream.decoding and stream.max_tokens_left > 1 for stream in windows) else 0
 
     def _open(self, streams: int) -> None:
-        """All prompts fit one round, so all streams start to decode together."""
+        """Start so many streams, whose prompts all fit one round, so that they start to decode together."""
         self.close()
-        room = min(self._limits.context, self._limits.cache_tokens // streams)
+        length = min(self._limits.context, self._limits.cache_tokens // streams)
         for stream_id in range(streams):
-            prompt = tuple(self._tokens(min(_PROMPT, room // 4, self._limits.rows // streams)))
-            self._lanes.submit(stream_id, Request(prompt, Sampling(stream_id), room - len(prompt), ignore_eos=True))
+            prompt = tuple(self._tokens(min(_PROMPT, length // 4, self._limits.rows // streams)))
+            self._lanes.submit(stream_id, Request(prompt, Sampling(stream_id), length - len(prompt), ignore_eos=True))
         self._lanes.advance()
 
     def _draft(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
-        depths = {stream: min(_DEPTH, self._limits.depth, stream.room - 1) for stream in streams}
+        depths = {stream: min(_DEPTH, self._limits.depth, stream.max_tokens_left - 1) for stream in streams}
         for drafter in self.drafters if streams else ():
             start = self._clock()
             drafter.propose(depths, _FIRST_GUESS_ONLY)

@@ -10,14 +10,15 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from lanewise.core.lanes.costs import CostTable
+from lanewise.core.messages.summary import CostTable
+from lanewise.core.options import cache_folder
 
 logger = logging.getLogger(__name__)
 
 
 def cached_costs(identity: object, calibrate: Callable[[], CostTable]) -> CostTable:
-    """`identity` is all that decides the costs, in a form whose repr is the same from run to run."""
-    path = _folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
+    """The costs from disk, or else calibrated and saved. `identity` is all that decides them, with a stable repr."""
+    path = cache_folder() / "costs" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
     if table := _read(path):
         return table
     table = calibrate()
@@ -31,12 +32,6 @@ def cached_costs(identity: object, calibrate: Callable[[], CostTable]) -> CostTa
         with contextlib.suppress(OSError):
             draft.unlink()
     return table
-
-
-def _folder() -> Path:
-    if folder := os.environ.get("LANEWISE_CACHE_DIR"):
-        return Path(folder) / "costs"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lanewise" / "costs"
 
 
 def _read(path: Path) -> CostTable | None:

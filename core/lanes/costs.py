@@ -1,39 +1,24 @@
 """What rounds cost, by their streams and rows: timed at load, and corrected by the rounds that follow."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
+
+from lanewise.core.messages.summary import CostTable
 
 # How much of a round's surprise is believed of every round, as when contexts grow, and of rounds like it alone.
 _SHARED, _LOCAL = 0.05, 0.1
 _FADE = 0.995  # of a local correction, each round: a width that was given up is tried again some day
 
 
-@dataclass(frozen=True)
-class CostTable:
-    """Milliseconds. Every width that can be admitted lies between two that were timed."""
-
-    rounds: Mapping[int, Mapping[int, float]]  # by streams, then rows; all of a round but its drafting
-    drafts: Mapping[int, float]  # by the streams that draft
-
-    def lines(self) -> dict[str, str]:
-        """For people: a line for each count of streams."""
-        return {
-            f"{streams} stream{'s' * (streams > 1)}": ", ".join(
-                f"{rows}: {ms:.1f}" for rows, ms in sorted(timed.items())
-            )
-            + (f"; drafting adds {self.drafts[streams]:.1f}" if self.drafts[streams] else "")
-            for streams, timed in sorted(self.rounds.items())
-        }
-
-
 FREE_ROWS = CostTable({1: {1: 1.0}}, {1: 0.0})
 
 
 class Costs:
+    """Predicts a round's time from a table, which it corrects as rounds are timed."""
+
     def __init__(self, table: CostTable) -> None:
         self._streams = np.array(sorted(table.rounds))
         self._rows = [np.array(sorted(table.rounds[streams])) for streams in self._streams]
@@ -46,10 +31,10 @@ class Costs:
         self._priced: dict[tuple[int, int], NDArray[np.float64]] = {}
 
     def round_ms(self, streams: int, rows: int | NDArray[np.int64]) -> NDArray[np.float64]:
-        """Between the nearest counts of streams that were timed.
+        """A round's cost, interpolated between the nearest counts of streams that were timed.
 
-        Where the lower cannot fill so many rows, the higher prices them alone. Where the higher cannot have so few,
-        it is dearer than the lower by as much as in its narrowest round.
+        Where the lower cannot fill so many rows, the higher prices them alone. Where the higher cannot have so few, it
+        is dearer than the lower by as much as in its narrowest round.
         """
         (low, _), (high, weight) = _between(self._streams, streams)
         below, above = (partial(np.interp, xp=self._rows[level], fp=self._ms[level]) for level in (low, high))
@@ -67,7 +52,7 @@ class Costs:
         return float(np.interp(streams, self._streams, self._draft_ms)) if streams else 0.0
 
     def table(self) -> CostTable:
-        """As corrected so far."""
+        """The table, as corrected so far."""
         rounds = {
             int(streams): dict(zip(rows.tolist(), (self._drift * ms).tolist(), strict=True))
             for streams, rows, ms in zip(self._streams, self._rows, self._ms, strict=True)
@@ -98,5 +83,5 @@ def _between(points: NDArray[np.int64], value: int) -> Iterator[tuple[int, float
 
 
 def _surprise(ms: float, expected_ms: float) -> float:
-    """One stalled round must not wreck the table."""
+    """The ratio of a time to its prediction, within bounds: one stalled round must not wreck the table."""
     return min(max(ms / expected_ms, 0.5), 2.0) if expected_ms else 1.0

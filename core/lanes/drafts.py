@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from lanewise.core.lanes.stream import Stream
-from lanewise.core.state.store import Kept, Store
+from lanewise.core.memory.pool import AcceptedPath, StatePool
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +55,7 @@ def walk(forest: Sequence[Node]) -> Iterator[tuple[Node, Node | None]]:
 
 @dataclass(frozen=True)
 class Prices:
-    """For a drafter that has to decide how far to go."""
+    """What a round and its rows cost, for a drafter that has to decide how far to go."""
 
     round_ms: float  # of the coming round, without drafts
     row_ms: float  # of each of its next few rows
@@ -67,7 +67,7 @@ class Drafter(ABC):
     name: str
     costly = False  # takes enough time that it should rest while it does not pay
     taps: tuple[int, ...] = ()  # the target's layers whose residuals it reads
-    store: Store | None = None  # of its own state, in which each drafting stream has a seat
+    pool: StatePool | None = None  # of its own state, in which each drafting stream has an allocation
 
     def open(self, stream: Stream) -> None:
         return
@@ -75,12 +75,12 @@ class Drafter(ABC):
     def close(self, stream: Stream) -> None:
         return
 
-    def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
+    def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
         """Learn what the last round kept. The rows of each path index the taps."""
         return
 
     def catch_up(self, lengths: Mapping[Stream, int]) -> None:
-        """Commit at least so many of each stream's tokens to its seat."""
+        """Commit at least so many of each stream's tokens to its allocation."""
         return
 
     @abstractmethod

@@ -5,17 +5,18 @@ import codecs
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.core.lanes.request import Request, Thinking
-from lanewise.core.text.matcher import Matcher
+from lanewise.core.messages.request import Request, Thinking
+from lanewise.core.text.grammars.matcher import Matcher
 from lanewise.core.text.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER = 4  # bytes
 
 
 class Guide:
-    """Making one compiles its grammar, which can take as long as many rounds.
+    """Tells which tokens one reply may take next.
 
-    Any method may then raise a `GenerationError`, if the grammar proves too much to follow.
+    Making one compiles its grammar, which can take as long as many rounds. Any method may then
+    raise a `GenerationError`, if the grammar proves too much to follow.
     """
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
@@ -82,7 +83,7 @@ class _Reasoning:
             self._enforce()
 
     def _enforce(self) -> None:
-        """A character that has been begun may be finished first."""
+        """Start to close the reasoning if its budget is spent. A character that was begun may be finished first."""
         if self._open and not self._over and self._thinking.budget is not None:
             grace = _LONGEST_CHARACTER - 1 if self._decoder.getstate()[0] else 0
             if self.tokens >= self._thinking.budget + grace:

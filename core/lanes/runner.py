@@ -13,14 +13,15 @@ from torch import Tensor
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Draws
 from lanewise.core.kernels.staging import Download
-from lanewise.core.lanes.recorder import Recorder
+from lanewise.core.lanes.batch import RowMap
+from lanewise.core.lanes.graph_runner import GraphRunner
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.extents import reach_of
+from lanewise.core.memory.pool import AcceptedPath, StatePool
 from lanewise.core.model import Stage
-from lanewise.core.state.extents import reach_of
 from lanewise.core.state.kinds import Pools
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Kept, Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class Outcome:
         return self.forward.logits[self.outputs]
 
     def draw_again(self, output: int, allowed: NDArray[np.bool_]) -> None:
-        """The same draw among these tokens alone. Its logprob is still that of the unfiltered model."""
+        """Repeat a draw among the allowed tokens alone. Its logprob is still that of the unfiltered model."""
         logits, index = self.logits[output], self.outputs.start + output
         masked = torch.where(torch.from_numpy(allowed).to(logits.device), logits, -math.inf)
         token = self.tokens[output] = int(self.forward.draw(masked[None], index).tokens)
@@ -62,8 +63,19 @@ class Outcome:
         return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
 
+@dataclass(frozen=True, eq=False)
+class Round:
+    """A forward that has run, and is still to be committed."""
+
+    outcomes: list[Outcome]  # of each window
+    taps: dict[int, Tensor]
+    row_map: RowMap
+    moved: list[AcceptedPath] | None  # if no window had drafts, so that every row has been moved already
+    download: Download  # of the draws
+
+
 class _Layers:
-    """A stage's layers at work. All but the first read their input from an inbox, whose address never changes."""
+    """Runs a stage's layers. All but the first read their input from an inbox, whose address never changes."""
 
     def __init__(self, stage: Stage, pools: Pools, taps: Sequence[int], rows: int) -> None:
         self._stage, self._pools, self._taps, self._rows = stage, pools, taps, rows
@@ -86,68 +98,69 @@ class _Layers:
 
 
 class Runner:
-    """The stages run in turn, each with recordings of its own. The last has the head, and draws."""
+    """Runs the target. Its stages take turns, each with recordings of its own; the last has the head, and draws."""
 
     def __init__(
         self, stages: Sequence[Stage], limits: Limits, taps: Sequence[int] = (), taps_to: torch.device | None = None
     ) -> None:
         self.stages, self.model, self.limits = stages, stages[-1].model, limits
         homes = {kind: stage.model.ops for stage in stages for kind in stage.state.values()}
-        self.store = Store(list(homes), limits, homes)
+        self.pool = StatePool(list(homes), limits, homes)
         self.sampler = Sampler(limits.streams, self.model.vocab, self.model.ops.device)
         self.buckets = sorted({rows for stage in stages for rows in limits.recorded_of(stage.model.ops.buckets)})
 
-        layers = [_Layers(stage, self.store.pools_as(stage.state), taps, limits.rows) for stage in stages]
+        layers = [_Layers(stage, self.pool.pools_as(stage.state), taps, limits.rows) for stage in stages]
         reach, self._last_layers = reach_of(self.model.state), layers[-1]
         self._relays = [
-            (Recorder(stage.model.ops, limits, reach, own), following)
+            (GraphRunner(stage.model.ops, limits, reach, own), following)
             for stage, own, following in zip(stages, layers, layers[1:], strict=False)
         ]
-        self.recorder = Recorder(self.model.ops, limits, reach, self._forward)
+        self.graph_runner = GraphRunner(self.model.ops, limits, reach, self._forward)
         self._taps_to = taps_to if self._relays or taps_to != self.model.ops.device else None
 
     def warm_up(self) -> None:
-        """In the order of a round, so that no recording's scratch lies where an earlier one leaves its result."""
-        for recorder, following in self._relays:
-            recorder.warm_up()
-            following.receive(recorder.run([])[1][0][:0])
-        self.recorder.warm_up()
+        """Compile and record, in a round's order, so that no scratch lies where an earlier stage leaves its result."""
+        for graph_runner, following in self._relays:
+            graph_runner.warm_up()
+            following.receive(graph_runner.run([])[1][0][:0])
+        self.graph_runner.warm_up()
 
-    def run(self, windows: Sequence[Window], meanwhile: Callable[[], None] = lambda: None) -> list[Outcome]:
+    def run(self, windows: Sequence[Window], meanwhile: Callable[[], None] = lambda: None) -> Round:
         """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it.
 
-        Without drafts, every row will be kept, so their entries are moved without waiting for the draws.
+        Without drafts, every row will be kept, so their entries are moved without waiting for the draws. The next
+        round is not launched ahead, though: drafts follow from these draws, and would start a round late.
         """
         taps: dict[int, Tensor] = {}
-        for recorder, following in self._relays:
-            x, tapped = recorder.run(windows, last=False)[1]
+        for graph_runner, following in self._relays:
+            x, tapped = graph_runner.run(windows, last=False)[1]
             following.receive(x[: _rows(windows)])
             taps |= tapped
-        self._batch, forward = self.recorder.run(windows)
-        self._drawn = Download(forward.draws.tokens, forward.draws.logprobs)  # held, as freeing it takes time
+        row_map, forward = self.graph_runner.run(windows)
+        download = Download(forward.draws.tokens, forward.draws.logprobs)
         drafted = any(window.draft_parents for window in windows)
-        self._moved = None if drafted else self._move({window: window.certain - 1 for window in windows})
+        moved = None if drafted else self._move(row_map, {window: window.certain - 1 for window in windows})
         meanwhile()
+        taps |= forward.taps
         if self._taps_to:  # devices pad a round differently
-            taps = {layer: x[: _rows(windows)].to(self._taps_to) for layer, x in (taps | forward.taps).items()}
-            forward = replace(forward, taps=taps)
-        tokens, logprobs = (drawn.tolist() for drawn in self._drawn.wait())
+            taps = {layer: x[: _rows(windows)].to(self._taps_to) for layer, x in taps.items()}
+        tokens, logprobs = (drawn.tolist() for drawn in download.wait())
         outcomes, first = [], 0
         for window in windows:
             outputs = slice(first, first := first + window.outputs)
             outcomes.append(Outcome(tokens[outputs], logprobs[outputs], forward, outputs))
-        return outcomes
+        return Round(outcomes, taps, row_map, moved, download)
 
-    def commit(self, last_rows: Mapping[Window, int]) -> list[Kept]:
-        """Keep each window of the last round down to the given row, which is its last certain one or a draft."""
-        paths = self._moved or self._move(last_rows)
+    def commit(self, round_: Round, last_rows: Mapping[Window, int]) -> list[AcceptedPath]:
+        """Keep each window of a round down to the given row, which is its last certain one or a draft."""
+        paths = round_.moved or self._move(round_.row_map, last_rows)
         for kept in paths:
-            kept.extend_seat()
+            kept.extend_allocation()
         return paths
 
-    def _move(self, last_rows: Mapping[Window, int]) -> list[Kept]:
-        paths = [self._batch.kept(window, row) for window, row in last_rows.items()]
-        self.store.move(paths)
+    def _move(self, row_map: RowMap, last_rows: Mapping[Window, int]) -> list[AcceptedPath]:
+        paths = [row_map.path(window, row) for window, row in last_rows.items()]
+        self.pool.move(paths)
         return paths
 
     def _forward(self, layout: Layout) -> Forward:

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from lanewise.core.kernels.ops import DrawTables
-from lanewise.core.lanes.request import Sampling
+from lanewise.core.messages.request import Sampling
 
 _COLDEST = 1e-5  # below this a temperature counts as 0, rather than overflow the scores
 
 
 class Sampler:
+    """The tables that the draw reads, with a row for each slot."""
+
     def __init__(self, slots: int, vocab: int, device: torch.device) -> None:
         def table(dtype: torch.dtype, *shape: int) -> torch.Tensor:
             return torch.zeros(slots, *shape, dtype=dtype, device=device)

@@ -3,29 +3,34 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.core.errors import GenerationError
-from lanewise.core.lanes.duty import Duty
+from lanewise.core.errors import GenerationError, allocating
+from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.guide import Guide
-from lanewise.core.lanes.pulse import Lane
-from lanewise.core.lanes.request import Finish, FinishReason, Request, Update
 from lanewise.core.lanes.runner import Outcome
 from lanewise.core.lanes.window import Window
-from lanewise.core.shortage import allocating
-from lanewise.core.state.prefixes import Seats, needs_snapshot
-from lanewise.core.text.reply import ReplyText
+from lanewise.core.memory.prefixes import Allocations, needs_snapshot
+from lanewise.core.messages.request import Finish, FinishReason, Request, Update
+from lanewise.core.messages.stats import Lane
+from lanewise.core.text.replies.reply import ReplyText
 from lanewise.core.text.tokenizer import Tokenizer
 
 
 class Stream:
-    """It keeps its reply, but no state, while it is paused. It runs once it has been given seats."""
+    """A request in flight: its tokens so far, and the state that has been allocated for them.
+
+    While it is paused, it keeps its reply but no state.
+    """
 
     def __init__(self, stream_id: int, request: Request, limit: int, guide: Guide, tokenizer: Tokenizer | None) -> None:
         self.id, self.request = stream_id, request
         self.limit = limit  # the most tokens that it can come to hold
         self.prompt = np.array(request.prompt, np.int32)
-        self.tokens = [*request.prompt, *request.given]  # then the reply; those past the seat's length are pending
+        self.tokens = [
+            *request.prompt,
+            *request.given,
+        ]  # then the reply; those past the allocation's length are pending
         self.drafting = request.drafting
-        self.duty = Duty()
+        self.backoff = DraftBackoff()
         self.guide = guide
         self.cached_tokens: int | None = None  # as its first update tells
         self._unheard = request.given  # by the guide and the text
@@ -36,40 +41,39 @@ class Stream:
         }
         self._rounds = self._drafted = self._accepted = 0
 
-    def start(self, seats: Seats, marks: set[int]) -> None:
-        """Run on these seats, from the length that they have."""
-        self.seats, self.seat = seats, next(iter(seats.values()))  # the first is the target's
-        self.resumed = self.seat.length  # tokens that came from the cache
+    def start(self, allocations: Allocations, checkpoints: set[int]) -> None:
+        """Run on these allocations, from the length that they have."""
+        self.allocations, self.allocation = allocations, next(iter(allocations.values()))  # the first is the target's
+        self.resumed = self.allocation.length  # tokens that came from the cache
         self.preset = len(self.tokens)  # read in chunks, and not drawn
-        self.marks = marks  # lengths at which the cache keeps its state; none if it is not cached
-        self.halts = needs_snapshot(seats)  # at each mark
+        self.checkpoints = checkpoints  # lengths at which the cache keeps its state; none if it is not cached
+        self.halts = needs_snapshot(allocations)  # at each checkpoint
 
     def reserve(self, tokens: int) -> bool:
-        """Have room for so many tokens in every store, or for all up to its limit. False if a store lacks them."""
-        if (more := min(tokens, self.limit) - self.seat.room) <= 0:
+        """Reserve so many tokens in every pool, or all up to its limit. False if a pool lacks them."""
+        if (more := min(tokens, self.limit) - self.allocation.reserved_tokens) <= 0:
             return True
-        if not all(store.has_tokens(more) for store in self.seats):
+        if not all(pool.has_tokens(more) for pool in self.allocations):
             return False
-        for store, seat in self.seats.items():
-            store.reserve(seat, more)
+        for pool, allocation in self.allocations.items():
+            pool.reserve(allocation, more)
         return True
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.seat.length
+        return len(self.tokens) - self.allocation.length
 
     @property
     def decoding(self) -> bool:
         return len(self.tokens) > self.preset
 
     @property
-    def room(self) -> int:
-        """Tokens that the reply may still take."""
+    def max_tokens_left(self) -> int:
         return self.limit - len(self.tokens)
 
     @property
     def lane(self) -> Lane:
-        return Lane(self.id, len(self.prompt), self._cached, self.seat.length, self._drafted, self._accepted)
+        return Lane(self.id, len(self.prompt), self._cached, self.allocation.length, self._drafted, self._accepted)
 
     @property
     def _cached(self) -> int:
@@ -78,10 +82,14 @@ class Stream:
 
     def chunk(self, rows: int) -> Window:
         """The next rows of the prompt."""
-        start = self.seat.length
-        tokens = self.tokens[start : min([start + rows, *(mark for mark in self.marks if self.halts and mark > start)])]
-        draws = len(tokens) == self.pending and self.room > 0
-        return Window(self.seat, tokens, outputs=len(tokens) if self.request.score else int(draws))
+        start = self.allocation.length
+        tokens = self.tokens[
+            start : min(
+                [start + rows, *(checkpoint for checkpoint in self.checkpoints if self.halts and checkpoint > start)]
+            )
+        ]
+        draws = len(tokens) == self.pending and self.max_tokens_left > 0
+        return Window(self.allocation, tokens, outputs=len(tokens) if self.request.score else int(draws))
 
     def take(self, window: Window, outcome: Outcome) -> tuple[Update, int]:
         """Extend the reply by what the round verified, up to its end. Also returns the last row to commit."""
@@ -90,7 +98,7 @@ class Stream:
             update.cached_tokens = self.cached_tokens = self._cached
         if self.request.score:
             _report_logits(outcome, update)
-        if not self.room and window.certain == self.pending and not update.error:
+        if not self.max_tokens_left and window.certain == self.pending and not update.error:
             update.finish = self._finish("length")
         if self.request.score or not window.outputs:
             return update, root
@@ -121,7 +129,7 @@ class Stream:
         ends_turn = token in self._stop_ids
         if not ends_turn:
             update.text += self._text.push(token)
-        if ends_turn or self._text.stopped or not self.room:
+        if ends_turn or self._text.stopped or not self.max_tokens_left:
             update.text += self._text.flush()
             update.finish = self._finish("stop" if ends_turn or self._text.stopped else "length")
 
@@ -133,7 +141,7 @@ class Stream:
         self._unheard = ()
 
     def _draw(self, outcome: Outcome, output: int) -> int:
-        """The free draw stands if it is allowed. So masks are made only for the accepted path, and seldom there."""
+        """The token at an output, drawn again under a mask only if the free draw is not allowed."""
         token, early = outcome.tokens[output], len(self.tokens) - len(self.prompt) < self.request.min_tokens
         if token >= 0 and ((early and token in self._stop_ids) or not self.guide.allows(token)):
             allowed = self.guide.allowed(outcome.logits.shape[1])
@@ -143,7 +151,7 @@ class Stream:
         return outcome.tokens[output]
 
     def _without_stops(self, allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """A grammar that allows nothing but a stop comes before `min_tokens`."""
+        """The mask without its stop tokens, unless a grammar allows nothing else."""
         others = allowed.copy()
         others[[token for token in self._stop_ids if 0 <= token < len(others)]] = False
         return others if others.any() else allowed

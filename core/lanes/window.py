@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lanewise.core.state.store import Seat
+from lanewise.core.memory.pool import Allocation
 
 
 class Shape(NamedTuple):
@@ -34,7 +34,7 @@ class Window:
     A prompt chunk is all certain; plain decoding is one certain row. Only a window of at most one certain row branches.
     """
 
-    seat: Seat
+    allocation: Allocation
     tokens: Sequence[int]
     draft_parents: Sequence[int] = ()  # the row that each draft follows; parents come first
     outputs: int = 0  # how many of the last rows need logits

@@ -1,1 +1,1 @@
-"""What streams remember between rounds, and the memory that it takes."""
+"""What a family declares that it remembers: kinds of state, cache types, and a round's limits."""

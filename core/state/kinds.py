@@ -1,11 +1,11 @@
 """The kinds of state that a family can declare. The core keeps them without knowing what they mean."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from lanewise.core.state.cache_types import Types
+from lanewise.core.state.cache_types import Types, packing_of
 
 PAGE = 64  # entries in a page
 
@@ -15,7 +15,7 @@ class Pages:
     """An entry in the cache type for every `stride` tokens of a stream, written by the last of them.
 
     With a head size, an entry is the keys and values of `Ops.attend`, and the user may choose their types. The core
-    then gives the model another kind, whose width counts 16-bit words.
+    then allocates another kind in its place, whose width counts 16-bit words.
     """
 
     layers: tuple[int, ...]
@@ -63,6 +63,23 @@ class Slot:
 Kind = Pages | Ring | Trail | Slot
 
 
+@dataclass(frozen=True)
+class CacheFormat:
+    """How the user wants keys and values kept. By default they are as the family declared them."""
+
+    types: Types | None = None
+    window: int = 0  # tokens that layers with pages see; 0 for all
+
+    def applied(self, kind: Kind) -> Kind:
+        """The kind to allocate for one that was declared."""
+        if self.window and isinstance(kind, Pages):
+            kind = Ring(kind.layers, kind.width, self.window, kind.head_size)
+        if self.types is None or not isinstance(kind, Pages | Ring):
+            return kind
+        packing = packing_of(self.types, kind.width // (2 * kind.head_size), kind.head_size)
+        return replace(kind, width=packing.width, types=self.types)
+
+
 @dataclass(frozen=True, eq=False)
 class Pool:
     """One layer's share of a kind, as kernels see it. Position p of the stream in slot s is at entry
@@ -79,6 +96,14 @@ class Pool:
     base: int
     span: int  # 0 for Pages and Slot
     table: Tensor  # int32 [slots, pages]
+    types: Types | None = None  # of packed keys and values
 
 
 Pools = Mapping[tuple[Kind, int], Pool]  # by kind and layer
+
+
+def caches_for(sliding: Sequence[bool], width: int, window: int, head_size: int = 0) -> list[Pages | Ring]:
+    """Each layer's kind of state: one ring for all that slide, and pages for the others."""
+    ring = Ring(tuple(index for index, slides in enumerate(sliding) if slides), width, window, head_size)
+    pages = Pages(tuple(index for index, slides in enumerate(sliding) if not slides), width, head_size=head_size)
+    return [ring if slides else pages for slides in sliding]

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from tokenizers import AddedToken, normalizers
 
 from lanewise.core.errors import RequestError, SetupError
-from lanewise.core.text.forms import fitted_markup
-from lanewise.core.text.habits import ASK, habits_of
+from lanewise.core.text.grammars.matcher import Trie
 from lanewise.core.text.markup import ChooseMarkup, no_markup
-from lanewise.core.text.matcher import Trie
+from lanewise.core.text.prompts.caps import ASK, caps_of
+from lanewise.core.text.prompts.forms import fitted_markup
 from lanewise.core.text.quoting import BREAK, ESCAPE, ESCAPED_ESCAPE, Quoter, escaped
 from lanewise.core.text.segments import Segments, encodings_of
 from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions, Vocabulary, read_vocabulary
@@ -71,7 +71,7 @@ class Tokenizer:
     def structural_tokens(self) -> frozenset[str]:
         """The added tokens that only the template and the model may write. Any other is part of ordinary text."""
         tags = list(filter(_TAG.fullmatch, self.added_tokens - self.control_tokens))
-        framing = habits_of(self.chat_template).framing if self.chat_template and tags else ""
+        framing = caps_of(self.chat_template).framing if self.chat_template and tags else ""
         return self.control_tokens | {tag for tag in tags if tag in framing or self.markup.holds(tag) or tag in _ENDS}
 
     @cached_property
@@ -146,7 +146,7 @@ def load_tokenizer(
         return None
     if chat_template:
         try:
-            habits_of(chat_template).render([ASK], {"bos_token": "", "eos_token": "", **vocabulary.named_tokens})
+            caps_of(chat_template).render([ASK], {"bos_token": "", "eos_token": "", **vocabulary.named_tokens})
         except RequestError as error:
             raise SetupError(f"--chat-template-file cannot render a question: {error.message}") from None
     return Tokenizer(replace(vocabulary, chat_template=chat_template or vocabulary.chat_template), markup)

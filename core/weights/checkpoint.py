@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from math import prod
@@ -15,8 +15,8 @@ from torch import Tensor
 from lanewise.core.errors import ModelError
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.formats import FORMATS, I32, Format, Stored
+from lanewise.core.weights.matrices import Matrix
 from lanewise.core.weights.settings import Settings, refusal
-from lanewise.core.weights.share import Share
 
 Shape = tuple[int, ...]
 
@@ -37,6 +37,19 @@ class TensorInfo:
     @property
     def nbytes(self) -> int:
         return self.rows * self.format.row_bytes(self.columns)
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a model that one device holds. Other layers and tables keep only their shapes.
+
+    The small tensors outside the layers are in every share.
+    """
+
+    layers: range = range(0)
+    embedding: bool = False
+    head: bool = False
+    tables: MutableMapping[str, Matrix] = field(default_factory=dict)  # that are on the device already, by name
 
 
 @dataclass(frozen=True, eq=False, repr=False)

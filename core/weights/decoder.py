@@ -23,15 +23,21 @@ class Decoder:
     tied: bool  # the embedding is also the output head
 
     @classmethod
-    def from_gguf(cls, checkpoint: Checkpoint, mixture: bool = False, heads: int | None = None) -> "Decoder":
-        """`heads` stands in for the file's count, where that differs by layer."""
+    def from_gguf(
+        cls, checkpoint: Checkpoint, mixture: bool = False, heads: int | None = None, scaled: bool = False
+    ) -> "Decoder":
+        """Read a GGUF's settings. `heads` stands in for its count, where that differs by layer.
+
+        With `scaled`, the caller applies the file's own scale of attention, which is otherwise refused.
+        """
         keys = checkpoint.settings
         if not mixture:
             keys.expect("expert_count", 0, feature="a mixture of experts")
         width, heads = keys.integer("embedding_length"), heads or keys.integer("attention.head_count")
         head_size = keys.integer("attention.key_length", width // heads)
         keys.expect("attention.value_length", head_size, feature="a value size other than the key size")
-        keys.expect_near("attention.scale", 0, max(head_size, 1) ** -0.5, feature="this scale of attention")
+        if not scaled:
+            keys.expect_near("attention.scale", 0, max(head_size, 1) ** -0.5, feature="this scale of attention")
         return cls(
             vocab=checkpoint.info(EMBEDDING).rows,
             width=width,
@@ -46,14 +52,16 @@ class Decoder:
         )._checked(checkpoint)
 
     @classmethod
-    def from_hf(cls, checkpoint: Checkpoint, config: Settings, mixture: bool = False) -> "Decoder":
-        """`config` is the whole config, or its text section."""
+    def from_hf(
+        cls, checkpoint: Checkpoint, config: Settings, mixture: bool = False, scaled: bool = False
+    ) -> "Decoder":
+        """The same from a config.json. `config` is the whole of it, or its text section."""
         config.expect("hidden_act", "silu", "swish", feature="this activation")
         config.expect("attention_bias", False, feature="a bias in attention")
         config.expect("mlp_bias", False, feature="a bias in the feed-forward network")
         width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
         head_size = config.integer("head_dim", width // heads)
-        for key in ("attention_multiplier", "attention_scale", "softmax_scale"):
+        for key in () if scaled else ("attention_multiplier", "attention_scale", "softmax_scale"):
             config.expect_near(key, max(head_size, 1) ** -0.5, feature="this scale of attention")
         config.expect("query_pre_attn_scalar", head_size, feature="this scale of attention")
         may_tie = any(level.flag("tie_word_embeddings", False) for level in (config, checkpoint.settings))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lanewise.core.errors import ModelError
-from lanewise.core.folders import cache_folder
+from lanewise.core.options import cache_folder
 from lanewise.core.weights.gguf_file import companion_kind, gguf_models, model_name, shard_names, without_companions
 from lanewise.core.weights.safetensors_file import CONFIG, INDEX, WEIGHTS, indexed_shards
 from lanewise.core.weights.settings import refusal

@@ -9,10 +9,11 @@ from math import prod
 import torch
 from torch import Tensor
 
-from lanewise.core.kernels.ops import Experts, Matrix, Ops
+from lanewise.core.errors import stop_if_abandoned
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.formats import F32, Blank, Stored
+from lanewise.core.weights.matrices import Experts, Matrix, Packer
 from lanewise.core.weights.stacks import HF_STACK_NAMES, locate
 from lanewise.core.weights.unimplemented import refuse_unimplemented
 
@@ -59,13 +60,13 @@ class Weights:
     """A checkpoint's tensors on their way to a back end."""
 
     checkpoint: Checkpoint
-    ops: Ops
+    ops: Packer
     shapes: Mapping[str, Shape]
     dialect: Dialect
     prefix: str = ""
 
     @classmethod
-    def open(cls, checkpoint: Checkpoint, ops: Ops, shapes: Mapping[str, Shape], dialect: Dialect) -> "Weights":
+    def open(cls, checkpoint: Checkpoint, ops: Packer, shapes: Mapping[str, Shape], dialect: Dialect) -> "Weights":
         """Refuses a checkpoint that does not hold exactly these tensors, before any of it is read.
 
         It also refuses one with a setting that would change the arithmetic, unless the loader has read that by now.
@@ -95,7 +96,7 @@ class Weights:
     def floats(self, name: str) -> Tensor:
         """A small tensor, as contiguous float32 on the device."""
         stored, shape = self.stored(name), self.shapes[self.prefix + name]
-        return self.ops.spill.with_room(lambda: decode(stored).to(self.ops.device, copy=True).view(shape))
+        return self.ops.with_room(lambda: decode(stored).to(self.ops.device, copy=True).view(shape))
 
     def embedding_and_output(self) -> tuple[Matrix, Matrix]:
         embedding = self._table(EMBEDDING)
@@ -105,12 +106,13 @@ class Weights:
         return embedding, self._table(OUTPUT)
 
     def stored(self, name: str) -> Stored:
+        stop_if_abandoned()
         full_name = self.prefix + name
         shape, fix = self.shapes[full_name], self.dialect.fixes.get(name, lambda stored: stored)
         if not self._holds(full_name):
             return Blank.of(prod(shape[:-1]), shape[-1])
         place = locate(self.checkpoint, self.dialect.rename, full_name, shape)
-        return self.ops.spill.with_room(lambda: fix(place.read(self.checkpoint)))
+        return self.ops.with_room(lambda: fix(place.read(self.checkpoint)))
 
     def _table(self, name: str) -> Matrix:
         tables = share.tables if (share := self.checkpoint.share) and self._holds(name) else {}

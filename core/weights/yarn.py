@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lanewise.core.kernels.ops import Attention
-from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.rotary import Rotary
 from lanewise.core.weights.settings import Settings
 
@@ -61,16 +59,6 @@ class Yarn:
         stretched = ((torch.arange(rotary.width // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
         plain = rotary.frequencies()
         return plain.lerp(plain / self.stretch, stretched)
-
-
-def normed_attention(weights: Weights, rotary: Rotary, yarn: Yarn | None, eps: float, causal: bool = True) -> Attention:
-    """Of a block whose heads have norms. A rotation is linear, so their weights can carry YaRN's magnitude."""
-    q_norm, k_norm = (weights.floats(f"attn_{part}_norm.weight") for part in "qk")
-    if yarn:
-        q_norm[: rotary.width] *= yarn.magnitude
-        k_norm[: rotary.width] *= yarn.magnitude
-    frequencies = yarn.frequencies(rotary) if yarn else rotary.frequencies()
-    return Attention(frequencies.to(weights.ops.device), q_norm, k_norm, eps, causal)
 
 
 def magnitude_at(stretch: float) -> float:

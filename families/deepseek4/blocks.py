@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lanewise.core.kernels.ops import Experts, Matrix, Router
+from lanewise.core.kernels.ops import Matrix, Router
 from lanewise.core.state.kinds import Pages, Ring, Trail
+from lanewise.core.weights.matrices import Experts
 from lanewise.families.deepseek4.kernels.interface import Attending, Compressor, Head, Mixing
 
 

@@ -1,7 +1,6 @@
 """poolside's Laguna: XS.2, XS-2.1 and S-2.1."""
 
-from lanewise.core.family import Family
-from lanewise.core.published import Published
+from lanewise.core.family import Family, Published
 from lanewise.families.laguna.chat import CONVENTIONS, markup
 from lanewise.families.laguna.drafter import load_drafter
 from lanewise.families.laguna.loader import load

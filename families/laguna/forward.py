@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import Attention, Experts, Matrix, Operand, Router
+from lanewise.core.kernels.ops import Attention, Matrix, Operand, Router
 from lanewise.core.model import Model
 from lanewise.core.state.kinds import Pages, Pools, Ring
+from lanewise.core.weights.matrices import Experts
 from lanewise.families.laguna.kernels.interface import Kernels
 
 

@@ -1,13 +1,12 @@
 """Builds a Laguna from a GGUF or from safetensors."""
 
 from lanewise.core.kernels.ops import Attention, Ops, Router
-from lanewise.core.state.caches import caches_for
-from lanewise.core.state.kinds import Pages, Ring
+from lanewise.core.model.plain import normed_attention
+from lanewise.core.state.kinds import Pages, Ring, caches_for
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.routed import ROUTER
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
-from lanewise.core.weights.yarn import normed_attention
 from lanewise.families.laguna.config import Config
 from lanewise.families.laguna.dialects import BIAS, GATE, dialect_of
 from lanewise.families.laguna.forward import Block, Dense, Laguna, Sparse

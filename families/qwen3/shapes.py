@@ -2,11 +2,12 @@
 
 from functools import partial
 
+from lanewise.core.model.plain import Config, PlainLoader
 from lanewise.core.weights.checkpoint import TensorInfo
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.formats import BF16, F32
+from lanewise.core.weights.rotary import Rotary
 from lanewise.core.weights.synthetic import Blueprint
-from lanewise.families.qwen3.loader import tensor_shapes
 
 QWEN3_0_6B = Decoder(
     vocab=151_936,
@@ -24,10 +25,11 @@ QWEN3_0_6B = Decoder(
 
 def blueprint(decoder: Decoder) -> Blueprint:
     """A BF16 file. Every vector is a norm, of ones."""
-    shapes = tensor_shapes(decoder)
+    rotary = Rotary(decoder.head_size, 1e6)
+    shapes = PlainLoader(Config(decoder, rotary, head_norms=True)).shapes()
     norms = {name: 1.0 for name, shape in shapes.items() if len(shape) == 1}
     tensors = {name: TensorInfo(F32 if name in norms else BF16, shape) for name, shape in shapes.items()}
-    return Blueprint("qwen3", decoder.gguf_settings() | {"rope.freq_base": 1e6}, tensors, norms)
+    return Blueprint("qwen3", decoder.gguf_settings() | {"rope.freq_base": rotary.base}, tensors, norms)
 
 
 SYNTHETIC = {"qwen3-0.6b": partial(blueprint, QWEN3_0_6B)}

@@ -1,7 +1,6 @@
 """Qwen3.5 and Qwen3.6, dense or with mixtures of experts, and text only."""
 
-from lanewise.core.family import Family
-from lanewise.core.published import Published
+from lanewise.core.family import Family, Published
 from lanewise.families.qwen35.chat import markup
 from lanewise.families.qwen35.drafter import load_built_in_drafter, load_drafter
 from lanewise.families.qwen35.loader import load

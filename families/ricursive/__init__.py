@@ -1,7 +1,6 @@
 """ricursiveAI's Ripple."""
 
-from lanewise.core.family import Family
-from lanewise.core.published import Published
+from lanewise.core.family import Family, Published
 from lanewise.families.ricursive.chat import CONVENTIONS, markup
 from lanewise.families.ricursive.drafter import load_drafter
 from lanewise.families.ricursive.loader import load

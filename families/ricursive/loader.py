@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from lanewise.core.kernels.ops import Ops
-from lanewise.core.state.caches import caches_for
-from lanewise.core.state.kinds import Pages, Ring
+from lanewise.core.model.plain import normed_attention
+from lanewise.core.state.kinds import Pages, Ring, caches_for
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import HF_NAMES, Dialect, Weights, hf_renamer, role
-from lanewise.core.weights.yarn import normed_attention
 from lanewise.families.ricursive.config import GATE, LAMBDA, OTHER_LAMBDA, Config
 from lanewise.families.ricursive.forward import Block, Ricursive
 from lanewise.families.ricursive.kernels import kernels_for

@@ -8,11 +8,11 @@ from typing import Any
 from lanewise.bench.simulation import SimulatedDrafter
 from lanewise.bench.workloads import advance
 from lanewise.core.drafters.blocks import MaskedDrafter
-from lanewise.core.drafters.follower import Follower
+from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.errors import GenerationError, SetupError
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.planner import Planner
-from lanewise.core.lanes.request import Request
+from lanewise.core.lanes.scheduler import Scheduler
+from lanewise.core.messages.request import Request
 
 Row = dict[str, Any]
 
@@ -29,23 +29,21 @@ class Tally:
 
     def run(self, lanes: Lanes, requests: Mapping[int, Request]) -> "Tally":
         if lanes.cache:
-            lanes.cache.prefixes.clear()
+            lanes.cache.clear()
         widths: list[int] = []
-        lanes.observer = lambda stream, window, _: widths.extend([len(window.tokens)] * stream.decoding)
         for stream_id, request in requests.items():
             lanes.submit(stream_id, request)
             self.replies[stream_id] = []
         while lanes.busy:
             widths.clear()
             start = time.perf_counter()
-            updates = advance(lanes)
+            updates = advance(lanes, lambda stream, window, _: widths.extend([len(window.tokens)] * stream.decoding))
             if len(widths) == len(requests):
                 self.seconds += time.perf_counter() - start
                 self.tokens += sum(len(update.tokens) for update in updates)
                 self.windows, self.rows = self.windows + len(widths), self.rows + sum(widths)
             for update in updates:
                 self.replies[update.stream_id] += update.tokens
-        lanes.observer = None
         return self
 
     @property
@@ -70,7 +68,7 @@ def simulated(
     lanes: Lanes, requests: Sequence[Request], counts: Sequence[int], survivals: Sequence[float], repeats: int
 ) -> Iterator[Row]:
     """Every repeat of every count decodes the first requests, whose plain replies are the same in any company."""
-    *free, real = lanes.planner.drafters
+    *free, real = lanes.scheduler.drafters
     if not isinstance(real, MaskedDrafter):
         raise SetupError("--survival needs a block drafter, such as --synthetic-drafter qwen35-27b-dflash")
     for streams in counts:
@@ -78,23 +76,23 @@ def simulated(
         plain = Tally().run(lanes, {stream_id: replace(request, draft=False) for stream_id, request in chosen.items()})
         for survival in survivals:
             drafter = SimulatedDrafter(real, list(plain.replies.values()), survival, lanes.summary.vocab)
-            planner = Planner(lanes.runner.limits, [*free, drafter], lanes.planner.costs)
+            scheduler = Scheduler(lanes.runner.limits, [*free, drafter], lanes.scheduler.costs)
             drafted = Tally()
             for _ in range(repeats):
-                drafted.run(Lanes(lanes.runner, planner, None, lanes.summary), chosen)
+                drafted.run(Lanes(lanes.runner, scheduler, None, lanes.summary), chosen)
             yield {"streams": streams, "survival": survival, **drafted.beside(plain)}
 
 
 def on_prompts(lanes: Lanes, kinds: Mapping[str, Sequence[Request]], budgets: Sequence[int]) -> Iterator[Row]:
     """One stream at a time. Each request runs plain and then at every budget, so that noise falls on all alike."""
-    followers = [drafter for drafter in lanes.planner.drafters if isinstance(drafter, Follower)]
+    followers = [drafter for drafter in lanes.scheduler.drafters if isinstance(drafter, NetworkDrafter)]
     for kind, requests in kinds.items():
         plain, drafted = Tally(), {budget: Tally() for budget in (budgets if followers else budgets[:1])}
         for stream_id, request in enumerate(requests):
             plain.run(lanes, {stream_id: replace(request, draft=False)})
             for budget, tally in drafted.items():
-                for follower in followers:
-                    follower.budget = budget
+                for network_drafter in followers:
+                    network_drafter.budget = budget
                 tally.run(lanes, {stream_id: request})
         for budget, tally in drafted.items():
             yield {"kind": kind, **({"budget": budget} if followers else {}), **tally.beside(plain)}

@@ -11,15 +11,15 @@ import torch
 from lanewise.bench.ceilings import measure_ceilings
 from lanewise.bench.drafted import Row, on_prompts, simulated
 from lanewise.bench.workloads import Workloads
-from lanewise.core.build import hardware_in_use
 from lanewise.core.errors import SetupError
-from lanewise.core.lanes.calibration import Rehearsal
-from lanewise.core.lanes.costs import Costs, CostTable
+from lanewise.core.lanes.calibration import TimingScheduler
+from lanewise.core.lanes.costs import Costs
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
+from lanewise.core.messages.summary import CostTable
 from lanewise.core.model import matrices_of
 from lanewise.core.text.chat import Chat
-from lanewise.core.text.prompt import encode_prompt
+from lanewise.core.text.prompts.prompt import encode_prompt
 
 Figures = dict[str, Any]
 
@@ -38,7 +38,7 @@ def heading(lanes: Lanes, random_weights: bool, drafter_bits: int | None) -> Fig
     return {
         "model": lanes.summary.name,
         "weights": "random" if random_weights else "real",
-        "device": ", ".join(hardware_in_use(stage.model.ops.device) for stage in lanes.runner.stages),
+        "device": ", ".join(stage.model.ops.hardware_in_use for stage in lanes.runner.stages),
         "drafters": list(lanes.summary.drafters),
         "drafter_bits": drafter_bits,
     }
@@ -127,7 +127,7 @@ def _untimed_rounds(lanes: Lanes, table: CostTable, count: int = 10) -> Iterator
         for rows in range(streams, streams + min(streams * each, lanes.runner.limits.drafts) + 1)
         if rows not in table.rounds.get(streams, ())
     ]
-    costs, rehearsal = Costs(table), Rehearsal(lanes)
+    costs, rehearsal = Costs(table), TimingScheduler(lanes.runner, lanes.scheduler.drafters, lanes.summary)
     for streams, rows in sorted(random.Random(0).sample(shapes, min(count, len(shapes)))):
         ms, priced = min(rehearsal.time(streams, rows)[0] for _ in range(3)), float(costs.round_ms(streams, rows))
         figures = {"priced_ms": round(priced, 2), "round_ms": round(ms, 2), "error": round(priced / ms - 1, 3)}

@@ -10,13 +10,13 @@ from lanewise.core.drafters.acceptance import Acceptance
 from lanewise.core.drafters.blocks import MaskedDrafter
 from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain
 from lanewise.core.lanes.stream import Stream
-from lanewise.core.state.store import Kept
+from lanewise.core.memory.pool import AcceptedPath
 
 
 class SimulatedDrafter(Drafter):
     """Runs the real drafter, then replaces its tokens by the plain reply, each left right with the survival's chance.
 
-    The planner is not told that chance: it is learned from the rounds, as a real drafter's would be.
+    The scheduler is not told that chance: it is learned from the rounds, as a real drafter's would be.
     """
 
     name = "simulated"
@@ -24,7 +24,7 @@ class SimulatedDrafter(Drafter):
 
     def __init__(self, real: MaskedDrafter[Any], replies: Sequence[Sequence[int]], survival: float, vocab: int) -> None:
         self._real, self._replies, self._survival, self._vocab = real, replies, survival, vocab
-        self.store = real.store
+        self.pool = real.pool
         self._rng, self._acceptance = random.Random(0), Acceptance(0.7, memory=0.98)
         self._guessed: dict[Stream, tuple[int, list[int]]] = {}
 
@@ -34,7 +34,7 @@ class SimulatedDrafter(Drafter):
     def close(self, stream: Stream) -> None:
         self._real.close(stream)
 
-    def absorb(self, paths: Mapping[Stream, Kept], taps: Mapping[int, Tensor]) -> None:
+    def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
         self._real.absorb(paths, taps)
         for stream, (start, guessed) in self._guessed.items():
             self._acceptance.learn(guessed, stream.tokens[start:])

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from lanewise.bench.drafted import Row
 from lanewise.bench.report import Figures
-from lanewise.core.lanes.costs import CostTable
+from lanewise.core.messages.summary import CostTable
 
 _SHARES = {"share_of_limit": "{:.0%}", "error": "{:+.1%}"}
 

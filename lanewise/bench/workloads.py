@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from statistics import median
 
 from lanewise.core.errors import GenerationError
-from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.request import Request, Sampling, Update
+from lanewise.core.lanes.loop import Lanes, Observer
 from lanewise.core.lanes.window import Window
+from lanewise.core.messages.request import Request, Sampling, Update
 
 DEPTH = 128  # tokens of context that decoding starts from, unless told otherwise
 
 
-def advance(lanes: Lanes) -> list[Update]:
+def advance(lanes: Lanes, observer: Observer | None = None) -> list[Update]:
     """A round in which no stream failed: one that has left would be waited for, or timed as if it ran."""
-    updates = lanes.advance()
+    updates = lanes.advance(observer)
     for update in updates:
         if update.error:
             raise GenerationError(update.error)
@@ -72,20 +72,19 @@ class Workloads:
         widths = [len(range(index, rows, streams)) for index in range(streams)]
 
         def seconds() -> list[float]:
-            seats = [runner.store.open(DEPTH + 3 * width) for width in widths]
-            for seat in seats:
-                runner.sampler.open(seat.slot, Sampling(0), ())
-                runner.run([prompt := Window(seat, self._tokens(DEPTH))])
-                runner.commit({prompt: DEPTH - 1})
+            allocations = [runner.pool.open(DEPTH + 3 * width) for width in widths]
+            for allocation in allocations:
+                runner.sampler.open(allocation.slot, Sampling(0), ())
+                prompt = Window(allocation, self._tokens(DEPTH))
+                runner.commit(runner.run([prompt]), {prompt: DEPTH - 1})
             times = []
             for _ in range(3):
-                chains = [Window(s, self._tokens(w), range(w - 1), w) for s, w in zip(seats, widths, strict=True)]
+                chains = [Window(s, self._tokens(w), range(w - 1), w) for s, w in zip(allocations, widths, strict=True)]
                 start = time.perf_counter()
-                runner.run(chains)
-                runner.commit({window: len(window.tokens) - 1 for window in chains})
+                runner.commit(runner.run(chains), {window: len(window.tokens) - 1 for window in chains})
                 times.append(time.perf_counter() - start)
-            for seat in seats:
-                runner.store.close(seat)
+            for allocation in allocations:
+                runner.pool.close(allocation)
             return times[1:]  # the first has no drafts to replay
 
         return median(elapsed for _ in range(self._repeats) for elapsed in seconds())

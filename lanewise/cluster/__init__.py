@@ -1,1 +1,1 @@
-"""Several replicas behind one host. Only `ray_serve` knows what carries their messages."""
+"""Several replicas behind one client. Only `ray_serve` knows what carries their messages."""

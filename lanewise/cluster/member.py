@@ -9,7 +9,7 @@ from typing import NoReturn, Protocol
 
 from lanewise.cluster.replica import Bulletin, Card
 from lanewise.core.errors import GenerationError, LanewiseError
-from lanewise.core.lanes.host import Notice, Order
+from lanewise.core.messages.protocol import Command, Notice
 from lanewise.core.options import Options
 
 
@@ -18,7 +18,7 @@ class Link(Protocol):
 
     def run(self, lease: str, options: Options) -> AsyncGenerator[Bulletin, None]: ...
 
-    async def take(self, lease: str, orders: Sequence[Order]) -> None: ...
+    async def take(self, lease: str, commands: Sequence[Command]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Member:
         self.name = name
         self.serving = False  # set by the listener once it accepts a run
         self._link, self._options, self._patience = link, options, patience
-        self._orders = asyncio.Queue[Order]()
+        self._commands = asyncio.Queue[Command]()
 
-    def send(self, order: Order) -> None:
-        self._orders.put_nowait(order)
+    def send(self, command: Command) -> None:
+        self._commands.put_nowait(command)
 
     async def attend(self, hear: Callable[["Member", Notice | Card], None]) -> NoReturn:
         pause_s = self._patience.first_retry_s
@@ -46,7 +46,7 @@ class Member:
             error = await self._run(hear)
             if self.serving:
                 pause_s = self._patience.first_retry_s
-            self.serving, self._orders = False, asyncio.Queue()
+            self.serving, self._commands = False, asyncio.Queue()
             hear(self, error)
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, self._patience.last_retry_s)
@@ -73,9 +73,9 @@ class Member:
     async def _write(self, lease: str) -> NoReturn:
         """One call at a time, since calls may overtake each other and a cancel must follow its stream."""
         while True:
-            orders = [await self._orders.get()]
-            orders += [self._orders.get_nowait() for _ in range(self._orders.qsize())]
-            await self._link.take(lease, orders)
+            commands = [await self._commands.get()]
+            commands += [self._commands.get_nowait() for _ in range(self._commands.qsize())]
+            await self._link.take(lease, commands)
 
 
 def _reason(error: Exception) -> LanewiseError:

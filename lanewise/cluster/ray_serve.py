@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from lanewise.cluster.host import ClusterHost
+from lanewise.cluster.client import ClusterClient
 from lanewise.cluster.replica import Bulletin, Replica
 from lanewise.core.errors import SetupError
-from lanewise.core.lanes.host import Order, Report
+from lanewise.core.messages.protocol import Command, Report
 from lanewise.core.options import Options
 
 try:
@@ -32,14 +32,14 @@ class _RayLink:
         finally:
             response.cancel()
 
-    async def take(self, lease: str, orders: Sequence[Order]) -> None:
-        await self._handle.take.remote(lease, orders)
+    async def take(self, lease: str, commands: Sequence[Command]) -> None:
+        await self._handle.take.remote(lease, commands)
 
 
 @contextmanager
-def ray_host(
+def ray_client(
     assemble: str, options: Options, replicas: int, address: str, name: str, report: Report
-) -> Iterator[ClusterHost]:
+) -> Iterator[ClusterClient]:
     """Each replica is an application of its own, so that it can be addressed. One of the same name is replaced."""
     with ExitStack() as stack:
         _connect(address)
@@ -58,7 +58,7 @@ def ray_host(
         report(f"Placing {replicas} replicas on Ray")
         handles = _deploy([serve.RunTarget(deployment.bind(assemble), each, route_prefix=None) for each in names])
         options = _portable(replace(options, device=device))
-        yield stack.enter_context(ClusterHost([_RayLink(handle) for handle in handles], options, report))
+        yield stack.enter_context(ClusterClient([_RayLink(handle) for handle in handles], options, report))
 
 
 def _connect(address: str) -> None:

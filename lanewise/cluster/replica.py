@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
+from lanewise.core.client.loop_process import LoopProcess
 from lanewise.core.errors import LanewiseError, SetupError
-from lanewise.core.lanes.host import Notice, Order
-from lanewise.core.lanes.loop_process import LoopProcess
+from lanewise.core.messages.protocol import Command, Notice
 from lanewise.core.options import Options
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.vocabulary import Vocabulary, read_vocabulary
@@ -54,11 +54,11 @@ class Replica:
                 process.send(None)
                 await asyncio.to_thread(process.join)
 
-    async def take(self, lease: str, orders: Sequence[Order]) -> None:
+    async def take(self, lease: str, commands: Sequence[Command]) -> None:
         """Orders that were meant for an earlier run are dropped."""
         if self._process and lease == self._lease:
-            for order in orders:
-                self._process.send(order)
+            for command in commands:
+                self._process.send(command)
 
 
 async def _load(process: LoopProcess, options: Options, inbox: asyncio.Queue[Notice | Card]) -> None:
@@ -77,7 +77,7 @@ def _card(options: Options) -> Card:
         return Card(options.synthetic or "")
     from lanewise.core.compression.scorer import open_scorer
     from lanewise.core.family import family_of
-    from lanewise.core.preflight import preflight
+    from lanewise.core.startup.preflight import preflight
     from lanewise.core.weights.source import open_checkpoint
 
     preflight(options)

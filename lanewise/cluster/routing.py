@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from lanewise.core.lanes.request import Request
+from lanewise.core.messages.request import Request
 
 R = TypeVar("R")
 Key = tuple[int, bytes]  # a prefix's length and hash
@@ -42,8 +42,8 @@ class Router(Generic[R]):
         self._homes = OrderedDict((key, home) for key, home in self._homes.items() if home != replica)
 
     def _remember(self, request: Request, replica: R) -> None:
-        """A chat's last mark is where its reply starts. The last token of other text may merge with what is added."""
-        length = request.marks[-1] if request.marks else len(request.prompt) - 1
+        """Note where a turn ran: up to a chat's reply, or to the last token of other text, which may yet merge."""
+        length = request.checkpoints[-1] if request.checkpoints else len(request.prompt) - 1
         for key in self._keys(request, [length] if length else []):
             self._homes[key] = replica
             self._homes.move_to_end(key)

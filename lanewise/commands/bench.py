@@ -49,8 +49,8 @@ def bench(
     from lanewise.bench import report
     from lanewise.bench.prompts import default_prompts, parse_prompts
     from lanewise.bench.tables import as_tables
-    from lanewise.core.assembly import assemble
-    from lanewise.core.preflight import trained_context
+    from lanewise.core.startup.assembly import assemble
+    from lanewise.core.startup.preflight import trained_context
 
     kinds = None
     if prompts and prompts != "default":

@@ -12,7 +12,7 @@ from lanewise.core.errors import RequestError
 from lanewise.core.options import Options
 
 if TYPE_CHECKING:
-    from lanewise.core.lanes.controls import Controls
+    from lanewise.core.messages.controls import Controls
 
 
 @flags.takes_model(flags.THINKING, parallel=1)
@@ -22,8 +22,8 @@ def chat(options: Options, controls: "Controls", system: flags.System = None) ->
     from lanewise.core.text.chat import Chat
 
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with load(options) as host:
-        host.prepare(Chat([*opening, {"role": "user", "content": ""}]), controls)  # refuse before anything is typed
+    with load(options) as client:
+        client.prepare(Chat([*opening, {"role": "user", "content": ""}]), controls)  # refuse before anything is typed
         note("Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves.")
         history = opening
         for line in _lines():
@@ -32,7 +32,7 @@ def chat(options: Options, controls: "Controls", system: flags.System = None) ->
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                reply = print_reply(host, host.prepare(Chat(asked), controls))
+                reply = print_reply(client, client.prepare(Chat(asked), controls))
             except RequestError as error:
                 notes.print(f"error: {error}" + ("; /clear starts again" if error.code else ""))
             except KeyboardInterrupt:

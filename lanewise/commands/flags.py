@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from lanewise.core.options import CACHE_TYPES, DEFAULT_DISK_MIB, EFFORTS, SAMPLING_OPTIONS, Options
-from lanewise.core.published import resolved
+from lanewise.core.startup.short_names import resolved
 
 _LOSSY = "Savings that change replies"
 

@@ -11,7 +11,7 @@ from lanewise.commands.terminal import load
 from lanewise.core.options import Options
 
 if TYPE_CHECKING:
-    from lanewise.core.lanes.summary import Summary
+    from lanewise.core.messages.summary import Summary
     from lanewise.core.text.tokenizer import Tokenizer
     from lanewise.core.weights.checkpoint import Checkpoint
 
@@ -20,18 +20,18 @@ if TYPE_CHECKING:
 def info(options: Options) -> None:
     """Describe a model, then load it and show its memory plan and what its rounds cost."""
     if options.target is not None:
-        from lanewise.core.preflight import preflight
+        from lanewise.core.startup.preflight import preflight
         from lanewise.core.weights.source import open_checkpoint
 
         preflight(options)
         _print(
             "File", _file(open_checkpoint(options.target))
         )  # first, since it is worth having if the model will not load
-    with load(options) as host:
-        _print("Model", _model(host.summary, host.tokenizer))
-        _print(f"Memory on {host.summary.device}", _memory(host.summary))
-        if host.summary.costs:
-            _print("Round costs in ms, as rows: time", host.summary.costs.lines())
+    with load(options) as client:
+        _print("Model", _model(client.summary, client.tokenizer))
+        _print(f"Memory on {client.summary.device}", _memory(client.summary))
+        if client.summary.costs:
+            _print("Round costs in ms, as rows: time", client.summary.costs.lines())
 
 
 def _file(checkpoint: Checkpoint) -> dict[str, str]:

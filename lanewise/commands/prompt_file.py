@@ -1,16 +1,10 @@
-"""Text as editors and shells save it."""
+"""Reads a prompt from a file or a pipe."""
 
-import codecs
+import io
+import json
 from pathlib import Path
 
 from lanewise.core.errors import RequestError
-
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_prompt(path: Path) -> str:
@@ -21,13 +15,12 @@ def read_prompt(path: Path) -> str:
 
 
 def decode_prompt(data: bytes, source: str) -> str:
-    """UTF-8, or what a byte order mark says, with every line ending made a newline. Nothing is guessed."""
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    advice = "save it as UTF-8, or as UTF-16 with a byte order mark"
+    """The text of UTF-8, UTF-16 or UTF-32, with every line ending made a newline."""
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        raise RequestError("prompt", f"{source} is not {encoding.upper()} at byte {error.start}; {advice}") from None
+        cause = f"is not {error.encoding.upper()} at byte {error.start}"
+        raise RequestError("prompt", f"{source} {cause}; save it as UTF-8") from None
     if "\0" in text:
-        raise RequestError("prompt", f"{source} holds NUL characters; {advice}")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise RequestError("prompt", f"{source} holds NUL characters; save it as UTF-8")
+    return text

@@ -14,7 +14,7 @@ from lanewise.core.errors import RequestError
 from lanewise.core.options import Options
 
 if TYPE_CHECKING:
-    from lanewise.core.lanes.controls import Controls
+    from lanewise.core.messages.controls import Controls
 
 _PATIENCE_S = 5
 _WAITING = "note: waiting for standard input to end; if none is coming, run with < /dev/null"
@@ -39,8 +39,10 @@ def run(
         raise RequestError("system", "--system needs the chat template, which --raw leaves out")
     text = _prompt_text(prompt, prompt_file)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with load(options) as host:
-        print_reply(host, host.prepare(text if raw else Chat([*opening, {"role": "user", "content": text}]), controls))
+    with load(options) as client:
+        print_reply(
+            client, client.prepare(text if raw else Chat([*opening, {"role": "user", "content": text}]), controls)
+        )
 
 
 def _prompt_text(prompt: str | None, path: Path | None) -> str:

@@ -13,9 +13,10 @@ from lanewise.core.options import Options
 from lanewise.server.limits import Limits
 
 if TYPE_CHECKING:
-    from lanewise.core.lanes.host import Host, Report
+    from lanewise.core.client.engine_client import EngineClient
+    from lanewise.core.messages.protocol import Report
 
-_ASSEMBLE = "lanewise.core.assembly:assemble"
+_ASSEMBLE = "lanewise.core.startup.assembly:serving_loop"
 
 
 def _access(description: str, metavar: str, envvar: str | None = None) -> Any:
@@ -60,19 +61,19 @@ def serve(
         logger = log_to_stderr()
         if access.open_to_network:
             logger.warning("Warning: anyone who can reach %s may use this server; --api-key would stop them", host)
-        with _load(options, replicas, ray_address or "auto", listener, logger.info) as loop:
-            loop.summary = replace(loop.summary, name=name or loop.summary.name)
-            WebServer(loop, access, Limits(queue=queue)).serve_until_stopped(listener)
+        with _load(options, replicas, ray_address or "auto", listener, logger.info) as engine:
+            engine.summary = replace(engine.summary, name=name or engine.summary.name)
+            WebServer(engine, access, Limits(queue=queue)).serve_until_stopped(listener)
 
 
 def _load(
     options: Options, replicas: int | None, ray_address: str, listener: socket.socket, report: "Report"
-) -> AbstractContextManager["Host"]:
+) -> AbstractContextManager["EngineClient"]:
     if replicas is None:
-        from lanewise.core.lanes.process_host import ProcessHost
+        from lanewise.core.client.process_client import ProcessClient
 
-        return ProcessHost(_ASSEMBLE, options, report)
-    from lanewise.cluster.ray_serve import ray_host
+        return ProcessClient(_ASSEMBLE, options, report)
+    from lanewise.cluster.ray_serve import ray_client
 
     name = f"lanewise-{socket.gethostname()}-{listener.getsockname()[1]}"
-    return ray_host(_ASSEMBLE, options, replicas, ray_address, name, report)
+    return ray_client(_ASSEMBLE, options, replicas, ray_address, name, report)

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from lanewise.core.lanes.request import Request
-    from lanewise.core.lanes.thread_host import ThreadHost
+    from lanewise.core.client.thread_client import ThreadClient
+    from lanewise.core.messages.request import Request
     from lanewise.core.options import Options
 
 notes = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -25,21 +25,21 @@ def note(line: str) -> None:
         notes.print(Text(line, "dim"))
 
 
-def load(options: Options) -> ThreadHost:
-    from lanewise.core.assembly import assemble
-    from lanewise.core.lanes.thread_host import ThreadHost
+def load(options: Options) -> ThreadClient:
+    from lanewise.core.client.thread_client import ThreadClient
+    from lanewise.core.startup.assembly import serving_loop
 
     try:
-        return ThreadHost(assemble, options, note)
+        return ThreadClient(serving_loop, options, note)
     except KeyboardInterrupt:
         os._exit(130)  # an orderly exit would wait for a download
 
 
-def print_reply(host: ThreadHost, request: Request) -> str:
+def print_reply(client: ThreadClient, request: Request) -> str:
     """Print a reply as it comes, and return it."""
     text, tokens, start = "", 0, time.perf_counter()
     encoding = sys.stdout.encoding
-    with closing(host.updates(request)) as updates:
+    with closing(client.updates(request)) as updates:
         for update in updates:
             print(update.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
             text += update.text

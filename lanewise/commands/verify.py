@@ -16,11 +16,11 @@ def verify(
 ) -> None:
     """Check that drafts, other streams and prefill leave every bit of the logits alone, and print a receipt."""
 
-    from lanewise.core.assembly import assemble
+    from lanewise.core.startup.assembly import assemble
     from lanewise.verify import checks, receipt
 
     lanes, results = assemble(options, note), []
-    print(*receipt.heading(lanes.summary, random_weights=options.synthetic is not None), sep="\n", flush=True)
+    print(*receipt.heading(lanes, random_weights=options.synthetic is not None), sep="\n", flush=True)
     for result in checks.verify(lanes, tokens):
         print(receipt.line(result), flush=True)
         results.append(result)

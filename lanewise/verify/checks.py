@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.request import Request
+from lanewise.core.messages.request import Request
 from lanewise.verify.scripted import ScriptedDrafter
-from lanewise.verify.tracing import Trace, difference, replanned, scoring, shared_rows
+from lanewise.verify.tracing import Trace, difference, rescheduled, scoring, shared_rows
 from lanewise.verify.trial import SAMPLINGS, Trial
 
 STREAMS = (1, 2, 8)
@@ -65,21 +65,21 @@ def _result(check: str, sampling: str, trial: Trial, traces: list[Trace]) -> Res
 
 def _concurrent(trial: Trial) -> list[Trace]:
     """Streams join a round apart, so that prompts and replies share rounds."""
-    return trial.run(replanned(trial.lanes), trial.requests, arrivals=range(len(trial.plain)))
+    return trial.run(rescheduled(trial.lanes), trial.requests, arrivals=range(len(trial.plain)))
 
 
 def _paused(trial: Trial) -> list[Trace]:
     """Streams lose their state halfway through their replies, and compute it again."""
-    return trial.run(replanned(trial.lanes), trial.requests, pauses=[len(trial.plain[0].tokens) // 2])
+    return trial.run(rescheduled(trial.lanes), trial.requests, pauses=[len(trial.plain[0].tokens) // 2])
 
 
 def _scored(trial: Trial) -> list[Trace]:
-    return trial.run(replanned(trial.lanes, rows=_CHUNK), [scoring(found.sequence) for found in trial.plain])
+    return trial.run(rescheduled(trial.lanes, rows=_CHUNK), [scoring(found.sequence) for found in trial.plain])
 
 
 def _continued(trial: Trial) -> list[Trace]:
     """Half of each reply becomes prompt, and all are read in rounds as wide as there are."""
-    return trial.run(replanned(trial.lanes), _second_halves(trial))
+    return trial.run(rescheduled(trial.lanes), _second_halves(trial))
 
 
 def _second_halves(trial: Trial) -> list[Request]:
@@ -93,7 +93,7 @@ def _second_halves(trial: Trial) -> list[Request]:
 def _scripted(trial: Trial, branches: bool) -> list[Trace]:
     replies = [found.tokens for found in trial.plain]
     drafter = ScriptedDrafter(replies, trial.lanes.summary.vocab, seed=len(replies), branches=branches)
-    return trial.run(replanned(trial.lanes, [drafter]), trial.requests)
+    return trial.run(rescheduled(trial.lanes, [drafter]), trial.requests)
 
 
 def _as_served(trial: Trial) -> list[Trace]:
@@ -103,16 +103,16 @@ def _as_served(trial: Trial) -> list[Trace]:
 def _resumed(trial: Trial, drafted: bool) -> list[Trace]:
     """A first turn gives half of each reply, and a second takes up its state from the cache."""
     assert trial.lanes.cache
-    trial.lanes.cache.prefixes.clear()
-    drafters = trial.lanes.planner.drafters if drafted else ()
+    trial.lanes.cache.clear()
+    drafters = trial.lanes.scheduler.drafters if drafted else ()
     seconds = _second_halves(trial)
     firsts = [
         replace(request, max_tokens=len(second.prompt) - len(request.prompt))
         for request, second in zip(trial.requests, seconds, strict=True)
     ]
     scripted = [ScriptedDrafter([found.tokens for found in trial.plain], trial.lanes.summary.vocab, 0)] * drafted
-    trial.run(replanned(trial.lanes, [*scripted, *drafters], cached=True), firsts)
-    return trial.run(replanned(trial.lanes, drafters, cached=True), seconds)
+    trial.run(rescheduled(trial.lanes, [*scripted, *drafters], cached=True), firsts)
+    return trial.run(rescheduled(trial.lanes, drafters, cached=True), seconds)
 
 
 _CHECKS: dict[str, Check] = {

@@ -2,22 +2,20 @@
 
 from collections.abc import Sequence
 
-import torch
-
-from lanewise.core.build import build_name, hardware_name
-from lanewise.core.lanes.summary import Summary
+from lanewise.core.lanes.loop import Lanes
+from lanewise.core.version import build_name
 from lanewise.verify.checks import Result
 
 _COLUMNS = "{:<27}  {:<8}  {:>7}  {:>5}  {:>8}  {:>7}  {:<12}  {}"
 
 
-def heading(summary: Summary, random_weights: bool) -> list[str]:
-    devices = [torch.device(name) for name in summary.device.split(", ")]
+def heading(lanes: Lanes, random_weights: bool) -> list[str]:
+    summary, backends = lanes.summary, [stage.model.ops for stage in lanes.runner.stages]
     return [
         f"Model     {summary.name} ({summary.family}{', random weights' if random_weights else ''})",
         f"Drafters  {', '.join(summary.drafters) or 'none'}",
-        *(f"Device    {device} ({hardware_name(device)})" for device in devices),
-        *(f"Build     {build}" for build in dict.fromkeys(map(build_name, devices))),
+        *(f"Device    {ops.device} ({ops.hardware})" for ops in backends),
+        *(f"Build     {build}" for build in dict.fromkeys(build_name(ops.compilers) for ops in backends)),
         "",
         _COLUMNS.format("check", "sampling", "streams", "rows", "accepted", "resumed", "token hash", "result"),
     ]

@@ -9,11 +9,11 @@ from torch import Tensor
 from lanewise.core.lanes.costs import FREE_ROWS, Costs
 from lanewise.core.lanes.drafts import Drafter
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.planner import Planner
-from lanewise.core.lanes.request import Finish, Request, Sampling
 from lanewise.core.lanes.runner import Outcome
+from lanewise.core.lanes.scheduler import Scheduler
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
+from lanewise.core.messages.request import Finish, Request, Sampling
 
 Context = tuple[int, ...]  # the tokens that a row's logits follow, its own included
 
@@ -34,13 +34,15 @@ class Trace:
         return (*self.request.prompt, *self.tokens)
 
 
-def replanned(lanes: Lanes, drafters: Sequence[Drafter] = (), rows: int | None = None, cached: bool = False) -> Lanes:
+def rescheduled(
+    lanes: Lanes, drafters: Sequence[Drafter] = (), rows: int | None = None, cached: bool = False, serving: bool = False
+) -> Lanes:
     """The same model and state under another policy: every draft that fits, and prompt chunks of so many rows."""
     limits = lanes.runner.limits
     rows = min(rows or limits.rows, limits.rows)
     limits = replace(limits, rows=rows, mixed_rows=min(rows, limits.mixed_rows))
-    planner = Planner(limits, drafters, Costs(FREE_ROWS))
-    return Lanes(lanes.runner, planner, lanes.tokenizer, lanes.summary, lanes.cache if cached else None)
+    scheduler = Scheduler(limits, drafters, Costs(FREE_ROWS))
+    return Lanes(lanes.runner, scheduler, lanes.tokenizer, lanes.summary, lanes.cache if cached else None, serving)
 
 
 def trace(
@@ -58,33 +60,31 @@ def trace(
     traces = [Trace(request) for request in requests]
 
     def observe(stream: Stream, window: Window, outcome: Outcome) -> None:
-        committed, size = stream.tokens[: stream.seat.length], len(window.tokens)
+        committed, size = stream.tokens[: stream.allocation.length], len(window.tokens)
         for output, row in enumerate(range(size - window.outputs, size)):
             context = (*committed, *(window.tokens[index] for index in window.path(row)))
             if only is None or context in only:
                 traces[stream.id].logits[context] = outcome.logits[output].to("cpu", copy=True)
 
-    lanes.observer = observe
     due, round_ = dict(enumerate(arrivals or [0] * len(requests))), 0
     while due or lanes.busy:
         for index in [index for index, arrival in due.items() if arrival <= round_]:
             lanes.submit(index, requests[index])
             del due[index]
-        for update in lanes.advance():
+        for update in lanes.advance(observe):
             found = traces[update.stream_id]
             found.tokens += update.tokens
             found.logprobs += update.logprobs
             found.finish, found.error = update.finish, update.error
-        for lane in reversed(lanes.pulse().lanes) if round_ in pauses else ():
+        for lane in reversed(lanes.stats().lanes) if round_ in pauses else ():
             lanes.pause(lane.stream_id)
         round_ += 1
-    lanes.observer = None
     return traces
 
 
 def solo(lanes: Lanes, requests: Sequence[Request]) -> list[Trace]:
     """Plain decoding, one request at a time: what every other way must equal."""
-    return [trace(replanned(lanes), [request])[0] for request in requests]
+    return [trace(rescheduled(lanes), [request])[0] for request in requests]
 
 
 def scoring(tokens: Sequence[int]) -> Request:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lanewise.core.errors import GenerationError, SetupError
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.verify.tracing import Trace, solo, trace
 
 # No penalty here tells a reply from its prompt, so part of a reply can be moved into the prompt.

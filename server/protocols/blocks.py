@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from lanewise.core.text.parts import CallArguments, CallStart, Reasoning
+from lanewise.core.text.replies.parts import CallArguments, CallStart, Reasoning
 from lanewise.server.exchange import Done, Event, Text, Token
 
 Kind = Literal["reasoning", "content", "call"]

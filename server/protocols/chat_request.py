@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from lanewise.core.text.chat import Chat, Tool
-from lanewise.core.text.contents import part_text
+from lanewise.core.text.prompts.contents import part_text
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.chat_controls import ChatControls
 from lanewise.server.protocols.fields import Fields, Many, Typed, unsupported

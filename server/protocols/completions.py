@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import Field
 
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.request import MAX_TOP_LOGPROBS
+from lanewise.core.messages.request import MAX_TOP_LOGPROBS
 from lanewise.core.text.chat import Prompt
-from lanewise.core.text.parts import Content
+from lanewise.core.text.replies.parts import Content
 from lanewise.server.exchange import Done, Json, Text, Token
 from lanewise.server.protocols.openai import CommonFields, OpenAIExchange
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from pydantic import Field
 
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.controls import Controls
+from lanewise.core.messages.controls import Controls
 from lanewise.core.text.chat import Prompt
 from lanewise.server.exchange import Job
 from lanewise.server.protocols.fields import Fields, Harmless, Many, agreed, unsupported

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from lanewise.core.errors import RequestError
-from lanewise.core.text.constraints import Constraint
+from lanewise.core.text.grammars.constraints import Constraint
 from lanewise.server.bodies import parse_json
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.fields import Fields, Many, agreed

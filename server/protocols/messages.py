@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.host import Host
 from lanewise.core.text.chat import Chat
 from lanewise.server.bodies import to_json
 from lanewise.server.exchange import Done, Event, Exchange, Fault, Json, Start
@@ -105,11 +105,11 @@ class Messages(Exchange):
         return {"stop_reason": reason, "stop_sequence": done.finish.stop}
 
 
-def count_tokens(host: Host, body: Json) -> Json:
+def count_tokens(engine: EngineClient, body: Json) -> Json:
     """Also of a prompt that is too long for the context: clients ask in order to find that out."""
     job = read_job(MessagesFields.read_body(body))
     try:
-        return {"input_tokens": len(host.encode(job.prompt, job.special_tokens))}
+        return {"input_tokens": len(engine.encode(job.prompt, job.special_tokens))}
     except RequestError as error:
         raise renamed(error, job.names) from None
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from lanewise.core.errors import RequestError
-from lanewise.core.text.constraints import Constraint
+from lanewise.core.text.grammars.constraints import Constraint
 from lanewise.server.exchange import Job, Json
 from lanewise.server.protocols.chat_controls import ChatControls
 from lanewise.server.protocols.controls import Count

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.core.text.contents import part_text
-from lanewise.core.text.messages import note_for
+from lanewise.core.text.prompts.contents import part_text
+from lanewise.core.text.prompts.messages import note_for
 from lanewise.server.exchange import Json
 
 _LABELS = ("title", "source", "context")  # of a document or a search result

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from lanewise.core.lanes.request import MAX_TOP_LOGPROBS
-from lanewise.core.text.constraints import Constraint
-from lanewise.core.text.contents import part_text
-from lanewise.core.text.messages import note_for
+from lanewise.core.messages.request import MAX_TOP_LOGPROBS
+from lanewise.core.text.grammars.constraints import Constraint
+from lanewise.core.text.prompts.contents import part_text
+from lanewise.core.text.prompts.messages import note_for
 from lanewise.server.exchange import Job, Json
 from lanewise.server.protocols.chat_controls import ChatControls, Reasoning
 from lanewise.server.protocols.fields import Fields, Harmless, Many

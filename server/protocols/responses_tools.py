@@ -10,8 +10,8 @@ from pydantic import Field
 
 from lanewise.core.errors import RequestError
 from lanewise.core.text.chat import Tool
-from lanewise.core.text.lark import Unsupported
-from lanewise.core.text.patterns import pattern_of
+from lanewise.core.text.grammars.lark import Unsupported
+from lanewise.core.text.grammars.patterns import pattern_of
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.fields import Fields, Typed, unsupported
 from lanewise.server.protocols.history import paragraphs

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lanewise.core.lanes.host import Host
+from lanewise.core.client.engine_client import EngineClient
 from lanewise.server.exchange import Exchange, Fault, Json
 from lanewise.server.protocols.chat_completions import ChatCompletion
 from lanewise.server.protocols.completions import Completion
@@ -11,7 +11,7 @@ from lanewise.server.protocols.messages import Messages, count_tokens
 from lanewise.server.protocols.responses import Responses
 from lanewise.server.protocols.tokens import detokenize, tokenize
 
-Query = Callable[[Host, Json], Json]  # needs no model work, but may tokenise; raises a `RequestError`
+Query = Callable[[EngineClient, Json], Json]  # needs no model work, but may tokenise; raises a `RequestError`
 
 EXCHANGES: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,

@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
+from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.host import Host
 from lanewise.core.text.chat import Prompt
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.chat_request import ChatFields, read_chat
@@ -29,23 +29,23 @@ class DetokenizeFields(Fields):
     tokens: Many[int]
 
 
-def tokenize(host: Host, body: Json) -> Json:
+def tokenize(engine: EngineClient, body: Json) -> Json:
     """The very ids that a request with this prompt, or with these messages and tools, gives the model."""
     refuse_unsupported(body, _UNSUPPORTED)
     fields = TokenizeFields.read(body)
     _, special_tokens = agreed({"add_special_tokens": fields.add_special_tokens, "add_special": fields.add_special})
-    tokens = host.encode(_prompt(body, fields), special_tokens)
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": host.summary.context}
+    tokens = engine.encode(_prompt(body, fields), special_tokens)
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.summary.context}
 
 
-def detokenize(host: Host, body: Json) -> Json:
+def detokenize(engine: EngineClient, body: Json) -> Json:
     tokens = DetokenizeFields.read_body(body).tokens
-    if host.tokenizer is None:
+    if engine.tokenizer is None:
         raise RequestError("tokens", "this model has no tokenizer, so its tokens have no text")
     for token in tokens:
-        if not 0 <= token < host.summary.vocab:
-            raise RequestError("tokens", f"tokens must be ids from 0 to {host.summary.vocab - 1}, not {token!r:.40}")
-    text = host.tokenizer.decode(tokens)
+        if not 0 <= token < engine.summary.vocab:
+            raise RequestError("tokens", f"tokens must be ids from 0 to {engine.summary.vocab - 1}, not {token!r:.40}")
+    text = engine.tokenizer.decode(tokens)
     return {"prompt": text, "content": text}
 
 

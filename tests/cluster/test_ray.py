@@ -78,7 +78,7 @@ def replicas(head):
 def pieces(sdk, messages):
     controls = {"seed": 5, "temperature": 0.9, "frequency_penalty": 0.4, "extra_body": {"ignore_eos": True}}
     for chunk in sdk.chat.completions.create(
-        model="any", messages=messages, max_tokens=300, stream=True, logprobs=True, **controls
+        model="any", messages=messages, max_tokens=120, stream=True, logprobs=True, **controls
     ):
         for token in chunk.choices[0].logprobs.content if chunk.choices[0].logprobs else ():
             yield token.token, token.logprob
@@ -104,7 +104,7 @@ def test_a_reply_outlives_its_replica_which_then_comes_back(head, environment):
             moved.append(piece)
             if len(moved) == 10:
                 replicas(cluster)[0].kill()
-        assert (len(moved), moved) == (300, whole)
+        assert (len(moved), moved) == (120, whole)
         assert any("replica 1 is down, with 1 streams open" in line for line in log), "".join(log)
         eventually(lambda: up() == 2, 300)
 

@@ -11,7 +11,7 @@ IDLE = {"a": 8, "b": 8, "c": 8}
 def turn(*messages, **fields):
     """A chat's request. Its prompt ends with a token that the next turn's will lack."""
     prompt = (*SYSTEM, *(token for message in messages for token in (*message, *HEADER)))
-    return request((*prompt, 9), marks=(len(SYSTEM), len(prompt)), **fields)
+    return request((*prompt, 9), checkpoints=(len(SYSTEM), len(prompt)), **fields)
 
 
 def test_conversations_with_one_system_text_spread_out_and_each_stays_where_it_began():

@@ -5,8 +5,11 @@ import pytest
 from lanewise.core.contract import report
 from lanewise.core.contract.checks import contract_of
 from lanewise.core.contract.controls import altered_source, in_cuda
+from lanewise.core.contract.registry import Contract
 from lanewise.core.contract.rigs import Rig, rig_for
+from lanewise.core.contract.rounds import Sequential
 from lanewise.core.contract.runner import Runner
+from lanewise.core.contract.verdicts import Gate
 from lanewise.core.family import families
 from tests.support.launches import assert_launches_are_registered, variants_by_rows
 from tests.support.suite import models_of
@@ -19,17 +22,33 @@ OPERATIONS = [
 ]
 
 
-def plan_of(contract, operation, device):
-    rig = rig_for(device)
-    plan = report.plan_for(contract, [rig, Rig(None, rig.chip)] if rig.chip else [rig])
-    return {key: checks for key, checks in plan.items() if key[1] is operation}
+def sample(checks):
+    """Every gate on the first edge and on the family's last shape of that variant, and the first control.
+
+    The interpreter takes minutes over a kernel with state, so there such a one has only its bounds judged.
+    """
+    first, controls = checks[0], [check for check in checks if check.fault]
+    if first.rig.interpreted and isinstance(first.case, Sequential):
+        return [next(check for check in checks if check.gate is Gate.BOUND)]
+    cases = [check.case for check in checks if check.case.variants == first.case.variants and not check.fault]
+    return [check for check in checks if not check.fault and check.case in (cases[0], cases[-1])] + controls[:1]
+
+
+def plan_of(contract, operation, config):
+    """A GPU is held to all of the contract. Beside the interpreter, the sample is also compiled for a small chip."""
+    rig = rig_for(config.getoption("--device"))
+    whole, chip = config.getoption("--sweep") or rig.chip, rig.chip
+    plan = report.plan_for(contract, [rig, Rig(None, chip)] if chip else [rig])
+    if rig.interpreted and not whole:
+        plan |= report.plan_for(Contract((), contract.operations), [Rig(None, "sm_86")])
+    return {key: checks if whole else sample(checks) for key, checks in plan.items() if key[1] is operation}
 
 
 @pytest.fixture(scope="module")
-def runner(request, device):
+def runner(request):
     """Has compiled, all at once, for the tests that were chosen."""
     chosen = [item.callspec.params for item in request.session.items if "operation" in item.fixturenames]
-    plans = [plan_of(test["contract"], test["operation"], device) for test in chosen]
+    plans = [plan_of(test["contract"], test["operation"], request.config) for test in chosen]
     with Runner() as runner:
         runner.compile(check for plan in plans for checks in plan.values() for check in checks)
         yield runner
@@ -37,9 +56,9 @@ def runner(request, device):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize(("contract", "operation"), OPERATIONS)
-def test_the_kernels_pass_every_gate_and_their_controls_do_not(runner, device, contract, operation):
+def test_the_kernels_pass_every_gate_and_their_controls_do_not(runner, pytestconfig, contract, operation):
     lines = []
-    tally = report.run(plan_of(contract, operation, device), runner.verdict, lines.append)
+    tally = report.run(plan_of(contract, operation, pytestconfig), runner.verdict, lines.append)
     assert tally.passed, "\n".join(lines)
 
 

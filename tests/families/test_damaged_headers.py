@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from lanewise.core import assembly
 from lanewise.core.errors import LanewiseError
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
+from lanewise.core.startup import assembly
 from lanewise.core.weights.source import open_checkpoint
 from lanewise.verify.tracing import trace
 from tests.support.mutation import CASES, mutated

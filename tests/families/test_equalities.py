@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lanewise.core.assembly import assemble
-from lanewise.core.lanes.request import Request, Sampling
 from lanewise.core.lanes.window import Window
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.verify.scripted import ScriptedDrafter
-from lanewise.verify.tracing import difference, replanned, scoring, solo, trace
+from lanewise.verify.tracing import difference, rescheduled, scoring, solo, trace
 from tests.support.suite import cases
 
 SAMPLINGS = [
@@ -56,7 +56,7 @@ def test_drafted_equals_plain(lanes, seed, streams, branches, monkeypatch):
     monkeypatch.setattr(Window, "verify", lambda window, draws: paths.append([*verify(window, draws)]) or paths[-1])
     for script in range(seed, seed + 4):  # one short reply may never leave the trunk
         drafter = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, script, branches)
-        drafted = trace(replanned(lanes, [drafter]), requests)
+        drafted = trace(rescheduled(lanes, [drafter]), requests)
         for got, expected in zip(drafted, plain, strict=True):
             assert difference(got, expected) is None
         if (took_a_side_branch := any(path[-1] - path[0] >= len(path) for path in paths)) == branches:
@@ -68,7 +68,7 @@ def test_drafted_equals_plain(lanes, seed, streams, branches, monkeypatch):
 def test_rejected_rows_have_the_logits_of_their_own_paths(lanes):
     requests = random_requests(lanes, 4, 1)
     (plain,) = solo(lanes, requests)
-    (drafted,) = trace(replanned(lanes, [ScriptedDrafter([plain.tokens], lanes.summary.vocab, 4)]), requests)
+    (drafted,) = trace(rescheduled(lanes, [ScriptedDrafter([plain.tokens], lanes.summary.vocab, 4)]), requests)
     rejected = sorted(drafted.logits.keys() - plain.logits.keys())
     for context in random.Random(0).sample(rejected, 6):
         (scored,) = solo(lanes, [scoring(context)])
@@ -79,7 +79,7 @@ def test_rejected_rows_have_the_logits_of_their_own_paths(lanes):
 def test_concurrent_equals_solo(lanes, seed):
     rng, requests = random.Random(seed), random_requests(lanes, 10 + seed, 11)
     arrivals = [rng.randrange(25) for _ in requests]
-    together = trace(replanned(lanes, rows=rng.choice([7, 40, 300])), requests, arrivals)
+    together = trace(rescheduled(lanes, rows=rng.choice([7, 40, 300])), requests, arrivals)
     for got, expected in zip(together, solo(lanes, requests), strict=True):
         assert difference(got, expected) is None
 
@@ -88,7 +88,7 @@ def test_concurrent_equals_solo(lanes, seed):
 def test_prefill_equals_decode(lanes, rows):
     request = replace(random_requests(lanes, 20, 1)[0], prompt=(1, 2, 3), max_tokens=70 if rows == 1 else 280)
     (decoded,) = solo(lanes, [request])
-    (scored,) = trace(replanned(lanes, rows=rows), [scoring(decoded.sequence)])
+    (scored,) = trace(rescheduled(lanes, rows=rows), [scoring(decoded.sequence)])
     assert difference(scored, decoded) is None
 
 
@@ -97,5 +97,5 @@ def test_a_long_prompt_gives_the_same_reply_at_any_chunk_size(lanes):
     request = Request(prompt, Sampling(7), max_tokens=4, ignore_eos=True)
     (whole,) = solo(lanes, [request])
     for rows in (16, 100, 250, 700):
-        (chunked,) = trace(replanned(lanes, rows=rows), [request])
+        (chunked,) = trace(rescheduled(lanes, rows=rows), [request])
         assert difference(chunked, whole) is None

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lanewise.core.assembly import assemble
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.verify.scripted import ScriptedDrafter
-from lanewise.verify.tracing import difference, replanned, solo, trace
+from lanewise.verify.tracing import difference, rescheduled, solo, trace
 from tests.support.suite import cases
 
 TINY = cases(lambda models: models.makers(models.state_variants))
@@ -35,7 +35,7 @@ def turns(lanes, requests, seed, drafted):
     """Each request's trace through the cache, once it is known to be the fresh one."""
     fresh = solo(lanes, requests)
     drafters = [ScriptedDrafter([found.tokens for found in fresh], lanes.summary.vocab, seed)] * drafted
-    resumed = trace(replanned(lanes, drafters, cached=True), requests)
+    resumed = trace(rescheduled(lanes, drafters, cached=True), requests)
     assert [difference(*pair) for pair in zip(resumed, fresh, strict=True)] == [None] * len(requests)
     return resumed
 
@@ -61,7 +61,7 @@ def test_a_prefix_on_disk_is_resumed_after_a_restart(options, tmp_path):
 @pytest.mark.parametrize("drafted", [False, True], ids=["plain", "drafted"])
 @pytest.mark.parametrize("streams", [1, 8])
 def test_a_next_turn_computes_only_what_is_new(lanes, streams, drafted):
-    lanes.cache.prefixes.clear()
+    lanes.cache.clear()
     rng = random.Random(streams)
     found = turns(lanes, [asking(rng, lanes, (), rng.choice([2, 50, 245])) for _ in range(streams)], 0, drafted)
     for turn in range(2):
@@ -70,10 +70,10 @@ def test_a_next_turn_computes_only_what_is_new(lanes, streams, drafted):
         assert [now.finish.cached_tokens for now in found] == [len(past) - 1 for past in before]
 
 
-def test_a_turn_whose_reply_was_dropped_resumes_from_a_mark(lanes):
-    lanes.cache.prefixes.clear()
+def test_a_turn_whose_reply_was_dropped_resumes_from_a_checkpoint(lanes):
+    lanes.cache.clear()
     rng = random.Random(0)
-    first = replace(asking(rng, lanes, (), 200), marks=(64, 190))
+    first = replace(asking(rng, lanes, (), 200), checkpoints=(64, 190))
     turns(lanes, [first], 0, drafted=True)
     found = turns(lanes, [asking(rng, lanes, first.prompt[:kept], 30) for kept in (64, 190)], 0, drafted=True)
     assert [now.finish.cached_tokens for now in found] == [64, 190]
@@ -87,7 +87,7 @@ def test_a_reply_goes_on_from_given_tokens_with_the_same_logits(lanes, drafted):
     whole = solo(lanes, requests)
     cuts = [rng.randrange(1, len(found.tokens)) for found in whole]
     moved = [replace(found.request, given=tuple(found.tokens[:cut])) for found, cut in zip(whole, cuts, strict=True)]
-    rests = trace(replanned(lanes, lanes.planner.drafters if drafted else (), rows=7, cached=True), moved)
+    rests = trace(rescheduled(lanes, lanes.scheduler.drafters if drafted else (), rows=7, cached=True), moved)
     for found, cut, rest in zip(whole, cuts, rests, strict=True):
         assert (rest.tokens, rest.logprobs) == (found.tokens[cut:], found.logprobs[cut:])
         rows = [found.sequence[:length] for length in range(len(found.request.prompt) + cut, len(found.sequence))]

@@ -11,7 +11,7 @@ import typer
 import lanewise
 from lanewise.commands import app
 from lanewise.commands.foreign import table
-from lanewise.core.lanes.controls import Controls
+from lanewise.core.messages.controls import Controls
 from lanewise.families import qwen3
 from tests.support.operation import serving
 
@@ -28,8 +28,8 @@ def python():
 
 
 def family():
-    """What the family that others copy takes from the core, and the operations of a forward."""
-    names = {("lanewise.core.kernels.ops", "Ops")}
+    """What the family that others copy takes from the core, or has ever taken."""
+    names = {tuple(line.split()[1].rsplit(".", 1)) for line in pinned() if line.startswith("family lanewise.")}
     for file in Path(qwen3.__file__).parent.glob("*.py"):
         imports = [node for node in ast.parse(file.read_text("utf-8")).body if isinstance(node, ast.ImportFrom)]
         names |= {(node.module, alias.name) for node in imports for alias in node.names if ".core." in node.module}

@@ -5,6 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from lanewise.bench.ceilings import measure_ceilings
 from lanewise.bench.drafted import Tally
 from lanewise.bench.prompts import default_prompts, parse_prompts
 from lanewise.bench.workloads import Workloads
@@ -22,8 +23,15 @@ def tiny(tmp_path_factory):
     return str(tiny_qwen35(folder / "target")), str(tiny_dflash(folder / "drafter"))
 
 
+@pytest.fixture(scope="module")
+def ceilings(ops):
+    return measure_ceilings(ops)
+
+
 @pytest.fixture
-def bench(device):
+def bench(device, ceilings, monkeypatch):
+    monkeypatch.setattr("lanewise.bench.report.measure_ceilings", lambda ops: ceilings)
+
     def invoke(*flags):
         return CliRunner().invoke(
             app, ["bench", "--device", device, "--context", "512", *flags], catch_exceptions=False
@@ -76,7 +84,7 @@ def test_the_context_is_not_left_to_the_free_memory(tmp_path, monkeypatch, train
     def assemble(options, report):
         raise SetupError(f"context {options.context}")
 
-    monkeypatch.setattr("lanewise.core.assembly.assemble", assemble)
+    monkeypatch.setattr("lanewise.core.startup.assembly.assemble", assemble)
     target = tiny_qwen35(tmp_path, max_position_embeddings=trained)
     assert str(CliRunner().invoke(app, ["bench", "--target", str(target)]).exception) == f"context {measured}"
 

@@ -25,7 +25,7 @@ def lanes():
 @pytest.fixture
 def scripted(lanewise, lanes, monkeypatch):
     """The command on a scripted model. Returns the prompts that the model saw, spelled out, and the outcome."""
-    monkeypatch.setattr("lanewise.core.assembly.assemble", lambda options, report: lanes)
+    monkeypatch.setattr("lanewise.core.startup.assembly._assemble", lambda *_, **__: (lanes, None))
 
     def call(command, *arguments, **streams):
         lanes.requests.clear()
@@ -76,9 +76,12 @@ def test_sampling_flags_reach_the_model(scripted, lanes, command):
     assert request.stop == ("x", "y")
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("encoding", "mark"), [("utf-8", ""), *((f"utf-{e}", "\ufeff") for e in (8, "16-le", "16-be", "32-le"))]
+    ("encoding", "mark", "newline"),
+    [
+        *(("utf-8", "", newline) for newline in ("\n", "\r\n", "\r")),
+        *((f"utf-{form}", "\ufeff", "\r\n") for form in (8, "16-le", "16-be", "32-le")),
+    ],
 )
 def test_a_prompt_reads_the_same_however_it_was_saved(scripted, tmp_path, encoding, mark, newline):
     data = (mark + TEXT + "\n").replace("\n", newline).encode(encoding)
@@ -91,7 +94,7 @@ def test_a_prompt_reads_the_same_however_it_was_saved(scripted, tmp_path, encodi
     [
         ([], b"", "empty"),
         ([], "Grüße".encode("cp1252"), "not UTF-8 at byte 2"),
-        ([], "Hello".encode("utf-16-le"), "byte order mark"),
+        ([], b"Hello\0\0", "holds NUL characters"),
         (["--prompt-file", "absent.txt"], b"", "absent.txt"),
         (["--prompt", "a", "--prompt-file", "b"], b"", "not both"),
         (["--prompt", "a", "--top-p", "2"], b"", "top_p"),

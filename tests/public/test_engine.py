@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lanewise import Engine, GenerationError, ModelError, RequestError, SetupError
-from lanewise.core import assembly
+from lanewise.core.startup import assembly
 from tests.families.llama.models import tiny_llama
 from tests.support.models import VOCAB, random_tokens, smollm2
 from tests.support.scripted_lanes import NEVER_SPEAKS, ScriptedLanes, eventually
@@ -33,7 +33,8 @@ def script(monkeypatch):
         loops.append(ScriptedLanes(options, report))
         return loops[-1]
 
-    monkeypatch.setattr("lanewise.engine.assemble", assemble)
+    monkeypatch.setattr("lanewise.engine.serving_loop", assemble)
+    monkeypatch.setattr("lanewise.engine.download", lambda options: None)
     return loops
 
 
@@ -156,16 +157,18 @@ def test_running_a_model_imports_no_web_library_and_needs_no_close(tmp_path):
 def test_ctrl_c_while_an_engine_loads_ends_the_loading_and_the_program_cleanly():
     program = textwrap.dedent("""
         import os, signal, torch
-        from lanewise.core.lanes.thread_host import ThreadHost
+        from lanewise.core.client.thread_client import ThreadClient
+        from lanewise.core.errors import stop_if_abandoned
         from lanewise.core.options import Options
 
         def load(options, report):
             os.kill(os.getpid(), signal.SIGINT)
             while True:
+                stop_if_abandoned()
                 torch.ones(500, 500) @ torch.ones(500, 500)
 
         try:
-            ThreadHost(load, Options("model"))
+            ThreadClient(load, Options("model"))
         except KeyboardInterrupt:
             print("interrupted")
     """)

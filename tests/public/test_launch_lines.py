@@ -13,7 +13,7 @@ import pytest
 from lanewise import Engine
 from lanewise.commands.foreign.table import FLAGS, VARIABLES
 from lanewise.core.family import families
-from lanewise.core.lanes.summary import Summary
+from lanewise.core.messages.summary import Summary
 from lanewise.core.options import Options
 from lanewise.server.listener import listen
 
@@ -260,11 +260,12 @@ def test_a_folder_comes_before_a_short_name(launch):
 def test_the_engine_takes_short_names(monkeypatch):
     opened = []
 
-    def host(assemble, options):
+    def client(assemble, options):
         opened.append(options.target)
         return SimpleNamespace(close=lambda: None)
 
-    monkeypatch.setattr("lanewise.engine.ThreadHost", host)
+    monkeypatch.setattr("lanewise.engine.ThreadClient", client)
+    monkeypatch.setattr("lanewise.engine.download", lambda options: None)
     Engine("qwen3.6-27b").close()
     assert opened == [QWEN]
 
@@ -278,7 +279,9 @@ def test_help_shows_only_our_spellings(lanewise):
 
 
 def test_the_docs_list_every_spelling_and_short_name():
-    listed = set(re.findall(r"`([\w-]+)[ `]", (DOCS / "migrating.md").read_text("utf-8")))
+    listed = set(
+        re.findall(r"`([\w-]+)[ `]", (DOCS / "commands.md").read_text("utf-8").partition("## Other servers")[2])
+    )
     assert {name for name in (*FLAGS, *VARIABLES) if not name.startswith("LUCE_")} - listed == set()
     models = (DOCS / "models.md").read_text("utf-8")
     for family in families():

@@ -10,14 +10,14 @@ from lanewise.server.web import WebServer
 from tests.support.chat_models import chat_tokenizer
 from tests.support.chat_templates import TAGGED, real_template
 from tests.support.models import smollm2
-from tests.support.scripted_lanes import CONTEXT, scripted_host
+from tests.support.scripted_lanes import CONTEXT, scripted_client
 
 
 @contextmanager
 def scripted_server(target, context=CONTEXT):
     """A client of a real server on a free port, and the script behind it."""
-    host, lanes = scripted_host(target, context)
-    server = WebServer(host)
+    engine, lanes = scripted_client(target, context)
+    server = WebServer(engine)
     with listen("127.0.0.1", 0) as listener:
         client = httpx.Client(base_url=base_url(listener).removesuffix("/v1"), timeout=30, trust_env=False)
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from lanewise.core.errors import SetupError
-from lanewise.core.lanes.pulse import Totals
+from lanewise.core.messages.stats import Totals
 from lanewise.server.access import Access
 from lanewise.server.protocols.table import EXCHANGES, QUERIES
 from tests.support.operation import BRIEF, CHAT, COMPLETIONS, HELLO, SILENT, scripted, serving
@@ -184,12 +184,12 @@ def test_each_key_and_salt_has_prefixes_of_its_own_and_two_keys_count_as_one_of_
 
 def test_a_key_is_shown_only_its_own_streams_and_cache_hits():
     with serving(access=Access(["first", "second"])) as served:
-        pulse = served.lanes.pulse
-        served.lanes.pulse = lambda: replace(pulse(), totals=Totals(prompt_tokens=6, cached_tokens=2))
+        stats = served.lanes.stats
+        served.lanes.stats = lambda: replace(stats(), totals=Totals(prompt_tokens=6, cached_tokens=2))
         for _ in range(2):
             served.client.post(COMPLETIONS, json=BRIEF | {"prompt": [1, 2, 3]}, headers=KEY)
         with served.client.stream("POST", COMPLETIONS, json=SILENT | {"stream": True}, headers=KEY):
-            eventually(lambda: [lane.stream_id for lane in served.host.pulse.lanes] == [2])
+            eventually(lambda: [lane.stream_id for lane in served.engine.stats.lanes] == [2])
             for key, lanes, prompt, cached in [("first", 1, 6, 2), ("second", 0, 0, 0)]:
                 served.client.headers["x-api-key"] = key
                 report = served.client.get("/lanes").json()

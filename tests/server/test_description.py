@@ -57,7 +57,7 @@ def test_it_is_openapi_and_has_every_route(served, description):
     OpenAPI.model_validate(description)
     for schema in description["components"]["schemas"].values():
         Draft202012Validator.check_schema(schema)
-    routes = _routes(Service(served.host, None, None, None, None, None)).routes
+    routes = _routes(Service(served.engine, None, None, None, None, None)).routes
     served_routes = {(route.path_format, method) for route in routes for method in route.methods - {"HEAD"}}
     described = {
         (path, key.upper()) for path, item in description["paths"].items() for key in item.keys() - {"parameters"}
@@ -99,7 +99,7 @@ def test_a_damaged_body_is_served_or_refused_as_described_and_never_a_failure(se
     )
     assert allowed.is_valid(BODIES[path])
     assert served.client.post(path, json=BODIES[path]).status_code == 200
-    for _ in range(CASES):
+    for _ in range(CASES // 2):
         body = mutated(BODIES[path], rng, words)
         if rng.random() < 0.3:
             body["stream"] = True

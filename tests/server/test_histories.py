@@ -8,7 +8,7 @@ from anthropic.types.beta import BetaContentBlockParam
 from openai.types.responses import ResponseInputItemParam
 from typing_extensions import get_type_hints, is_typeddict
 
-from lanewise.core.text.messages import note_for
+from lanewise.core.text.prompts.messages import note_for
 from lanewise.server.protocols.table import EXCHANGES
 from tests.support.operation import CHAT, MESSAGES, RESPONSES
 from tests.support.wire import WIRES, call

@@ -71,7 +71,7 @@ def test_a_full_queue_answers_429_before_it_has_the_body_and_queries_go_on():
 
 
 def test_queries_and_health_answer_while_every_tokenising_thread_is_busy(usual, monkeypatch):
-    release, prepare = threading.Event(), usual.host.prepare
+    release, prepare = threading.Event(), usual.engine.prepare
     monkeypatch.setattr(
         "lanewise.server.endpoint.prepare", lambda *_: release.wait(60) and prepare("a", {"max_tokens": 1})
     )
@@ -92,13 +92,13 @@ def test_counting_goes_far_past_the_context_but_refuses_a_flood_from_its_first_p
 
     short, long = (count(words).json() for words in (1, 200_001))
     assert long.get("count", long.get("input_tokens")) == short.get("count", short.get("input_tokens")) + 200_000
-    monkeypatch.setattr(type(usual.host.tokenizer), "encode_quoted", lambda *_: pytest.fail("it was read whole"))
+    monkeypatch.setattr(type(usual.engine.tokenizer), "encode_quoted", lambda *_: pytest.fail("it was read whole"))
     assert (flood := count(3_000_000)).status_code == 400
     assert flood.json()["error"]["message"].startswith("prompt is too long: about ")
 
 
 def test_large_queries_take_turns_and_hold_up_nothing_else(usual, monkeypatch):
-    release, started, encode = threading.Event(), [], usual.host.encode
+    release, started, encode = threading.Event(), [], usual.engine.encode
 
     def held(prompt, *options):
         if isinstance(prompt, str):
@@ -106,7 +106,7 @@ def test_large_queries_take_turns_and_hold_up_nothing_else(usual, monkeypatch):
             assert release.wait(60)
         return encode(prompt, *options)
 
-    monkeypatch.setattr(usual.host, "encode", held)
+    monkeypatch.setattr(usual.engine, "encode", held)
     try:
         large = [usual.connect(post("/tokenize", {"prompt": "a", "more": " " * Limits.bulk_bytes})) for _ in range(8)]
         eventually(lambda: started)

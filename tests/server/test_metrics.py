@@ -2,7 +2,7 @@
 
 import logging
 
-from lanewise.core.lanes.pulse import CacheUse, Lane, Pulse, Totals
+from lanewise.core.messages.stats import CacheUse, Lane, Stats, Totals
 from lanewise.server.log import LineFormatter
 from tests.support.operation import BRIEF, CHAT, COMPLETIONS, HELLO, SILENT, post, serving
 from tests.support.scripted_lanes import BREAKS_THE_LOOP, eventually
@@ -30,9 +30,9 @@ def test_clients_cannot_add_series():
     assert routes == {"other", "/v1/models/{wanted}", "/static/{file}", "/health"}
 
 
-def test_the_loops_pulse_and_its_death_are_reported():
+def test_the_loops_stats_and_its_death_are_reported():
     with serving() as served:
-        served.lanes.pulse = lambda: Pulse(
+        served.lanes.stats = lambda: Stats(
             (Lane(0, 9, 4, 12, 0, 0),), 3, Totals(5, 6, 7, 8, 9, 10, 11), CacheUse(12, 13, 14)
         )
         served.client.post(COMPLETIONS, json=BRIEF)

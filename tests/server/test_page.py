@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from lanewise.core.lanes.costs import CostTable
-from lanewise.core.lanes.pulse import CacheUse, Lane, Pulse, Totals
+from lanewise.core.messages.stats import CacheUse, Lane, Stats, Totals
+from lanewise.core.messages.summary import CostTable
 from lanewise.families.qwen35.chat import markup
 from lanewise.server.access import Access
 from tests.support.chat_models import chat_tokenizer
@@ -84,18 +84,18 @@ def test_stopping_frees_the_stream_and_errors_are_shown(browser):
         reply = send(page, "Once more")
         expect(reply).to_contain_text("Once more")
         assert "Go on" not in served.lanes.prompt
-        served.host.close()
+        served.engine.close()
         expect(reply.get_by_role("alert")).to_have_text("the engine was closed")
         expect(page.get_by_role("status")).to_have_text("Engine failed")
         expect(send(page, "Hello?").get_by_role("alert")).to_have_text("the engine was closed")
 
 
-def test_the_lanes_follow_the_pulse_and_fit_a_narrow_dark_window(browser):
+def test_the_lanes_follow_the_stats_and_fit_a_narrow_dark_window(browser):
     with visit(browser, viewport={"width": 340, "height": 700}, color_scheme="dark") as (page, served):
         lanes, cache = (Lane(7, 1000, 200, 500, 0, 0), Lane(8, 30, 0, 42, 0, 0)), CacheUse(2500, 3, 2**29)
-        served.host.pulse = first = Pulse(lanes, 5, Totals(), cache)
+        served.engine.stats = first = Stats(lanes, 5, Totals(), cache)
         expect(page.locator("#streams li")).to_have_text(["#7reading, 50%", "#830 + 12 tokens"])
-        served.host.pulse = Pulse(lanes, 5, Totals(100, 650, 1000, 200, 840, 400, 300), cache, at=first.at + 2)
+        served.engine.stats = Stats(lanes, 5, Totals(100, 650, 1000, 200, 840, 400, 300), cache, at=first.at + 2)
         for name, text in {
             "speed": "420",
             "rows": "6.5",

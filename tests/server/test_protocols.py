@@ -4,7 +4,7 @@ import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from lanewise.core.text.messages import note_for
+from lanewise.core.text.prompts.messages import note_for
 from tests.support.wire import call
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

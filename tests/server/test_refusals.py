@@ -87,5 +87,5 @@ def test_the_images_health_check_needs_no_key_and_fails_when_health_does(tmp_pat
         command = ["sh", "-c", check.replace("/proc/1/cmdline", str(words))]
         env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
         assert subprocess.run(command, env=env).returncode == 0
-        served.host.close()
+        served.engine.close()
         assert subprocess.run(command, env=env, capture_output=True).returncode == 1

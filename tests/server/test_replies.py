@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from lanewise.core.lanes.request import Sampling
+from lanewise.core.messages.request import Sampling
 from tests.support.scripted_lanes import FAILS_ALONE
 from tests.support.wire import WIRES, call
 

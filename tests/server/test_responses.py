@@ -6,7 +6,7 @@ import openai
 import pytest
 from openai.types.responses import ResponseInProgressEvent
 
-from lanewise.core.text.messages import note_for
+from lanewise.core.text.prompts.messages import note_for
 from lanewise.server.protocols.responses import Responses
 from tests.support.wire import ResponsesWire, call, records
 

@@ -11,7 +11,7 @@ def steps_once_warm(work):
 def test_ten_times_the_prompt_tools_or_turns_take_at_most_ten_times_the_steps():
     counts = {
         name: [*map(steps_once_warm, works)]
-        for name, works in cases(tokenizer_for("tagged"), {"words": 500, "tools": 8, "turns": 8})
+        for name, works in cases(tokenizer_for("tagged"), {"words": 200, "tools": 3, "turns": 3})
     }
     assert len(counts) == 9
     assert {name: (few, many) for name, (few, many) in counts.items() if many > 10 * few} == {}

@@ -20,8 +20,8 @@ import openai
 import psutil
 import pytest
 
-from lanewise.core.assembly import assemble
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.server.bodies import BODIES
 from tests.support.chat_models import CHAT_VOCAB, chat_model
@@ -128,7 +128,7 @@ def lanes(tmp_path, device):
 
 @pytest.mark.timeout(max(900, REQUESTS))
 def test_every_finished_reply_is_the_solo_plain_one_and_nothing_leaks(lanes, caplog):
-    outcomes, stores = Counter(), (lanes.runner.store, lanes.planner.drafters[-1].store)
+    outcomes, pools = Counter(), (lanes.runner.pool, lanes.scheduler.drafters[-1].pool)
     caplog.set_level(logging.ERROR)
     with serving(lanes, queue=QUEUE) as served, ThreadPoolExecutor(CLIENTS) as threads:
         clients = Clients(served, random.Random(0))
@@ -142,7 +142,7 @@ def test_every_finished_reply_is_the_solo_plain_one_and_nothing_leaks(lanes, cap
     print(dict(outcomes))
     assert outcomes.keys() >= {"finished", "finished, cached", "read slowly", "left", "refused", "turned away"}
     assert caplog.records == []
-    lanes.cache.prefixes.clear()
-    for store in stores:
-        assert {book.held_tokens for book in store.books.values()} == {0}
-        assert (sorted(store._free_slots), store._free_tokens) == ([*range(STREAMS)], lanes.summary.cache_tokens)
+    lanes.cache.clear()
+    for pool in pools:
+        assert {book.held_tokens for book in pool.allocators.values()} == {0}
+        assert (sorted(pool._free_slots), pool._free_tokens) == ([*range(STREAMS)], lanes.summary.cache_tokens)

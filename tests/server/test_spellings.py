@@ -207,7 +207,9 @@ def test_counting_takes_the_controls_that_change_the_prompt(ours, path):
 
 @pytest.mark.parametrize("name", ["add_special_tokens", "add_special"])
 def test_tokenize_passes_on_whether_to_add_special_tokens(ours, monkeypatch, name):
-    monkeypatch.setattr("lanewise.core.lanes.host.Host.encode", lambda host, prompt, special: [int(special)])
+    monkeypatch.setattr(
+        "lanewise.core.client.engine_client.EngineClient.encode", lambda self, prompt, special: [int(special)]
+    )
     answers = [ours[0].post("/tokenize", json={"prompt": "a", name: add}).json() for add in (False, True)]
     assert [answer["tokens"] for answer in answers] == [[0], [1]]
 

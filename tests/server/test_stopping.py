@@ -18,10 +18,10 @@ from tests.support.scripted_lanes import CONTEXT, NEVER_SPEAKS, eventually
 
 SERVE = """
 from lanewise.commands import main
-from lanewise.core.lanes import process_host
+from lanewise.core.client import process_client
 
-real = process_host.ProcessHost
-process_host.ProcessHost = lambda name, *rest: real("tests.support.scripted_lanes:ScriptedLanes", *rest)
+real = process_client.ProcessClient
+process_client.ProcessClient = lambda name, *rest: real("tests.support.scripted_lanes:ScriptedLanes", *rest)
 {patch}
 main()
 """
@@ -86,7 +86,7 @@ def test_a_draining_server_refuses_new_requests_and_finishes_open_ones():
         turnstile.open()
         assert json.load(answer(waiting))["usage"]["completion_tokens"] == 3
         eventually(lambda: not served.thread.is_alive())
-        assert served.host.failure == "the engine was closed"
+        assert served.engine.failure == "the engine was closed"
 
 
 @pytest.mark.parametrize(

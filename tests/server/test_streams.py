@@ -36,15 +36,15 @@ def test_a_disconnect_frees_its_stream_within_a_round(stage, stream):
     turnstile = Turnstile(lanes)
 
     def held():
-        pulse = lanes.pulse()
-        return [lane.length < lane.prompt_tokens for lane in pulse.lanes], pulse.waiting
+        stats = lanes.stats()
+        return [lane.length < lane.prompt_tokens for lane in stats.lanes], stats.waiting
 
     with serving(lanes) as served:
         served.connect(post(COMPLETIONS, {"prompt": [1, 2]}))
         turnstile.turn()
         prompt = [3] * (3000 if stage == "prefill" else 2)
         leaver = served.connect(post(COMPLETIONS, {"prompt": prompt, "stream": stream}))
-        eventually(lambda: not served.host._orders.empty())
+        eventually(lambda: not served.engine._commands.empty())
         turnstile.turn()
         turnstile.turn()
         assert held() == {"queued": ([False], 1), "prefill": ([False, True], 0), "decoding": ([False, False], 0)}[stage]

@@ -4,14 +4,14 @@ import json
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from lanewise.core.lanes.chats import reply_parser
+from lanewise.core.client.chats import reply_parser
 from lanewise.core.text.chat import Chat, Tool
-from lanewise.core.text.parser import joined
-from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
+from lanewise.core.text.replies.parser import joined
+from lanewise.core.text.replies.parts import CallArguments, CallStart, Content, Reasoning
+from lanewise.families import qwen3
 from lanewise.families.deepseek4 import chat as deepseek4
 from lanewise.families.laguna import chat as laguna
 from lanewise.families.llama import chat as llama
-from lanewise.families.qwen3 import chat as qwen3
 from lanewise.families.qwen35 import chat as qwen35
 from lanewise.families.ricursive import chat as ricursive
 from tests.support import chat_templates as templates

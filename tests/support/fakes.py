@@ -9,12 +9,12 @@ from lanewise.core.lanes.calibration import calibrate
 from lanewise.core.lanes.costs import FREE_ROWS, Costs
 from lanewise.core.lanes.drafts import Drafter, chain
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.planner import Planner
-from lanewise.core.lanes.request import Request, Sampling
-from lanewise.core.lanes.summary import Summary
+from lanewise.core.lanes.scheduler import Scheduler
+from lanewise.core.memory.pool import StatePool
+from lanewise.core.messages.request import Request, Sampling
+from lanewise.core.messages.summary import Summary
 from lanewise.core.state.kinds import Pages
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Store
 
 VOCAB = 1000
 
@@ -48,7 +48,7 @@ class FakeOps:
 
 class FakeRunner:
     def __init__(self, limits, clock, curve, buckets):
-        self.limits, self.buckets, self.store = limits, buckets, Store([Pages((0,), 1)], limits, FakeOps())
+        self.limits, self.buckets, self.pool = limits, buckets, StatePool([Pages((0,), 1)], limits, FakeOps())
         self.sampler = SimpleNamespace(open=lambda *_: None, count=lambda *_: None)
         self.curve, self.rounds, self.histories, self._clock = curve, [], {}, clock
 
@@ -58,17 +58,17 @@ class FakeRunner:
         self._clock.ms += self.curve(len(windows), sum(self.rounds[-1]))
         outputs = [range(len(window.tokens) - window.outputs, len(window.tokens)) for window in windows]
         draws = [[following(self._path(w, row)) for row in rows] for w, rows in zip(windows, outputs, strict=True)]
-        forward = SimpleNamespace(taps={})
-        return [SimpleNamespace(tokens=tokens, logprobs=[-t for t in tokens], forward=forward) for tokens in draws]
+        outcomes = [SimpleNamespace(tokens=tokens, logprobs=[-t for t in tokens]) for tokens in draws]
+        return SimpleNamespace(outcomes=outcomes, taps={}, download=None)
 
-    def commit(self, last_rows):
+    def commit(self, round_, last_rows):
         for window, row in last_rows.items():
-            self.histories[window.seat] = self._path(window, row)
-            window.seat.length = len(self.histories[window.seat])
+            self.histories[window.allocation] = self._path(window, row)
+            window.allocation.length = len(self.histories[window.allocation])
         return [SimpleNamespace(drafts=len(window.path(row)) - window.certain) for window, row in last_rows.items()]
 
     def _path(self, window, row):
-        return self.histories.get(window.seat, []) + [window.tokens[index] for index in window.path(row)]
+        return self.histories.get(window.allocation, []) + [window.tokens[index] for index in window.path(row)]
 
 
 class FakeDrafter(Drafter):
@@ -97,13 +97,12 @@ def fake_lanes(clock=None, drafters=(), curve=None, buckets=(1, 2, 4, 8, 16, 32,
     limits = Limits(**defaults | {"drafts": 64, "depth": 31, "outputs": 256} | bounds)
     runner = FakeRunner(limits, clock, curve or (lambda streams, rows: 1.0), buckets)
     summary = Summary("fake", "fake", "cpu", VOCAB, limits.context, limits.streams, (), 0, 0, 0, 0, limits.cache_tokens)
-    lanes = Lanes(runner, Planner(limits, drafters, Costs(FREE_ROWS), clock), tokenizer, summary)
+    table = calibrate(runner, drafters, summary, limits.depth, clock) if curve else FREE_ROWS
     if curve:
-        lanes.planner.costs = Costs(calibrate(lanes, limits.depth, clock))
         clock.ms, runner.rounds = 0.0, []
         for drafter in drafters:
             drafter.calls = []
-    return lanes
+    return Lanes(runner, Scheduler(limits, drafters, Costs(table), clock), tokenizer, summary)
 
 
 def request(prompt=(1, 2, 3), max_tokens=40, **fields):

@@ -15,8 +15,9 @@ import torch
 
 from lanewise.core.errors import ModelError
 from lanewise.core.family import family_of
-from lanewise.core.kernels.ops import Ops, Packed
+from lanewise.core.kernels.ops import Ops
 from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.matrices import Packed
 from lanewise.core.weights.source import open_checkpoint
 from tests.support.convert import finish
 

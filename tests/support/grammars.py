@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lanewise.core.text.constraints import Constraint
-from lanewise.core.text.enforcement import text_grammar
-from lanewise.core.text.matcher import Matcher
-from lanewise.core.text.trial import byte_matcher
+from lanewise.core.text.grammars.constraints import Constraint
+from lanewise.core.text.grammars.enforcement import text_grammar
+from lanewise.core.text.grammars.matcher import Matcher
+from lanewise.core.text.grammars.trial import byte_matcher
 from tests.support.chat_forms import tokenizer_for
 from tests.support.requests import request_for
 

@@ -5,13 +5,13 @@ from unittest.mock import patch
 
 import torch
 
-from lanewise.core.assembly import assemble
 from lanewise.core.contract.checks import contract_of
 from lanewise.core.family import families
 from lanewise.core.lanes.runner import Runner
+from lanewise.core.memory.plan import limits_for
 from lanewise.core.model import Stage
 from lanewise.core.options import Options
-from lanewise.core.state.plan import limits_for
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.source import open_checkpoint
 
 
@@ -20,14 +20,14 @@ def registered(contract, kind):
 
 
 def launched_by(path, kind, **options):
-    """In rounds of every width, by the target, its drafter and their stores.
+    """In rounds of every width, by the target, its drafter and their pools.
 
     A kernel that a function makes goes by that function's name.
     """
     functions = []
     ops, watching = (_watched_cpu if kind == "cpu" else _watched_gpu)(lambda function, *_: functions.append(function))
     ops.free_bytes = lambda: 1 << 40
-    with watching, patch("lanewise.core.placement.ops_for", lambda device, flag: ops):
+    with watching, patch("lanewise.core.startup.placement.ops_for", lambda device, flag: ops):
         assemble(Options(str(path), context=3, parallel=2, no_prefix_cache=True, **options))  # too short to calibrate
     return {(function.__module__, function.__qualname__.partition(".")[0]) for function in functions}
 
@@ -49,7 +49,7 @@ def variants_by_rows(family, path, counts, context=512):
         runner = Runner([stage], limits_for([ops], 2, context, 8))
         for rows in counts:
             launches.clear()
-            runner._forward(runner.recorder._batch(rows, rows).layout)
+            runner._forward(runner.graph_runner._batch(rows, rows).layout)
             variants[rows] = {
                 (function.__name__, options["num_warps"], *map(_trait, kernel.params, arguments))
                 for function, kernel, arguments, options in launches

@@ -11,11 +11,11 @@ from lanewise.core.family import family_of
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.lanes.batch import Batch
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.extents import reach_of
+from lanewise.core.memory.pool import Allocation, StatePool
 from lanewise.core.model import Model
-from lanewise.core.state.extents import reach_of
 from lanewise.core.state.kinds import Kind
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Seat, Store
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.source import open_checkpoint
 
@@ -24,22 +24,22 @@ PADDING = 2  # rows past the live ones, in every round
 
 
 class Stage:
-    """A store whose unwritten entries are NaN, and the rounds that fill it."""
+    """A pool whose unwritten entries are NaN, and the rounds that fill it."""
 
     def __init__(self, ops: Ops, kinds: Sequence[Kind]) -> None:
-        self.ops, self._reach, self._store = ops, reach_of(kinds), Store(kinds, LIMITS, ops)
-        self.pools = self._store.pools
+        self.ops, self._reach, self._pool = ops, reach_of(kinds), StatePool(kinds, LIMITS, ops)
+        self.pools = self._pool.layer_pools
         for pool in self.pools.values():
             pool.data.fill_(torch.nan if pool.data.is_floating_point() else -1)
 
-    def seat(self) -> Seat:
-        return self._store.open(LIMITS.context)
+    def allocation(self) -> Allocation:
+        return self._pool.open(LIMITS.context)
 
     def lay_out(self, *windows: Window):
         rows, outputs = sum(len(window.tokens) for window in windows), sum(window.outputs for window in windows)
-        self._windows, self._batch = windows, Batch(rows + PADDING, outputs, LIMITS, self._reach, self.ops.device)
-        self._batch.fill(windows)
-        return self._batch.layout
+        batch = Batch(rows + PADDING, outputs, LIMITS, self._reach, self.ops.device)
+        self._rows = batch.fill(windows)
+        return batch.layout
 
     def padded(self, *rows: Tensor) -> Tensor:
         """Each window's rows, then the round's padding, on the device."""
@@ -47,7 +47,7 @@ class Stage:
 
     def commit(self) -> None:
         """The certain rows of the last round."""
-        self._store.commit([self._batch.kept(window, window.certain - 1) for window in self._windows])
+        self._pool.commit([self._rows.path(window, window.certain - 1) for window in self._rows.windows])
 
 
 class Pair:
@@ -70,7 +70,7 @@ class Pair:
 def tapped(model: Model, tokens: Sequence[int], taps: Sequence[int]) -> Tensor:
     """The residuals after these layers, side by side."""
     stage = Stage(model.ops, model.state)
-    layout = stage.lay_out(Window(stage.seat(), tokens))
+    layout = stage.lay_out(Window(stage.allocation(), tokens))
     residuals = [model.embed(layout)]
     for index in range(len(model.blocks)):
         residuals.append(model.layer(index, residuals[-1], layout, stage.pools))
@@ -80,13 +80,18 @@ def tapped(model: Model, tokens: Sequence[int], taps: Sequence[int]) -> Tensor:
 def guesses(network: BlockNetwork, contexts: Sequence[Tensor], anchors: Sequence[int], chunk: int = 50) -> Tensor:
     """[streams, block size - 1, vocab] after each stream's features. The streams share every round."""
     stage = Stage(network.ops, network.state)
-    seats = {stage.seat(): context for context in contexts}
-    while parts := {seat: part for seat, rows in seats.items() if len(part := rows[seat.length :][:chunk])}:
-        layout = stage.lay_out(*(Window(seat, [0] * len(part)) for seat, part in parts.items()))
+    allocations = {stage.allocation(): context for context in contexts}
+    while parts := {
+        allocation: part for allocation, rows in allocations.items() if len(part := rows[allocation.length :][:chunk])
+    }:
+        layout = stage.lay_out(*(Window(allocation, [0] * len(part)) for allocation, part in parts.items()))
         network.remember(network.features(stage.padded(*parts.values())), layout, stage.pools)
         stage.commit()
     masks = [network.mask_token] * (network.block_size - 1)
-    blocks = [Window(seat, [anchor, *masks], outputs=len(masks)) for seat, anchor in zip(seats, anchors, strict=True)]
+    blocks = [
+        Window(allocation, [anchor, *masks], outputs=len(masks))
+        for allocation, anchor in zip(allocations, anchors, strict=True)
+    ]
     return network.guess(stage.lay_out(*blocks), stage.pools).cpu().view(len(blocks), len(masks), -1)
 
 

@@ -11,8 +11,8 @@ from http.client import HTTPResponse
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from lanewise.core.client.thread_client import ThreadClient
 from lanewise.core.family import tokenizer_of
-from lanewise.core.lanes.thread_host import ThreadHost
 from lanewise.core.options import Options
 from lanewise.core.weights.source import open_checkpoint
 from lanewise.server.limits import Limits
@@ -71,8 +71,8 @@ def is_closed(connection):
 class Served:
     def __init__(self, stack, lanes, access, limits):
         self._stack, self.lanes = stack, lanes
-        self.host = ThreadHost(lambda options, report: lanes, _OPTIONS)
-        self.server = WebServer(self.host, access, limits)
+        self.engine = ThreadClient(lambda options, report: lanes, _OPTIONS)
+        self.server = WebServer(self.engine, access, limits)
         listener = stack.enter_context(listen("127.0.0.1", 0))
         self.address = listener.getsockname()
         self.url = "http://{}:{}".format(*self.address)

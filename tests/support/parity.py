@@ -10,7 +10,10 @@ from lanewise import Engine
 TOLERANCE = 1e-3
 
 
+def logits_of(path: Path, tokens: Sequence[int]) -> torch.Tensor:
+    with Engine(str(path), device="cpu", context=256, parallel=1, no_drafts=True) as engine:
+        return torch.as_tensor(engine.logits(tokens))
+
+
 def assert_logits_match(path: Path, tokens: Sequence[int], expected: torch.Tensor) -> None:
-    with Engine(str(path), device="cpu", context=256, parallel=1) as engine:
-        logits = torch.as_tensor(engine.logits(tokens))
-    torch.testing.assert_close(logits, expected, rtol=0, atol=TOLERANCE)
+    torch.testing.assert_close(logits_of(path, tokens), expected, rtol=0, atol=TOLERANCE)

@@ -1,7 +1,7 @@
-"""A chat's request, without a host."""
+"""A chat's request, without a client."""
 
-from lanewise.core.lanes.chats import chat_request
-from lanewise.core.lanes.controls import make_request
+from lanewise.core.client.chats import chat_request
+from lanewise.core.messages.controls import make_request
 
 
 def request_for(tokenizer, chat, controls=None, constraint=None):

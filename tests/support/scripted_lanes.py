@@ -9,11 +9,11 @@ from itertools import cycle, takewhile
 
 from lanewise.core.errors import ModelError
 from lanewise.core.lanes.guide import Guide
-from lanewise.core.lanes.pulse import Lane, Pulse
-from lanewise.core.lanes.request import Finish, Request, Update
-from lanewise.core.lanes.summary import Summary
+from lanewise.core.messages.request import Finish, Request, Update
+from lanewise.core.messages.stats import Lane, Stats
+from lanewise.core.messages.summary import Summary
 from lanewise.core.options import Options
-from lanewise.core.text.reply import ReplyText
+from lanewise.core.text.replies.reply import ReplyText
 from lanewise.core.text.tokenizer import Tokenizer
 
 CONTEXT = 4096
@@ -78,8 +78,8 @@ class ScriptedLanes:
     def close(self) -> None:
         self.streams.clear()
 
-    def pulse(self) -> Pulse:
-        return Pulse(tuple(Lane(stream_id, 1, 0, 1, 0, 0) for stream_id in self.streams))
+    def stats(self) -> Stats:
+        return Stats(tuple(Lane(stream_id, 1, 0, 1, 0, 0) for stream_id in self.streams))
 
     def advance(self) -> list[Update]:
         time.sleep(0.001)
@@ -99,7 +99,7 @@ class ScriptedLanes:
         while request.sampling.seed == NEVER_SPEAKS:
             yield None
         cached = self._resume(request)
-        room = request.room(self.summary.context) - len(request.prompt)
+        room = request.max_length(self.summary.context) - len(request.prompt)
         yield Update(stream_id, cached_tokens=cached, finish=None if room else Finish("length", 0, 0, 0, cached))
 
         script = self.replies.popleft() if self.replies else None
@@ -129,9 +129,9 @@ class ScriptedLanes:
         return shared
 
 
-def scripted_host(target: str | Tokenizer | None = None, context: int = CONTEXT):
-    """A host on a thread, and the script that it runs."""
-    from lanewise.core.lanes.thread_host import ThreadHost
+def scripted_client(target: str | Tokenizer | None = None, context: int = CONTEXT):
+    """A client on a thread, and the script that it runs."""
+    from lanewise.core.client.thread_client import ThreadClient
 
     made = []
 
@@ -141,7 +141,7 @@ def scripted_host(target: str | Tokenizer | None = None, context: int = CONTEXT)
             made[0].adopt(target, context)
         return made[0]
 
-    return ThreadHost(assemble, Options(target) if isinstance(target, str) else Options(None, "script")), made[0]
+    return ThreadClient(assemble, Options(target) if isinstance(target, str) else Options(None, "script")), made[0]
 
 
 def eventually(condition: Callable[[], object], seconds: float = 20) -> None:

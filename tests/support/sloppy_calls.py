@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.text.markup import FUNCTION_TAGS, ID, JSON_IN_TAGS, THINK, Calls, Markup, Opening
-from lanewise.core.text.parser import ReplyParser, joined
+from lanewise.core.text.replies.parser import ReplyParser, joined
 from lanewise.families.deepseek4 import chat as deepseek4
 from lanewise.families.laguna import chat as laguna
 from lanewise.families.llama import chat as llama

@@ -8,19 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from safetensors.torch import load_file
+from torch import Tensor
 
 from lanewise.core.family import Family, families
 
 FOLDER = Path(__file__).resolve().parents[1] / "families"
 
 Maker = Callable[..., Path]  # (folder, *, gguf=False, quant="BF16", **config), as `make_tiny` writes a model
+Reference = Callable[[Path, Sequence[int]], Tensor]  # from a tiny model and tokens to float32 logits [tokens, vocab]
 Variants = Mapping[str, Mapping[str, Any]]  # changes to the tiny model, by name
 
 
 @dataclass(frozen=True)
 class Models:
     tiny: Maker
-    variants: Variants = field(default_factory=dict)  # compared with transformers on the CPU
+    reference: Reference | None = None  # an independent implementation; the suite fails without one
+    variants: Variants = field(default_factory=dict)  # compared with the reference on the CPU
     state_variants: Variants = field(default_factory=dict)  # other kinds of state or block: get the equalities too
     gpu_variants: Variants = field(default_factory=dict)  # compared with transformers on a GPU
     real: Mapping[str, Maker] = field(default_factory=dict)  # published models: fidelity and equalities on a GPU
@@ -31,6 +35,20 @@ class Models:
         """Of the tiny model, and of these variants."""
         changed = {name: partial(self.tiny, **changes) for some in variants for name, changes in some.items()}
         return {"tiny": self.tiny} | changed
+
+
+def stored_logits(file: Path) -> Reference:
+    """A reference that another implementation left in a safetensors file, for a family that transformers lacks.
+
+    The file has `tokens`, and logits under the suite's name for each model, such as `tiny-gguf` or `tiny-Q8_0`.
+    """
+
+    def reference(model: Path, tokens: Sequence[int]) -> Tensor:
+        stored = load_file(file)
+        assert stored["tokens"].tolist() == list(tokens), f"{file} holds the logits of other tokens"
+        return stored[model.stem if model.is_file() else model.name]
+
+    return reference
 
 
 def models_of(family: Family) -> Models | None:

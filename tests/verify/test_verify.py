@@ -8,12 +8,12 @@ import torch
 from typer.testing import CliRunner
 
 from lanewise.commands import app
-from lanewise.core.assembly import assemble
 from lanewise.core.errors import GenerationError, SetupError
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.pool import StatePool
 from lanewise.core.options import Options
-from lanewise.core.state.store import Store
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.loading import Weights
 from lanewise.verify.checks import verify
 from tests.families.llama.models import tiny_llama
@@ -105,22 +105,22 @@ def test_a_matmul_whose_last_bits_follow_the_row_count_is_caught_though_no_token
 
 
 def test_a_commit_that_keeps_rows_in_window_order_is_caught_by_trees_alone(results, monkeypatch):
-    move = Store.move
+    move = StatePool.move
 
     def faulty(self, paths):
         move(self, [replace(kept, rows=range(kept.rows[0], kept.rows[0] + len(kept.rows))) for kept in paths])
 
-    monkeypatch.setattr(Store, "move", faulty)
+    monkeypatch.setattr(StatePool, "move", faulty)
     assert failed(results(parallel=2)) - {"resumed = fresh, drafted"} == {"drafted = plain, trees"}
 
 
 def test_a_resumed_stream_that_lacks_its_last_page_is_caught_by_the_cache_checks_alone(results, monkeypatch):
-    def faulty(self, seat, start):
-        self.grow(seat, start.length)
-        for (kind, _), pool in self.pools.items():
-            pool.data[seat.pages[kind][-1]] = 0
+    def faulty(self, allocation, start):
+        self.grow(allocation, start.length)
+        for (kind, _), pool in self.layer_pools.items():
+            pool.data[allocation.pages[kind][-1]] = 0
 
-    monkeypatch.setattr(Store, "copy_tail", faulty)
+    monkeypatch.setattr(StatePool, "copy_tail", faulty)
     assert failed(results(parallel=2)) == {"resumed = fresh", "resumed = fresh, drafted"}
 
 

@@ -46,7 +46,7 @@ class Attend(Sequential):
         return [Ring((0,), width, self.window) if self.window else Pages((0,), width)]
 
     def lengths(self, rig: Rig) -> Sequence[int]:
-        return (16, 3) if rig.interpreted else (150, 70, 9) if rig.kind == "cpu" else (600, 130, 40)
+        return (16, 3) if rig.interpreted else (150, 70, 9) if rig.slow else (600, 130, 40)
 
     def make(self, values: Values) -> Inputs:
         frequencies = 1e4 ** -torch.linspace(0, 1, (self.rotated or self.size) // 2, device=values.device)
@@ -63,7 +63,7 @@ class Attend(Sequential):
         return ops.attend(q, k, v, attention, pools[kinds[0], 0], layout)
 
     def expected_of_stream(self, rig: Rig, inputs: Inputs) -> Expected:
-        (q, k, v), attention, halves = self._heads(rig, inputs), inputs.shared, rig.kind == "gpu"
+        (q, k, v), attention, halves = self._heads(rig, inputs), inputs.shared, rig.halves
         q_errors, k_errors = (self._head_errors(x, attention, halves) for x in (q, k))
         seen = self._visible(len(q), q.device)
         weights = reference.attention_weights(q, k, seen)
@@ -93,7 +93,7 @@ class Attend(Sequential):
         (q, k, v), attention = inputs.rows, inputs.shared
         q, k = reference.turn(q, attention.q_norm, attention), reference.turn(k, attention.k_norm, attention)
         v = v.double()
-        if rig.kind == "gpu":  # the stated rule: the cache type saturates, and a NaN in a value moves to its key
+        if rig.halves:  # the stated rule: the cache type saturates, and a NaN in a value moves to its key
             q, k, v = (x.clamp(-65504, 65504) for x in (q, k, v))
             k = k.masked_fill(v.isnan(), math.nan)
         return q, k, v

@@ -17,8 +17,8 @@ from lanewise.core.contract.values import Values
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Ops
+from lanewise.core.memory.pool import Allocation
 from lanewise.core.state.kinds import Kind, Pools
-from lanewise.core.state.store import Seat
 
 _BLOCKS = 2  # at the end of each stream
 
@@ -37,9 +37,11 @@ class AttendBlock(Attend):
         """All streams together, and then one at a time."""
         return sum(self.lengths(rig)), max(self.lengths(rig))
 
-    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Seat, range], way: int, total: int) -> Paths:
-        seats = list(live) if way == self.ways(rig)[0] else [rng.choice(list(live))]
-        return dict(chunk(seat, live[seat][: self._reach(len(live[seat]))]) for seat in seats)
+    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Allocation, range], way: int, total: int) -> Paths:
+        allocations = list(live) if way == self.ways(rig)[0] else [rng.choice(list(live))]
+        return dict(
+            chunk(allocation, live[allocation][: self._reach(len(live[allocation]))]) for allocation in allocations
+        )
 
     def make(self, values: Values) -> Inputs:
         inputs = super().make(values)
@@ -69,7 +71,7 @@ class Remember(Attend):
         return cache.data[: len(k)]
 
     def expected_of_stream(self, rig: Rig, inputs: Inputs) -> Expected:
-        (_, k, v), halves = self._heads(rig, inputs), rig.kind == "gpu"
+        (_, k, v), halves = self._heads(rig, inputs), rig.halves
         v = v.masked_fill(v.isnan() & halves, 0)
         errors = self._head_errors(k, inputs.shared, halves), (HALF * v.abs() + HALF_FLOOR) * halves
         return Expected(torch.cat([k, v], 1).flatten(1), torch.cat(errors, 1).flatten(1), loose=True)

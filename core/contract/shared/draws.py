@@ -16,11 +16,11 @@ from lanewise.core.contract.verdicts import Gate
 from lanewise.core.kernels import reference
 from lanewise.core.kernels.ops import DrawTables, Ops
 from lanewise.core.lanes.batch import Batch
-from lanewise.core.lanes.request import Sampling
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.pool import Allocation
+from lanewise.core.messages.request import Sampling
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Seat
 
 # Row s is the stream in slot s, at position _FIRST + s.
 _STREAMS = (
@@ -63,7 +63,7 @@ class Draw(Rowwise):
     def launch(self, ops: Ops, tables: DrawTables, logits: Tensor, slots: Tensor) -> Tensor:
         rows = len(logits)
         batch = Batch(rows, rows, Limits(rows, 2 * _FIRST, 0, rows, 0, 0, rows), 0, ops.device)
-        batch.fill([Window(Seat(slot, 0, length=_FIRST + slot), [0], outputs=1) for slot in slots.tolist()])
+        batch.fill([Window(Allocation(slot, 0, length=_FIRST + slot), [0], outputs=1) for slot in slots.tolist()])
         draws = ops.draw(logits, tables, batch.layout)
         return torch.stack([draws.tokens.float(), draws.logprobs, draws.normalisers], 1)
 

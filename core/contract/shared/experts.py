@@ -16,8 +16,9 @@ from lanewise.core.contract.shared.weights import Weights, formats_on, random_we
 from lanewise.core.contract.values import Diet, Values
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.kernels import reference
-from lanewise.core.kernels.ops import Experts, Ops, Router, Routes, Score
+from lanewise.core.kernels.ops import Ops, Router, Routes, Score
 from lanewise.core.weights.formats import F32, FLOAT_TYPES, FORMATS, Q8_0, Format
+from lanewise.core.weights.matrices import Experts
 
 _HOST_EXPERTS, _HOST_OUTPUTS = 24, 80  # on the CPU, where neither orders a sum
 _VOCAB = 50
@@ -80,7 +81,7 @@ class ExpertMatmul(Rowwise):
         if rig.device is None:
             return [replace(self, format=form) for form in formats_on(rig) if self.columns % form.block == 0]
         small = replace(self, count=min(self.count, _HOST_EXPERTS), outputs=min(self.outputs, _HOST_OUTPUTS))
-        return [small if rig.kind == "cpu" else self] if self.format in formats_on(rig) else []
+        return [small if rig.slow else self] if self.format in formats_on(rig) else []
 
     def has(self, gate: Gate) -> bool:
         return gate is not Gate.SUMS or self.format in (Q8_0, *FLOAT_TYPES)

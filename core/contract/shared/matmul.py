@@ -36,7 +36,7 @@ class Matmul(Rowwise):
     def fitted(self, rig: Rig) -> Sequence[Case]:
         if rig.device is None:  # any file may come in any format
             return [replace(self, format=form) for form in formats_on(rig) if self.columns % form.block == 0]
-        outputs = min(self.outputs, HOST_ROWS) if rig.kind == "cpu" else self.outputs
+        outputs = min(self.outputs, HOST_ROWS) if rig.slow else self.outputs
         return [replace(self, outputs=outputs)] if self.format in formats_on(rig) else []
 
     def has(self, gate: Gate) -> bool:

@@ -56,7 +56,7 @@ class AttendPacked(Attend):
     def _heads(self, rig: Rig, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         (q, k, v), keys = inputs.rows, self.packing.keys
         q, k = (reference.turn(x, None, inputs.shared) for x in (q, k))
-        if rig.kind == "gpu":
+        if rig.halves:
             q = rotated(q.clamp(-LARGEST_HALF, LARGEST_HALF), keys).clamp(-LARGEST_HALF, LARGEST_HALF)
             k = k.where(~v.isnan(), v)
         else:

@@ -84,7 +84,7 @@ class ClampedSwiglu(Rowwise):
         gate, up = inputs.rows
         products, largest = reference.clamped_swiglu(gate, up, self.limit), max(self.limit, 1) ** 2
         errors = products.abs() * steps(bounds.sigmoid_steps(gate) + 1) + largest * bounds.FLUSHED
-        if rig.kind == "gpu":
+        if rig.halves:
             errors += (products.abs() + errors) * HALF + largest * SCALED_FLOOR
         return Expected(products, errors)
 

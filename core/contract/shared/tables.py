@@ -34,7 +34,7 @@ class Embed(Rowwise):
     def fitted(self, rig: Rig) -> Sequence[Case]:
         if rig.device is None and type(self) is Embed:
             return [replace(self, format=form) for form in formats_on(rig) if self.width % form.block == 0]
-        vocab = min(self.vocab, HOST_ROWS) if rig.kind == "cpu" else self.vocab
+        vocab = min(self.vocab, HOST_ROWS) if rig.slow else self.vocab
         return [replace(self, vocab=vocab)] if self.format in formats_on(rig) else []
 
     def has(self, gate: Gate) -> bool:

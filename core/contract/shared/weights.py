@@ -57,7 +57,7 @@ def weights_of(rig: Rig, stored: Stored, experts: Stack | None = None) -> Weight
     )
     floor = HALF_FLOOR * packed.parts[0].scale
     if stored.format in FLOAT_TYPES:
-        errors = HALF * values.abs() + floor if rig.kind == "gpu" else 0 * values
+        errors = HALF * values.abs() + floor if rig.halves else 0 * values
     else:
         errors = _decoding_errors(rig, sample, values, floor)
     return Weights(packed, picked, values, errors)
@@ -70,7 +70,7 @@ def _decoding_errors(rig: Rig, stored: Stored, values: Tensor, floor: float) -> 
     minimums = 0 * values if parts.minimums is None else parts.minimums.double().abs().repeat_interleave(group, 1)
     products = values.abs() + minimums
     terms = 2 * products + minimums + values.abs()
-    if rig.kind == "cpu":
+    if not rig.halves:
         return STEP * terms
     codes = (products / parts.scales.double().abs().repeat_interleave(group, 1)).nan_to_num(0, 0)
     return HALF * terms + floor * (codes + 3)

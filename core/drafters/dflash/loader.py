@@ -7,12 +7,11 @@ from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.models import DrafterSettings
 from lanewise.core.kernels.layout import BLOCK
 from lanewise.core.model import Model
-from lanewise.core.state.caches import caches_for
-from lanewise.core.state.kinds import Pages, Ring
+from lanewise.core.model.plain import normed_attention
+from lanewise.core.state.kinds import Pages, Ring, caches_for
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.rotary import Rotary
-from lanewise.core.weights.yarn import normed_attention
 
 
 def load_dflash(checkpoint: Checkpoint, target: Model, settings: DrafterSettings, defaults: Defaults) -> DFlash | None:

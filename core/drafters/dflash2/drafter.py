@@ -10,7 +10,7 @@ from lanewise.core.drafters.blocks import BlockDrafter
 from lanewise.core.drafters.candidates import WIDTH, Candidates, Draw, leanings, ranked
 from lanewise.core.drafters.dflash2.network import DFlash2
 from lanewise.core.kernels.staging import Download
-from lanewise.core.lanes.request import Sampling
+from lanewise.core.messages.request import Sampling
 
 
 class SelectingDrafter(BlockDrafter):

@@ -1,7 +1,7 @@
 """Compiles kernels to native functions of one signature, keeps them on disk, and binds them to their arguments.
 
-A kernel is `body(task, *arguments)`. Its arguments are tensors, integers, floats and dataclasses of these. They lie
-in a block of 64-bit words, so that native code can run any kernel without Python.
+A kernel is `body(task, *arguments)`. Its arguments are tensors, integers, floats and dataclasses of these, less
+any tuples and Nones. They lie in a block of 64-bit words, so that native code can run any kernel without Python.
 """
 
 import ctypes
@@ -76,7 +76,8 @@ def _flatten(value: object, words: "array[int]") -> Any:
     if isinstance(value, float):
         words.frombytes(struct.pack("d", value))
         return "float64"
-    return type(value), tuple([(name, _flatten(member, words)) for name, member in vars(value).items()])
+    members = [(name, member) for name, member in vars(value).items() if not isinstance(member, tuple | None)]
+    return type(value), tuple([(name, _flatten(member, words)) for name, member in members])
 
 
 @cache

@@ -21,8 +21,8 @@ from lanewise.core.kernels.cpu.maths import read, write
 from lanewise.core.kernels.cpu.panels import PANEL, block_at, unit_bytes
 from lanewise.core.kernels.cpu.team import Launch
 from lanewise.core.kernels.cpu.vectors import LANES, fma, load, splat, store
-from lanewise.core.kernels.ops import Packed
 from lanewise.core.weights.formats import Format
+from lanewise.core.weights.matrices import Packed
 
 _AHEAD_BYTES = 6144  # how far requests for weights run ahead of the block in use
 _TASKS_PER_THREAD = 8

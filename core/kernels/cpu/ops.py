@@ -1,7 +1,9 @@
 """The shared operations, as launches of CPU kernels."""
 
+import platform
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -11,19 +13,25 @@ from lanewise.core.kernels.cpu import experts, matmul, panels, rowwise, sampler
 from lanewise.core.kernels.cpu.attention import attend, rotate
 from lanewise.core.kernels.cpu.team import Launch, shared_team
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Packed, Router, Routes
+from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Router, Routes
 from lanewise.core.kernels.spill import host_bytes
 from lanewise.core.kernels.threads import default_threads
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
+from lanewise.core.weights.matrices import Packed
 
 T = TypeVar("T")
+
+_SLOW_CORE_BYTES_S = 5e9  # of weights, that one slow core applies to a row in a second
 
 _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
 
 
 class CpuOps(Ops):
     kind = "cpu"
+    compilers = ("numba",)
+    has_card = shares_scratch = False
+    scorer_rows = 256
     cache_type = torch.float32
     buckets = (1, 2, 3, 4, 6, 8, 12, 16, 24)
     prompt_rows = 264
@@ -34,6 +42,27 @@ class CpuOps(Ops):
         super().__init__(torch.device("cpu"))
         self.threads = threads or default_threads()
         self._team = shared_team(self.threads)
+
+    @classmethod
+    def on(cls, device: torch.device) -> "CpuOps":
+        return cls(torch.get_num_threads())
+
+    @property
+    def hardware(self) -> str:
+        facts = Path("/proc/cpuinfo")
+        lines = facts.read_text().splitlines() if facts.exists() else []
+        names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+        return names[0] if names else platform.processor() or platform.machine()
+
+    @property
+    def hardware_in_use(self) -> str:
+        return f"{self.hardware}, {self.threads} threads"
+
+    def longest_round_s(self, rows: int, weight_bytes: int) -> float:
+        return rows * weight_bytes / _SLOW_CORE_BYTES_S
+
+    def loadable_bytes(self) -> int:
+        return self.free_bytes()
 
     def launch(self, launch: Launch) -> None:
         """Run a kernel's tasks, or note them if this thread is recording."""
@@ -123,14 +152,14 @@ class CpuOps(Ops):
         return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
-        queries, out = self.empty(*q.shape), self.empty(*q.shape)
+        attention, queries, out = attention.for_cache(cache), self.empty(*q.shape), self.empty(*q.shape)
         self.launch(rotate(q, k, v, attention, cache, layout, queries))
         self.launch(attend(queries, k.shape[1], attention, cache, layout, out))
         return out.flatten(1)
 
     def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:
         no_queries = k[:, :0]
-        self.launch(rotate(no_queries, k, v, attention, cache, layout, no_queries))
+        self.launch(rotate(no_queries, k, v, attention.for_cache(cache), cache, layout, no_queries))
 
     def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:
         outputs, vocab = logits.shape

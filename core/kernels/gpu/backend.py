@@ -20,28 +20,22 @@ from lanewise.core.kernels.gpu.lookahead import Lookahead, Sequel
 from lanewise.core.kernels.gpu.planes import STEP
 from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import (
-    Attention,
-    Draws,
-    DrawTables,
-    Experts,
-    Matrix,
-    Operand,
-    Ops,
-    Packed,
-    Router,
-    Routes,
-    T,
-)
+from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Router, Routes, T
+from lanewise.core.kernels.spill import host_bytes
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.formats import Stored
+from lanewise.core.weights.matrices import Experts, Packed
 
 _ROUNDING_BYTES = 128 << 20  # what the allocator rounds up
+_SLOW_ROUND_S = 30.0  # with experts on the host, or a kernel still to compile
 _CAPTURING = threading.Lock()
 
 
 class GpuOps(Ops):
     kind = "gpu"
+    compilers = ("triton", "cuda-bindings")
+    has_card = shares_scratch = True
+    scorer_rows = 4096
     cache_type = torch.float16
     buckets = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 112, 128, 192, 256)
     warm_rows = (*buckets, 257, 641)
@@ -56,10 +50,30 @@ class GpuOps(Ops):
         self.chip = chip or _chip_of(device)
         self._tickets = torch.zeros(1 << 16, dtype=torch.int32, device=device)
         self._lookahead: Lookahead | None = None
+        self._hardware = "no card"  # as when kernels are only compiled, or interpreted
         if device.type == "cuda":
+            self._hardware = torch.cuda.get_device_name(device)
             self._graph_pool, self._capture_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
             self._card = Card(device)
             self.in_host_memory = self._card.integrated
+
+    @classmethod
+    def on(cls, device: torch.device) -> "GpuOps":
+        torch.cuda.set_device(device)
+        return cls(device)
+
+    @property
+    def hardware(self) -> str:
+        return self._hardware
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def longest_round_s(self, rows: int, weight_bytes: int) -> float:
+        return _SLOW_ROUND_S
+
+    def loadable_bytes(self) -> int:
+        return host_bytes() + (0 if self.in_host_memory else self.free_bytes())
 
     def _pack(self, stored: Stored, experts: int = 1) -> Packed:
         return formats.pack(stored, experts)
@@ -146,11 +160,12 @@ class GpuOps(Ops):
         return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
+        attention = attention.for_cache(cache)
         queries = heads.prepare_heads(self.chip, q, k, v, attention, cache, layout)
         return attending.attend(self.chip, queries, k.shape[1], attention, cache, layout)
 
     def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:
-        heads.prepare_heads(self.chip, k[:, :0], k, v, attention, cache, layout)
+        heads.prepare_heads(self.chip, k[:, :0], k, v, attention.for_cache(cache), cache, layout)
 
     def draw(self, logits: Tensor, tables: DrawTables, layout: Layout) -> Draws:
         return draws.draw(self.chip, logits, tables, layout)

@@ -16,7 +16,8 @@ from lanewise.core.kernels.gpu.matmul import input_columns, prefetch, step_strid
 from lanewise.core.kernels.gpu.planes import TILE
 from lanewise.core.kernels.gpu.rows import sigmoid, softplus
 from lanewise.core.kernels.gpu.tiles import expert_tile, pairs_in_a_tile
-from lanewise.core.kernels.ops import Operand, Packed, Router, Routes
+from lanewise.core.kernels.ops import Operand, Router, Routes
+from lanewise.core.weights.matrices import Packed
 
 _INF = constexpr(float("inf"))
 _CHUNK = constexpr(512)  # columns that one program combines

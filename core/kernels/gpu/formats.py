@@ -10,9 +10,9 @@ from lanewise.core.errors import ModelError
 from lanewise.core.kernels.gpu import grids, levels, linear, minifloats, rocmfp
 from lanewise.core.kernels.gpu.launch import Pointer, Value, jit
 from lanewise.core.kernels.gpu.planes import STEP, TILE, Decoder, load, steps, tiled
-from lanewise.core.kernels.ops import Packed
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.formats import FLOAT_TYPES, Stored
+from lanewise.core.weights.matrices import Packed
 
 _SLAB = 1 << 25  # weights that are repacked at a time
 _MOST_WEIGHTS = 2**31 - 2**24  # kernels index a matrix, or an expert, in int32, padding included

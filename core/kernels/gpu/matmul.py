@@ -15,8 +15,9 @@ from lanewise.core.kernels.gpu.halves import beside
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.planes import STEP, TILE, opened
 from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
-from lanewise.core.kernels.ops import Operand, Packed
+from lanewise.core.kernels.ops import Operand
 from lanewise.core.weights.formats import F16
+from lanewise.core.weights.matrices import Packed
 
 _AHEAD = constexpr(256)  # columns that a narrow round's programs prefetch; more would hold up the kernel before
 

@@ -1,13 +1,17 @@
-"""How a matmul is cut up. Segments decide its bits; tiles decide only its speed."""
+"""How a matmul is cut up. Segments decide its bits; tiles decide only its speed.
+
+On an H100 these sizes are at an optimum. Tiles of 128 weights or of 8 rows, more, fewer or shorter segments, a deeper
+or unrolled loop, TMA loads and a prefetch of more than 256 columns are all no faster.
+"""
 
 import math
 from dataclasses import dataclass, replace
 
 from lanewise.core.kernels.gpu.launch import Chip, cdiv
 from lanewise.core.kernels.gpu.planes import STEP, TILE
-from lanewise.core.kernels.ops import Packed
 from lanewise.core.weights import formats
 from lanewise.core.weights.formats import F16, FLOAT_TYPES, GRID_FORMATS, NVFP4_FORMATS, Format
+from lanewise.core.weights.matrices import Packed
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment

@@ -10,11 +10,11 @@ from lanewise.core.drafters.dflash.dialects import FC, HIDDEN_NORM
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.models import DrafterSettings, ForeignDrafterError
 from lanewise.core.model import Model
-from lanewise.core.state.caches import caches_for
+from lanewise.core.model.plain import normed_attention
+from lanewise.core.state.kinds import caches_for
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.rotary import Rotary
-from lanewise.core.weights.yarn import normed_attention
 from lanewise.families.laguna.drafter.dialects import aux_norm, is_lagunas, shapes_of, unfused
 from lanewise.families.laguna.drafter.network import DFlash
 from lanewise.families.laguna.forward import Laguna

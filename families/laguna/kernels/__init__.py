@@ -5,11 +5,5 @@ from lanewise.families.laguna.kernels.interface import Kernels
 
 
 def kernels_for(ops: Ops) -> Kernels:
-    """Imports only the back end in use: Numba and Triton are both slow to import."""
-    if ops.kind == "cpu":
-        from lanewise.families.laguna.kernels.cpu import CpuKernels
-
-        return CpuKernels(ops)
-    from lanewise.families.laguna.kernels.gpu import GpuKernels
-
-    return GpuKernels(ops)
+    kernels: Kernels = ops.own_kernels(__name__).KERNELS(ops)
+    return kernels

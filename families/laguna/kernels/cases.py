@@ -29,7 +29,7 @@ class SoftplusGate(Rowwise):
 
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
         x, gate = inputs.rows
-        count = bounds.sigmoid_steps(gate).repeat_interleave(self.size, 1) + 2 + _LOG_STEPS * (rig.kind == "gpu")
+        count = bounds.sigmoid_steps(gate).repeat_interleave(self.size, 1) + 2 + _LOG_STEPS * rig.halves
         return bounds.operand(rig, reference.softplus_gate(x, gate), count)
 
 

@@ -44,3 +44,6 @@ def _group_norm(row: int, x: Array, weight: Array, eps: float, out: Array) -> No
     groups, size = weight.shape
     for group in range(groups):
         rms_norm(span(x[row], group * size, size), weight[group], eps, span(out[row], group * size, size))
+
+
+KERNELS = CpuKernels

@@ -55,3 +55,6 @@ def _group_norm(
     group = tl.load(x + row * stride + column, inside, 0.0)
     normed = group * tl.rsqrt(tl.sum(group * group) / SIZE + eps) * weights
     tl.store(out + row * tl.num_programs(1) * SIZE + column, normed, inside)
+
+
+KERNELS = GpuKernels

@@ -37,7 +37,7 @@ class DeltaNet(Sequential):
         return Trail((0,), delta.channels, _TAPS - 1), Trail((0,), delta.step_width), Slot((0,), state)
 
     def lengths(self, rig: Rig) -> Sequence[int]:
-        return (12, 2) if rig.interpreted else (36, 12, 5) if rig.kind == "cpu" else (150, 60, 20)
+        return (12, 2) if rig.interpreted else (36, 12, 5) if rig.slow else (150, 60, 20)
 
     def make(self, values: Values) -> Inputs:
         heads, channels = self.value_heads, (2 * self.key_heads + self.value_heads) * self.size

@@ -165,3 +165,6 @@ def _gated_norm(row: int, x: Array, z: Array, weight: Array, eps: float, out: Ar
         rms_norm(span(x[row], start, size), weight, eps, span(out[row], start, size))
     for at in range(0, x.shape[1], LANES):
         store(out[row], at, load(out[row], at, LANES) * silu(load(z[row], at, LANES)))
+
+
+KERNELS = CpuKernels

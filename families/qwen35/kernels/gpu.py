@@ -14,7 +14,8 @@ from lanewise.families.qwen35.kernels import recurrence as in_cuda
 from lanewise.families.qwen35.kernels.interface import Delta, Kernels
 
 _HEADS = constexpr(4)  # that one program convolves
-_VALUES, _KEYS = constexpr(8), constexpr(16)  # a block of the state: four threads to a value, four keys to a thread
+# A block of the state: four threads to a value, and four keys to a thread. More threads to a value are no faster.
+_VALUES, _KEYS = constexpr(8), constexpr(16)
 _STAGES = constexpr(4)
 _CROWD = constexpr(256)  # rows, beyond which this many programs fill the card
 
@@ -193,3 +194,6 @@ def _gated_norm(
         normed = heads * tl.rsqrt(tl.sum(heads * heads, 1) / SIZE + eps)[:, None]
         gated += (normed.reshape(CHUNK) * weights * silu(gates[index]),)
     store_operand(values, scales, gated, WIDTH, CHUNK)
+
+
+KERNELS = GpuKernels

@@ -65,3 +65,6 @@ def _add_and_carry(row: int, h: Array, y: Array, e: Array, weight: Array, eps: f
     width = len(weight)
     _add_normed(h[row], y[row], weight, eps, span(out[row], 0, width))
     copy(e[row], span(out[row], width, width))
+
+
+KERNELS = CpuKernels

@@ -100,3 +100,6 @@ def _add_and_carry(
     summed = _add_normed(h + row * h_stride, y + row * y_stride, weights, eps, WIDTH, CHUNK)
     _store_chunks(out + 2 * row * WIDTH, summed, WIDTH, CHUNK)
     _store_chunks(out + (2 * row + 1) * WIDTH, carried, WIDTH, CHUNK)
+
+
+KERNELS = GpuKernels

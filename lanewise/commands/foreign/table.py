@@ -1,4 +1,4 @@
-"""Every flag and variable of theirs that is not spelt as ours. docs/migrating.md lists the same."""
+"""Every flag and variable of theirs that is not spelt as ours. docs/commands.md lists the same."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ from lanewise.commands.foreign.rules import (
 
 _PLUMBING = needless("it is another server's plumbing")
 _DEFAULT = needless("that is the default here")
-_PLANNED = needless("the planner chooses each round's drafts")
+_PLANNED = needless("the scheduler chooses each round's drafts")
 _EXACT = needless("drafts never change a reply here")
 _CACHE_SIZE = needless("the prefix cache sizes itself; see --snapshot-memory and --kv-cache-budget")
 _PER_REQUEST = refused("each request sets this for itself")

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from lanewise.core.compression.chunks import GAP
 from lanewise.core.compression.compressor import Compressor
 from lanewise.core.errors import RequestError
-from lanewise.core.lanes.controls import make_request
-from lanewise.core.lanes.summary import Scoring
+from lanewise.core.messages.controls import make_request
+from lanewise.core.messages.summary import Scoring
 from lanewise.core.text.byte_level import PRE_TOKENIZERS, bpe
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.families.qwen35.chat import markup
@@ -40,8 +40,8 @@ def plan(prompt, ratio=0.2, threshold=0, limit=1 << 20, reader=BYTES):
 def compressed(prompt, prized=None, **settings):
     """The request, what is left of it, and that as text. Scores are random, but high for the prized byte."""
     request, cut = plan(prompt, **settings)
-    scores = np.random.default_rng(0).random(len(cut.tokens), np.float32)
-    short = cut.apply(scores + 100 * (np.array(cut.tokens) == BYTES.token_to_id(prized or "\x00")))
+    scores = np.random.default_rng(0).random(len(cut.scorer_tokens), np.float32)
+    short = cut.shorten(scores + 100 * (np.array(cut.scorer_tokens) == BYTES.token_to_id(prized or "\x00")))
     assert len(short.prompt) <= cut.longest < len(request.prompt)
     return request, short, TOKENIZER.decode(short.prompt)
 
@@ -60,7 +60,9 @@ def test_one_huge_message_keeps_its_ends_and_its_best_in_order():
     assert places == sorted(places)
     assert text.startswith(spans[0])
     assert text.endswith(spans[-1])
-    assert short.marks == tuple(mark - len(request.prompt) + len(short.prompt) for mark in request.marks)
+    assert short.checkpoints == tuple(
+        checkpoint - len(request.prompt) + len(short.prompt) for checkpoint in request.checkpoints
+    )
     assert short.sampling == request.sampling
 
 
@@ -133,4 +135,4 @@ def test_a_prompt_that_the_scorer_cannot_encode_is_refused_with_the_cause():
     reader = Tokenizer(models.BPE({"a": 0}, [], unk_token="<unk>"))
     with pytest.raises(RequestError, match=r"the scorer's tokenizer cannot encode the prompt: .*`<unk>` not found"):
         plan(filler(5000), reader=reader)
-    assert plan("a" * 5000, reader=reader)[1].tokens == (0,) * 5000
+    assert plan("a" * 5000, reader=reader)[1].scorer_tokens == (0,) * 5000

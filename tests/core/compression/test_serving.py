@@ -10,13 +10,13 @@ import httpx
 import pytest
 
 from lanewise import Engine, GenerationError, ModelError, RequestError, SetupError
-from lanewise.cluster.host import ClusterHost
+from lanewise.cluster.client import ClusterClient
 from lanewise.core.compression import reading, scorer
 from lanewise.core.options import Options
 from lanewise.core.text.chat import Chat
 from lanewise.server.listener import base_url, listen
 from lanewise.server.web import WebServer
-from tests.cluster.test_host import HASTY, Wire, rest, start, tokens_of
+from tests.cluster.test_client import HASTY, Wire, rest, start, tokens_of
 from tests.core.compression.test_compressor import BYTES, filler, user
 from tests.families.qwen3.models import tiny_qwen3
 from tests.support.chat_models import chat_model
@@ -64,7 +64,7 @@ def endless(monkeypatch):
 @pytest.mark.parametrize("prompt", [CHAT, TEXT], ids=["chat", "text"])
 def test_the_context_limit_applies_afterwards_and_the_same_text_is_kept_again(engine, prompt):
     first, again = (engine.generate(prompt, **GREEDY) for _ in range(2))
-    assert first.compression.prompt_tokens == len(engine._host.encode(TEXT if prompt is TEXT else Chat(CHAT)))
+    assert first.compression.prompt_tokens == len(engine._client.encode(TEXT if prompt is TEXT else Chat(CHAT)))
     assert first.compression.kept_tokens < 512 < first.compression.prompt_tokens
     assert (again.logprobs, again.compression) == (first.logprobs, first.compression)
     assert again.cached_tokens == first.compression.kept_tokens - 1
@@ -72,8 +72,8 @@ def test_the_context_limit_applies_afterwards_and_the_same_text_is_kept_again(en
 
 def test_a_reply_is_the_same_beside_others(engine):
     prompts = [Chat(CHAT), filler(2000, 1), "Hello"]
-    alone = [rest(start(engine._host, prompt, **GREEDY)[1]) for prompt in prompts]
-    together = [rest(inbox) for _, inbox in [start(engine._host, prompt, **GREEDY) for prompt in prompts]]
+    alone = [rest(start(engine._client, prompt, **GREEDY)[1]) for prompt in prompts]
+    together = [rest(inbox) for _, inbox in [start(engine._client, prompt, **GREEDY) for prompt in prompts]]
     logprobs = [[[p for update in reply for p in update.logprobs] for reply in run] for run in (alone, together)]
     assert logprobs[0] == logprobs[1]
     assert [bool(reply[-1].compression) for reply in together] == [True, True, False]
@@ -87,30 +87,30 @@ def test_token_ids_are_left_alone_and_what_would_not_fit_is_refused_unscored(eng
 
 
 def test_streams_decode_while_a_prompt_is_scored_and_a_cancel_frees_it(engine, endless):
-    stream_id, inbox = start(engine._host, TEXT)
-    eventually(lambda: endless and engine._host.pulse.waiting == 1)
+    stream_id, inbox = start(engine._client, TEXT)
+    eventually(lambda: endless and engine._client.stats.waiting == 1)
     assert len(engine.generate("Hello", **GREEDY).token_ids) == 6
-    engine._host.cancel(stream_id)
-    eventually(lambda: not endless and not engine._host.pulse.waiting)
+    engine._client.cancel(stream_id)
+    eventually(lambda: not endless and not engine._client.stats.waiting)
     assert inbox.empty()
 
 
 def test_a_cancel_while_the_text_is_cut_starts_no_stream(engine):
-    host, inbox, cutting, cancelled = engine._host, SimpleQueue(), threading.Event(), threading.Event()
-    request = host.prepare(TEXT, GREEDY)
+    client, inbox, cutting, cancelled = engine._client, SimpleQueue(), threading.Event(), threading.Event()
+    request = client.prepare(TEXT, GREEDY)
 
-    def apply(scores):
+    def shorten(scores):
         cutting.set()
         assert cancelled.wait(30)
-        return request.cut.apply(scores)
+        return request.shorten(scores)
 
-    before = host.pulse.totals.prompt_tokens
-    stream_id = host.submit(replace(request, cut=replace(request.cut, apply=apply)), inbox.put)
+    before = client.stats.totals.prompt_tokens
+    stream_id = client.submit(replace(request, shorten=shorten), inbox.put)
     assert cutting.wait(30)
-    host.cancel(stream_id)
+    client.cancel(stream_id)
     cancelled.set()
     kept = engine.generate(TEXT, **GREEDY).compression.kept_tokens
-    eventually(lambda: host.pulse.totals.prompt_tokens == before + kept)
+    eventually(lambda: client.stats.totals.prompt_tokens == before + kept)
     assert inbox.empty()
 
 
@@ -125,7 +125,7 @@ def test_a_failure_ends_that_request_alone(engine, monkeypatch, step, words):
 
 @pytest.fixture(scope="module")
 def client(engine):
-    server = WebServer(engine._host)
+    server = WebServer(engine._client)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -170,16 +170,16 @@ def test_a_disconnect_frees_the_scorer(client, endless):
 
 def test_a_replica_in_another_process_gives_the_same_reply(engine, settings):
     wire = Wire()
-    wire.replica._assemble = "lanewise.core.assembly:assemble"
-    with ClusterHost([wire], Options(**settings), patience=replace(HASTY, silence_s=60)) as host:
-        updates = rest(start(host, Chat(CHAT), **GREEDY)[1])
+    wire.replica._assemble = "lanewise.core.startup.assembly:serving_loop"
+    with ClusterClient([wire], Options(**settings), patience=replace(HASTY, silence_s=60)) as client:
+        updates = rest(start(client, Chat(CHAT), **GREEDY)[1])
     reply = engine.generate(CHAT, **GREEDY)
     assert (tokens_of(updates), updates[-1].compression) == (reply.token_ids, reply.compression)
 
 
 def test_the_scorer_counts_in_the_memory_plan(engine, settings):
     with Engine(**settings | {"prefill_compression": "off", "prefill_drafter": "unused"}) as plain:
-        own, other = engine._host.summary, plain._host.summary
+        own, other = engine._client.summary, plain._client.summary
     assert own.weight_bytes > other.weight_bytes
     assert own.workspace_bytes - other.workspace_bytes > 4 * 128 * reading.LONGEST
 

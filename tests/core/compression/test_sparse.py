@@ -49,7 +49,7 @@ def test_attention_reads_the_listed_blocks_and_no_others(ops, heads, kv_heads, s
 
     for x in (k, v):
         x[:, BLOCK : 2 * BLOCK] = x[:, 5 * BLOCK :] = math.nan
-    got = reading._kernel(ops)(*(x.to(ops.device) for x in (q, k, v, seen)))
+    got = ops.own_kernels("lanewise.core.compression").attend(ops, *(x.to(ops.device) for x in (q, k, v, seen)))
     assert relative_error(got, expected.flatten(1)) < tolerance(ops)
 
 
@@ -59,7 +59,9 @@ def test_the_kernel_compiles_for_hopper_and_fits():
     from lanewise.core.contract.rigs import Rig, shared_bytes
 
     ops, cache = Rig(None, "sm_90").ops, torch.zeros(8, BLOCK, 128).half()
-    reading._kernel(ops)(torch.zeros(BLOCK, 16, 128).half(), cache, cache, torch.ones(8, 1, 1).bool())
+    ops.own_kernels("lanewise.core.compression").attend(
+        ops, torch.zeros(BLOCK, 16, 128).half(), cache, cache, torch.ones(8, 1, 1).bool()
+    )
     assert not list(_findings(_of_triton(ops.chip.binaries[-1]), shared_bytes("sm_90"), 0))
 
 

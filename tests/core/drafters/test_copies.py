@@ -1,18 +1,18 @@
 from lanewise.core.drafters.copies import CopyDrafter
 from lanewise.core.lanes.drafts import Prices, walk
-from lanewise.core.state.store import Seat
+from lanewise.core.memory.pool import Allocation
 
 
 class Context:
     """Stands in for a stream whose last token is pending."""
 
     def __init__(self, tokens):
-        self.tokens, self.seat, self._drafter = list(tokens), Seat(0, 0), CopyDrafter()
+        self.tokens, self.allocation, self._drafter = list(tokens), Allocation(0, 0), CopyDrafter()
         self._drafter.open(self)
 
     def drafts(self, *more, depth=4):
         self.tokens += more
-        self.seat.length = len(self.tokens) - 1
+        self.allocation.length = len(self.tokens) - 1
         self._drafter.absorb({self: None}, {})
         return [node for node, _ in walk(self._drafter.propose({self: depth}, Prices(1, 1))[self])]
 

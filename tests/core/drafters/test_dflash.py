@@ -77,14 +77,16 @@ def test_bits_quantise_its_own_matrices_and_not_the_targets(pair, target_folder,
 def test_recorded_passes_replay_on_new_inputs(pair, tmp_path, ops):
     network, context = pair.drafter(tiny_dflash(tmp_path)), CONTEXTS[1]
     stage = Stage(ops, network.state)
-    seat, features = stage.seat(), stage.padded(torch.zeros_like(context))
-    layout = stage.lay_out(Window(seat, [0] * len(context)))
+    allocation, features = stage.allocation(), stage.padded(torch.zeros_like(context))
+    layout = stage.lay_out(Window(allocation, [0] * len(context)))
     _, remember = ops.record(lambda: network.remember(features, layout, stage.pools))
     features.copy_(stage.padded(context))
     remember()
     stage.commit()
 
-    layout = stage.lay_out(Window(seat, [network.mask_token] * network.block_size, outputs=network.block_size - 1))
+    layout = stage.lay_out(
+        Window(allocation, [network.mask_token] * network.block_size, outputs=network.block_size - 1)
+    )
     logits, guess = ops.record(lambda: network.guess(layout, stage.pools))
     layout.tokens[0] = 17
     guess()

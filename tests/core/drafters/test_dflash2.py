@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from lanewise.core.assembly import assemble
 from lanewise.core.drafters.candidates import WIDTH, Confidence, leanings
 from lanewise.core.lanes.drafts import Prices, walk
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.model import matrices_of
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.checkpoint import TensorInfo
 from lanewise.core.weights.formats import BF16, Q4_0, Q8_0
-from lanewise.verify.tracing import replanned
+from lanewise.verify.tracing import rescheduled
 from tests.families.qwen35.drafter_reference import weights_in
 from tests.families.qwen35.drafters import rounded
 from tests.families.qwen35.models import tiny_qwen35
@@ -85,12 +85,11 @@ def test_a_guesss_children_are_the_selectors_best_after_that_guess(targets, file
     monkeypatch.setattr(Confidence, "chances", lambda _, own: np.broadcast_to(by_rank, own.beliefs.shape))
     source = Options(str(targets["ricursive"]), drafter=str(files["gguf"]), device="cpu", context=64, budget=60)
     lanes, streams = assemble(source), {}
-    drafter, weights = lanes.planner.drafters[-1], weights_in(targets["ricursive"], files["safetensors"])
-    served = replanned(lanes, [drafter])
-    served.observer = lambda stream, *_: streams.setdefault(stream.id, stream)
+    drafter, weights = lanes.scheduler.drafters[-1], weights_in(targets["ricursive"], files["safetensors"])
+    served = rescheduled(lanes, [drafter])
     for index, temperature in enumerate((0, 1, 0.5)):
         served.submit(index, Request(tuple(random_tokens(9 + index, index)), Sampling(index, temperature)))
-    served.advance()
+    served.advance(lambda stream, *_: streams.setdefault(stream.id, stream))
     depths = dict(zip(streams.values(), (31, 31, 2), strict=True))
 
     for stream, forest in drafter.propose(depths, Prices(1.0, 0.0)).items():

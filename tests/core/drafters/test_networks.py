@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from lanewise import Engine
-from lanewise.core.assembly import assemble
 from lanewise.core.drafters import blocks, steps
 from lanewise.core.drafters.dflash2 import SelectingDrafter
 from lanewise.core.errors import ModelError, SetupError
 from lanewise.core.lanes.drafts import Prices
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.verify.scripted import ScriptedDrafter
-from lanewise.verify.tracing import difference, replanned, solo, trace
+from lanewise.verify.tracing import difference, rescheduled, solo, trace
 from tests.families.llama.models import tiny_llama
 from tests.families.qwen35.drafters import tiny_dflash, tiny_qwen35_mtp
 from tests.families.qwen35.models import MOE, tiny_qwen35
@@ -68,16 +68,15 @@ def guesses(monkeypatch):
 
 def guesses_after(lanes, requests, rounds, guesses, drafters=(), cached=False):
     """Asks the real drafter once, after these rounds. Returns each stream's tokens and what was guessed then."""
-    follower, streams = lanes.planner.drafters[-1], {}
-    served = replanned(lanes, [*drafters, follower], cached=cached)
-    served.observer = lambda stream, *_: streams.setdefault(stream.id, stream)
+    network_drafter, streams = lanes.scheduler.drafters[-1], {}
+    served = rescheduled(lanes, [*drafters, network_drafter], cached=cached)
     for index, request in enumerate(requests):
         served.submit(index, request)
     for _ in range(rounds):
-        served.advance()
+        served.advance(lambda stream, *_: streams.setdefault(stream.id, stream))
     guesses.clear()
-    follower._step_ms = 0.0
-    follower.propose(dict.fromkeys(streams.values(), 2), FREE_STEPS)
+    network_drafter._step_ms = 0.0
+    network_drafter.propose(dict.fromkeys(streams.values(), 2), FREE_STEPS)
     for index in streams:
         served.cancel(index)
     return [stream.tokens for stream in streams.values()], dict(guesses)
@@ -87,7 +86,7 @@ def guesses_after(lanes, requests, rounds, guesses, drafters=(), cached=False):
 def test_guesses_after_many_rounds_are_those_of_a_fresh_stream(lanes, guesses, resting, monkeypatch):
     requests = [Request(tuple(random_tokens(size, size)), Sampling(size, 0), 300) for size in (1, 30, 150)]
     replies = [found.tokens for found in solo(lanes, requests)]
-    monkeypatch.setattr("lanewise.core.lanes.duty.Duty.due", lambda *_: not resting)
+    monkeypatch.setattr("lanewise.core.lanes.backoff.DraftBackoff.due", lambda *_: not resting)
     sequences, together = guesses_after(lanes, requests, 25, guesses, [ScriptedDrafter(replies, VOCAB, 0)])
     for request, tokens in zip(requests, sequences, strict=True):
         _, fresh = guesses_after(lanes, [replace(request, prompt=tuple(tokens[:-1]))], 1, guesses)
@@ -100,7 +99,7 @@ def test_guesses_after_many_rounds_are_those_of_a_fresh_stream(lanes, guesses, r
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_drafted_equals_plain_with_every_draft_of_the_real_drafter(lanes, streams, temperature):
     requests = [Request(tuple(random_tokens(9 * n + 1, n)), Sampling(n, temperature), 24) for n in range(streams)]
-    drafted = trace(replanned(lanes, lanes.planner.drafters), requests)
+    drafted = trace(rescheduled(lanes, lanes.scheduler.drafters), requests)
     assert [difference(*pair) for pair in zip(drafted, solo(lanes, requests), strict=True)] == [None] * streams
     assert sum(found.finish.drafted for found in drafted) > 0
 
@@ -113,14 +112,14 @@ def test_a_drafter_launches_only_registered_kernels(pair, tmp_path):
 
 
 def test_a_reply_can_run_to_the_end_of_the_context(lanes):
-    (found,) = trace(replanned(lanes, lanes.planner.drafters), [Request(tuple(random_tokens(500)), Sampling(0))])
+    (found,) = trace(rescheduled(lanes, lanes.scheduler.drafters), [Request(tuple(random_tokens(500)), Sampling(0))])
     assert len(found.tokens) == 12
 
 
 def test_a_model_that_drafts_for_itself_is_right_and_no_tree_outgrows_the_budget(tmp_path, device):
     target = tiny_qwen35(tmp_path)
     lanes, widths = load(device, target, target, budget=5), []
-    served = replanned(lanes, lanes.planner.drafters[-1:])
+    served = rescheduled(lanes, lanes.scheduler.drafters[-1:])
     served.runner.run = lambda windows, meanwhile, run=served.runner.run: (
         widths.append(len(windows[0].draft_parents)) or run(windows, meanwhile)
     )
@@ -195,12 +194,12 @@ def test_a_drafter_that_leaves_no_room_is_refused_by_name(tmp_path, monkeypatch)
 
 
 def test_a_resumed_drafter_guesses_what_a_fresh_one_does(lanes, guesses):
-    lanes.cache.prefixes.clear()
+    lanes.cache.clear()
     (first,) = trace(
-        replanned(lanes, lanes.planner.drafters, cached=True), [Request((*random_tokens(90),), Sampling(0), 9)]
+        rescheduled(lanes, lanes.scheduler.drafters, cached=True), [Request((*random_tokens(90),), Sampling(0), 9)]
     )
-    second = Request((*first.sequence, *random_tokens(20, 1)), Sampling(1, 0), 30, marks=(1,))
-    assert lanes.cache.prefixes.find(b"", np.array(second.prompt), [lanes.planner.drafters[-1].store]).length == 98
+    second = Request((*first.sequence, *random_tokens(20, 1)), Sampling(1, 0), 30, checkpoints=(1,))
+    assert lanes.cache.find(b"", np.array(second.prompt), [lanes.scheduler.drafters[-1].pool]).length == 98
     _, resumed = guesses_after(lanes, [second], 1, guesses, cached=True)
     _, fresh = guesses_after(lanes, [second], 1, guesses)
     assert len(fresh) >= 2
@@ -208,7 +207,7 @@ def test_a_resumed_drafter_guesses_what_a_fresh_one_does(lanes, guesses):
 
 
 def test_a_prefix_without_the_drafters_state_serves_only_requests_without_drafts(lanes):
-    lanes.cache.prefixes.clear()
+    lanes.cache.clear()
     requests = [
         Request((*random_tokens(90),), Sampling(0), 3, draft=draft) for draft in (False, False, True, True, False)
     ]

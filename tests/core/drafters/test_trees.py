@@ -9,7 +9,7 @@ import torch
 from lanewise.core.drafters.candidates import Candidates, Confidence, best_first, candidates
 from lanewise.core.kernels import reference
 from lanewise.core.lanes.drafts import walk
-from lanewise.core.lanes.request import Sampling
+from lanewise.core.messages.request import Sampling
 from tests.support.kernels import randn
 
 FORKED = Candidates(np.array([[1, 2], [3, 4], [5, 6]]), np.full((3, 2), 0.4), np.array([[2, 1], [3, 3], [3, 3]]))

@@ -35,7 +35,7 @@ def read_back(ops, name, values):
     stage = Stage(ops, [kind := Pages((0,), packing(name, heads).width, types=types)])
     v = stage.padded(values[None])
     attention = Attention(torch.zeros(SIZE // 2, device=ops.device), types=types)
-    layout = stage.lay_out(Window(stage.seat(), [0]))
+    layout = stage.lay_out(Window(stage.allocation(), [0]))
     return ops.attend(0 * v, v, v, attention, stage.pools[kind, 0], layout)[0].view(heads, SIZE).cpu()
 
 

@@ -11,7 +11,7 @@ from lanewise.core.kernels import cgroups, threads
 from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.kernels.spill import host_bytes
 from lanewise.core.options import Options
-from lanewise.core.placement import place
+from lanewise.core.startup.placement import place
 
 GIB = 1 << 30
 

@@ -37,25 +37,35 @@ def expected_of_block(heads, committed, attention, window):
 def test_a_row_that_is_not_causal_sees_its_whole_window(ops, attention, window):
     kind = Ring((0,), WIDTH, window) if window else Pages((0,), WIDTH)
     stage = Stage(ops, [kind])
-    lengths = {stage.seat(): pair for pair in [(0, 7), (57, 16), (250, 16)]}  # the blocks cross a tile and a segment
-    heads = {seat: randn(sum(pair), sum(HEADS), SIZE, seed=seat.slot) for seat, pair in lengths.items()}
+    lengths = {
+        stage.allocation(): pair for pair in [(0, 7), (57, 16), (250, 16)]
+    }  # the blocks cross a tile and a segment
+    heads = {
+        allocation: randn(sum(pair), sum(HEADS), SIZE, seed=allocation.slot) for allocation, pair in lengths.items()
+    }
 
-    layout = stage.lay_out(*(Window(seat, [0] * committed) for seat, (committed, _) in lengths.items() if committed))
-    _, k, v = stage.padded(*(heads[seat][:committed] for seat, (committed, _) in lengths.items())).split(HEADS, 1)
+    layout = stage.lay_out(
+        *(Window(allocation, [0] * committed) for allocation, (committed, _) in lengths.items() if committed)
+    )
+    _, k, v = stage.padded(*(heads[allocation][:committed] for allocation, (committed, _) in lengths.items())).split(
+        HEADS, 1
+    )
     ops.remember(k, v, attention, stage.pools[kind, 0], layout)
     stage.commit()
 
-    layout = stage.lay_out(*(Window(seat, [0] * block) for seat, (_, block) in lengths.items()))
-    q, k, v = stage.padded(*(heads[seat][seat.length :] for seat in lengths)).split(HEADS, 1)
+    layout = stage.lay_out(*(Window(allocation, [0] * block) for allocation, (_, block) in lengths.items()))
+    q, k, v = stage.padded(*(heads[allocation][allocation.length :] for allocation in lengths)).split(HEADS, 1)
     results = ops.attend(q, k, v, attention, stage.pools[kind, 0], layout)
-    expected = torch.cat([expected_of_block(heads[seat], seat.length, attention, window) for seat in lengths])
+    expected = torch.cat(
+        [expected_of_block(heads[allocation], allocation.length, attention, window) for allocation in lengths]
+    )
     assert max(map(relative_error, results, expected)) < tolerance(ops)
 
 
 def test_remembering_writes_the_bits_that_attending_does_and_no_others(ops, attention):
     kind, rows = Pages((0,), WIDTH), 9
     stage = Stage(ops, [kind])
-    layout, pool = stage.lay_out(Window(stage.seat(), [0] * rows)), stage.pools[kind, 0]
+    layout, pool = stage.lay_out(Window(stage.allocation(), [0] * rows)), stage.pools[kind, 0]
     other = replace(pool, data=pool.data.clone())
     q, k, v = stage.padded(randn(rows, sum(HEADS), SIZE)).split(HEADS, 1)
     ops.attend(q, k, v, attention, other, layout)

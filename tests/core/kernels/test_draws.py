@@ -5,11 +5,11 @@ import torch
 
 from lanewise.core.kernels import reference
 from lanewise.core.lanes.batch import Batch
-from lanewise.core.lanes.request import Sampling
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.pool import Allocation
+from lanewise.core.messages.request import Sampling
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Seat
 from tests.support.kernels import randn
 
 FILTERS = [
@@ -31,7 +31,7 @@ def draw(ops, logits, sampling, window=None, prompt=(), reply=()):
     sampler.open(1, sampling, prompt)
     sampler.count(1, reply)
     batch = Batch(rows, rows, Limits(2, 10**6, 10**6, rows, 8, 8, rows), 0, ops.device)
-    batch.fill([window or Window(Seat(1, 10**6, length=100), [0] * rows, outputs=rows)])
+    batch.fill([window or Window(Allocation(1, 10**6, length=100), [0] * rows, outputs=rows)])
     return ops.draw(logits.to(ops.device), sampler.tables, batch.layout)
 
 
@@ -87,6 +87,6 @@ def test_penalties_follow_each_rows_own_path(ops):
     logits = torch.zeros(5, 300)
     logits[:, 1:6] = torch.tensor([9.0, 5.9, 5.0, 4.9, 3.0])
     sampling = Sampling(0, 0, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={5: 1.75})
-    window = Window(Seat(1, 999, length=10), [2, 3, 4, 5, 4], [0, 1, 2, 0], outputs=5)
+    window = Window(Allocation(1, 999, length=10), [2, 3, 4, 5, 4], [0, 1, 2, 0], outputs=5)
     # The prompt halves token 1 to 4.5, the reply takes 2 to 2.2, and the bias lifts 5 to 4.75.
     assert draw(ops, logits, sampling, window, prompt=[1], reply=[2]).tokens.tolist() == [3, 4, 5, 1, 3]

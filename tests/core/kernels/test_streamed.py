@@ -10,8 +10,9 @@ pytest.importorskip("triton")
 from lanewise.core.kernels.gpu.hopper import shares
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.lookahead import Lookahead
-from lanewise.core.kernels.ops import Matrix, Operand, Packed
+from lanewise.core.kernels.ops import Matrix, Operand
 from lanewise.core.weights.formats import BF16, IQ2_XXS, NVFP4, Q4_K, Q5_K, Q6_K, Q8_0
+from lanewise.core.weights.matrices import Packed
 from lanewise.core.weights.synthetic import random_matrix
 
 H100 = Chip(90, 132, 227 << 10)

@@ -5,8 +5,8 @@ import torch
 from lanewise.core.kernels.layout import Count
 from lanewise.core.lanes.batch import Batch
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.pool import Allocation
 from lanewise.core.state.limits import Limits
-from lanewise.core.state.store import Seat
 
 LIMITS = Limits(streams=3, context=512, cache_tokens=512, rows=16, drafts=9, depth=3, outputs=16)
 SHAPES = [(1, ()), (4, ()), (1, (0, 1, 2)), (1, (0, 0, 1))]  # certain rows, and the parents of drafts
@@ -23,7 +23,10 @@ def vectors(batch):
 
 
 def test_a_tree_beside_a_prompt_chunk():
-    tree, chunk = Window(Seat(2, 99, length=7, behind=2), [5, 6, 7, 8], [0, 0, 1], 4), Window(Seat(0, 99), [1, 2, 3, 4])
+    tree, chunk = (
+        Window(Allocation(2, 99, length=7, behind=2), [5, 6, 7, 8], [0, 0, 1], 4),
+        Window(Allocation(0, 99), [1, 2, 3, 4]),
+    )
     batch = batch_of([tree, chunk])
     found = vectors(batch)
     assert found["positions"][:9] == [7, 8, 8, 9, 0, 1, 2, 3, 0]
@@ -31,7 +34,7 @@ def test_a_tree_beside_a_prompt_chunk():
     assert found["notes"][:9] == [0, 1, 2, 3, -1, 4, 5, 6, -1]
     assert found["window_behind"] == [2, 0, 0]
     assert [found["counts"][count] for count in (Count.ROWS, Count.OUTPUTS, Count.LONGEST)] == [8, 4, 10]
-    assert batch.kept(tree, 3).rows == [0, 1, 3]
+    assert batch.fill([tree, chunk]).path(tree, 3).rows == [0, 1, 3]
 
 
 def test_a_batch_that_is_filled_again_keeps_nothing_of_earlier_rounds():
@@ -39,12 +42,13 @@ def test_a_batch_that_is_filled_again_keeps_nothing_of_earlier_rounds():
     for _ in range(200):
         if rng.random() < 0.5:
             shapes = rng.choices(SHAPES, k=rng.randrange(4))
-        seats = [
-            Seat(slot, 512, length=rng.randrange(400), behind=rng.randrange(3)) for slot in rng.sample(range(3), 3)
+        allocations = [
+            Allocation(slot, 512, length=rng.randrange(400), behind=rng.randrange(3))
+            for slot in rng.sample(range(3), 3)
         ]
         windows = [
-            Window(seat, rng.choices(range(99), k=certain + len(parents)), parents, 1 + len(parents))
-            for seat, (certain, parents) in zip(seats, shapes, strict=False)
+            Window(allocation, rng.choices(range(99), k=certain + len(parents)), parents, 1 + len(parents))
+            for allocation, (certain, parents) in zip(allocations, shapes, strict=False)
         ]
         reused.fill(windows)
         assert vectors(reused) == vectors(batch_of(windows))

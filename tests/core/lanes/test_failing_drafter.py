@@ -5,11 +5,11 @@ from itertools import count
 import pytest
 
 from lanewise import Engine
-from lanewise.core.assembly import assemble
-from lanewise.core.drafters.follower import Follower
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.drafters.network_drafter import NetworkDrafter
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
-from lanewise.verify.tracing import difference, replanned, solo, trace
+from lanewise.core.startup.assembly import assemble
+from lanewise.verify.tracing import difference, rescheduled, solo, trace
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
 from tests.support.models import random_tokens
@@ -35,24 +35,25 @@ def broken(*_):
 
 @pytest.mark.parametrize("method", ["open", "propose", "absorb", "catch_up", "close"])
 def test_running_and_waiting_replies_are_the_same_and_are_still_cached(lanes, method, monkeypatch, caplog):
-    plain, drafter, calls = solo(lanes, REQUESTS), lanes.planner.drafters[-1], count()
+    plain, drafter, calls = solo(lanes, REQUESTS), lanes.scheduler.drafters[-1], count()
     sound = getattr(drafter, method)
     monkeypatch.setattr(drafter, method, lambda *arguments: (broken if next(calls) else sound)(*arguments))
-    lanes.cache.prefixes.clear()
-    served = replanned(lanes, lanes.planner.drafters, cached=True)
-    served.serving = True
+    lanes.cache.clear()
+    served = rescheduled(lanes, lanes.scheduler.drafters, cached=True, serving=True)
     first, again = trace(served, REQUESTS), trace(served, REQUESTS[-1:])
     assert [difference(*pair) for pair in zip(first + again, plain + plain[-1:], strict=True)] == [None] * 7
     assert again[0].finish.cached_tokens == len(REQUESTS[-1].prompt) - 1
     assert caplog.text.count("Drafting failed") == 1
-    lanes.cache.prefixes.clear()
-    assert {book.held_tokens for store in (lanes.runner.store, drafter.store) for book in store.books.values()} == {0}
+    lanes.cache.clear()
+    assert {
+        allocator.held_tokens for pool in (lanes.runner.pool, drafter.pool) for allocator in pool.allocators.values()
+    } == {0}
 
 
 def test_an_engine_goes_on(options, monkeypatch, caplog):
     with Engine(**options) as engine:
         plain = engine.generate([1, 2, 3], max_tokens=12, draft=False)
-        monkeypatch.setattr(Follower, "absorb", broken)
+        monkeypatch.setattr(NetworkDrafter, "absorb", broken)
         reply = engine.generate([1, 2, 3], max_tokens=12)
     assert (reply.token_ids, reply.drafted) == (plain.token_ids, 0)
     assert "the drafter fell over" in caplog.text
@@ -60,6 +61,6 @@ def test_an_engine_goes_on(options, monkeypatch, caplog):
 
 def test_a_check_does_not_pass_over_the_failure(options, monkeypatch):
     lanes = assemble(Options(**options))
-    monkeypatch.setattr(Follower, "absorb", broken)
+    monkeypatch.setattr(NetworkDrafter, "absorb", broken)
     with pytest.raises(RuntimeError, match="fell over"):
         trace(lanes, REQUESTS[:1])

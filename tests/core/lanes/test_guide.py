@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lanewise.core.assembly import assemble
 from lanewise.core.lanes.guide import Guide
-from lanewise.core.lanes.request import Request, Sampling, Thinking
+from lanewise.core.messages.request import Request, Sampling, Thinking
 from lanewise.core.options import Options
-from lanewise.core.text import matcher
+from lanewise.core.startup.assembly import assemble
+from lanewise.core.text.grammars import matcher
 from lanewise.verify.scripted import ScriptedDrafter
-from lanewise.verify.tracing import difference, replanned, solo, trace
+from lanewise.verify.tracing import difference, rescheduled, solo, trace
 from tests.support.chat_models import chat_model
 
 GRAMMAR = r'start: "{\"description\": \"" /[a-z ]{3,12}/ "\", \"properties\": [" /[1-9]/ (", " /[1-9]/){2,5} "]}"'
@@ -63,14 +63,14 @@ def test_guided_replies_are_drafted_and_equal_plain_ones(lanes, streams, drafts)
     requests[1::3] = guided(streams, thinking=thinking(lanes, 5))[1::3]
     plain = solo(lanes, requests)
     scripted = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, 0)
-    drafted = trace(replanned(lanes, [scripted] if drafts == "scripted" else lanes.planner.drafters), requests)
+    drafted = trace(rescheduled(lanes, [scripted] if drafts == "scripted" else lanes.scheduler.drafters), requests)
     assert [difference(*pair) for pair in zip(drafted, plain, strict=True)] == [None] * streams
     assert sum(found.finish.accepted for found in drafted) > 0
 
 
 def test_a_grammar_that_cannot_be_followed_fails_its_stream_alone(lanes):
     sound, other = guided(2, grammar=GRAMMAR)
-    found = trace(replanned(lanes, lanes.planner.drafters), [sound, replace(other, grammar="start: missing")])
+    found = trace(rescheduled(lanes, lanes.scheduler.drafters), [sound, replace(other, grammar="start: missing")])
     assert (found[0].finish.reason, found[1].finish) == ("stop", None)
     assert re.search("grammar.*missing", found[1].error)
 
@@ -79,10 +79,10 @@ def test_a_crash_of_the_grammars_compiler_fails_its_stream_alone(lanes, monkeypa
     crashing, other = guided(2, grammar=GRAMMAR)
     requests = [crashing, replace(other, grammar=None)]
     monkeypatch.setattr(matcher, "start_matcher", lambda *_, **__: 1 / 0)
-    failed, served = trace(replanned(lanes), requests)
+    failed, served = trace(rescheduled(lanes), requests)
     assert re.search("grammar.*ZeroDivisionError", failed.error)
     assert difference(served, *solo(lanes, requests[1:])) is None
-    assert len(lanes.runner.store._free_slots) == lanes.summary.parallel
+    assert len(lanes.runner.pool._free_slots) == lanes.summary.parallel
 
 
 def test_others_start_and_finish_while_a_grammar_compiles_and_no_round_compiles(lanes, monkeypatch):
@@ -96,7 +96,7 @@ def test_others_start_and_finish_while_a_grammar_compiles_and_no_round_compiles(
         return compile_(trie, grammar, **options)
 
     monkeypatch.setattr(matcher, "start_matcher", slowly)
-    served, tokens = replanned(lanes, lanes.planner.drafters), {}
+    served, tokens = rescheduled(lanes, lanes.scheduler.drafters), {}
     for index, request in enumerate(requests):
         served.submit(index, request)
     served.cancel(2)
@@ -152,6 +152,6 @@ def test_a_guided_reply_goes_on_from_any_of_its_tokens(lanes):
     for found in solo(lanes, [*guided(4, grammar=GRAMMAR)[2:], *guided(1, thinking=thinking(lanes, 5))]):
         cuts = range(1, min(len(found.tokens), 30))
         moved = [replace(found.request, given=tuple(found.tokens[:cut])) for cut in cuts]
-        rests = trace(replanned(lanes, lanes.planner.drafters), moved)
+        rests = trace(rescheduled(lanes, lanes.scheduler.drafters), moved)
         assert [rest.tokens for rest in rests] == [found.tokens[cut:] for cut in cuts]
         assert {rest.finish.reasoning_tokens for rest in rests} == {found.finish.reasoning_tokens}

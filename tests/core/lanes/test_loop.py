@@ -1,8 +1,9 @@
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from lanewise.core.lanes.pulse import Lane, Pulse, Totals
+from lanewise.core.messages.stats import Lane, Stats, Totals
 from tests.support.fakes import VOCAB, Clock, FakeDrafter, continuation, fake_lanes, request
 
 
@@ -75,7 +76,7 @@ def test_cancelling_frees_the_stream_and_disturbs_no_other(rounds):
             tokens += update.tokens if update.stream_id == 0 else []
     assert tokens == continuation((1, 2, 3), 150)
     assert not lanes.busy
-    assert lanes.runner.store.has_room(1200)
+    assert lanes.runner.pool.has_room(1200)
 
 
 @pytest.mark.parametrize("ending", ["stop string", "end of turn", "spelt end of turn", "limit"])
@@ -108,21 +109,26 @@ def test_a_request_without_drafts_gets_none_beside_one_with():
 
 def test_logits_that_are_not_finite_fail_that_request_alone():
     lanes = fake_lanes()
-    lanes.observer = lambda stream, _, outcome: outcome.tokens.__setitem__(0, -1) if len(stream.tokens) == 9 else None
+
+    def spoil(stream, _, outcome):
+        if len(stream.tokens) == 9:
+            outcome.tokens[0] = -1
+
+    lanes.advance = partial(lanes.advance, spoil)
     broken, sound = run(lanes, [request(range(7), 5), request(range(20), 5)])
     assert broken[-1].error == "the model's logits are not finite after token 9"
     assert tokens_of(sound) == continuation(range(20), 5)
 
 
-def test_the_pulse_counts_what_rounds_did_and_shows_who_runs_and_waits():
+def test_the_stats_count_what_rounds_did_and_show_who_runs_and_waits():
     lanes = always_right(streams=1)
     lanes.submit(7, request())
     lanes.submit(8, request(max_tokens=1))
     lanes.advance()
-    assert (lanes.pulse().lanes, lanes.pulse().waiting) == ((Lane(7, 3, 0, 3, 0, 0),), 1)
+    assert (lanes.stats().lanes, lanes.stats().waiting) == ((Lane(7, 3, 0, 3, 0, 0),), 1)
     while lanes.busy:
         lanes.advance()
-    assert lanes.pulse() == Pulse(totals=Totals(5, 45, 6, 0, 41, 36, 36))
+    assert lanes.stats() == Stats(totals=Totals(5, 45, 6, 0, 41, 36, 36))
 
 
 def test_text_that_was_held_back_for_a_stop_is_neither_lost_nor_repeated_when_a_reply_moves():

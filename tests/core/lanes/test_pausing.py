@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from lanewise.core.assembly import assemble
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
-from lanewise.verify.tracing import difference, replanned, scoring, solo, trace
+from lanewise.core.startup.assembly import assemble
+from lanewise.verify.tracing import difference, rescheduled, scoring, solo, trace
 from tests.families.llama.models import tiny_llama
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
@@ -40,8 +40,8 @@ def test_streams_that_outgrow_the_cache_all_end_oldest_first_with_their_own_repl
             asked.prompt, 1200 - len(asked.prompt)
         )
         assert [update.cached_tokens for update in own if update.cached_tokens is not None] == [0]
-    assert lanes.pulse().totals.prompt_tokens == sum(len(asked.prompt) for asked in requests)
-    assert lanes.runner.store.has_room(1200)
+    assert lanes.stats().totals.prompt_tokens == sum(len(asked.prompt) for asked in requests)
+    assert lanes.runner.pool.has_room(1200)
 
 
 def test_a_paused_stream_can_be_cancelled():
@@ -49,7 +49,7 @@ def test_a_paused_stream_can_be_cancelled():
     lanes.submit(0, request())
     lanes.advance()
     lanes.pause(0)
-    assert (lanes.pulse().lanes, lanes.pulse().waiting) == ((), 1)
+    assert (lanes.stats().lanes, lanes.stats().waiting) == ((), 1)
     lanes.cancel(0)
     assert not lanes.busy
 
@@ -63,7 +63,7 @@ def loaded(request, tmp_path_factory, device):
     else:
         options = Options(str(tiny_qwen35(folder / "target")), drafter=str(tiny_dflash(folder / "drafter")))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lanewise.core.state.plan.bisect_left", lambda *_, **__: 1)
+        patch.setattr("lanewise.core.memory.plan.bisect_left", lambda *_, **__: 1)
         return assemble(replace(options, device=device, context=CONTEXT, parallel=4, budget=3))
 
 
@@ -72,11 +72,11 @@ def test_a_stream_that_was_paused_has_every_bit_of_one_that_was_not(loaded, cach
     sampling = {"presence_penalty": 0.5, "repetition_penalty": 1.1}
     requests = [Request((*random_tokens(60, n),), Sampling(n, **sampling), 330, ignore_eos=True) for n in range(3)]
     requests.append(scoring(random_tokens(20)))
-    lanes, paused = replanned(loaded, loaded.planner.drafters, cached=cached), []
+    lanes, paused = rescheduled(loaded, loaded.scheduler.drafters, cached=cached), []
     pause = lanes.pause
     monkeypatch.setattr(lanes, "pause", lambda stream_id: (paused.append(stream_id), pause(stream_id)))
     found = trace(lanes, requests)
     assert {*paused} == {2}
     assert [difference(*pair) for pair in zip(found, solo(loaded, requests), strict=True)] == [None] * 4
-    loaded.cache.prefixes.clear()
-    assert loaded.runner.store.has_room(CONTEXT)
+    loaded.cache.clear()
+    assert loaded.runner.pool.has_room(CONTEXT)

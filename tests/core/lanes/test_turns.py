@@ -5,11 +5,11 @@ import json
 import jsonschema
 import pytest
 
-from lanewise.core.assembly import assemble
-from lanewise.core.lanes.thread_host import ThreadHost
+from lanewise.core.client.thread_client import ThreadClient
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.text.chat import Chat, Tool
-from lanewise.core.text.parts import CallArguments, CallStart, Content, Reasoning
+from lanewise.core.text.replies.parts import CallArguments, CallStart, Content, Reasoning
 from tests.support.chat_models import chat_model
 
 SCHEMA = {
@@ -24,22 +24,22 @@ REPLY_START = "<|im_start|>assistant\n"
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory, device):
+def client(tmp_path_factory, device):
     options = Options(str(chat_model(tmp_path_factory.mktemp("model"))), device=device, context=2048)
-    with ThreadHost(assemble, options) as host:
-        yield host
+    with ThreadClient(assemble, options) as client:
+        yield client
 
 
-def answer(host, chat, **controls):
+def answer(client, chat, **controls):
     """The reply's parts and the text that was cached, once it is known to be the reply of a plain, fresh start."""
     controls = {"seed": 1, "max_tokens": 200} | controls
-    request = host.prepare(chat, controls)
-    updates = list(host.updates(request))
-    plain = list(host.updates(host.prepare(chat, controls | {"cache": False, "draft": False})))
+    request = client.prepare(chat, controls)
+    updates = list(client.updates(request))
+    plain = list(client.updates(client.prepare(chat, controls | {"cache": False, "draft": False})))
     assert [value for u in updates for value in u.logprobs] == [value for u in plain for value in u.logprobs]
-    parser = host.parser(chat, request)
+    parser = client.parser(chat, request)
     parts = [*parser.feed("".join(update.text for update in updates)), *parser.finish()]
-    return parts, host.tokenizer.decode(request.prompt[: updates[-1].finish.cached_tokens])
+    return parts, client.tokenizer.decode(request.prompt[: updates[-1].finish.cached_tokens])
 
 
 def text_of(parts, kind):
@@ -50,34 +50,34 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def test_a_turn_after_a_reworded_reply_resumes_at_the_start_of_that_reply(host):
+def test_a_turn_after_a_reworded_reply_resumes_at_the_start_of_that_reply(client):
     asked = [SYSTEM, user("Which tool should I call?")]
-    answer(host, Chat(asked), max_tokens=5)
-    _, cached = answer(host, Chat([*asked, {"role": "assistant", "content": "Hello"}, user("Yes")]), max_tokens=5)
+    answer(client, Chat(asked), max_tokens=5)
+    _, cached = answer(client, Chat([*asked, {"role": "assistant", "content": "Hello"}, user("Yes")]), max_tokens=5)
     assert cached.endswith(f"Which tool should I call?<|im_end|>\n{REPLY_START}")
 
 
-def test_another_conversation_with_the_same_system_text_resumes_after_it(host):
-    answer(host, Chat([SYSTEM, user("Hello world!")]), max_tokens=1)
-    _, cached = answer(host, Chat([SYSTEM, user("Read the file.")]), max_tokens=1)
+def test_another_conversation_with_the_same_system_text_resumes_after_it(client):
+    answer(client, Chat([SYSTEM, user("Hello world!")]), max_tokens=1)
+    _, cached = answer(client, Chat([SYSTEM, user("Read the file.")]), max_tokens=1)
     assert cached.endswith("assistant.<|im_end|>\n<|im_start|>user\n")
 
 
-def test_a_tool_loop_resumes_in_its_last_turn_and_the_next_question_where_reasoning_is_dropped(host):
+def test_a_tool_loop_resumes_in_its_last_turn_and_the_next_question_where_reasoning_is_dropped(client):
     messages, controls = [SYSTEM, user("What is the weather?")], {"tools": [WEATHER], "parallel_calls": False}
     for turn in range(3):
-        parts, cached = answer(host, Chat(messages, tool_choice=WEATHER, reasoning_budget=4, **controls), seed=turn)
+        parts, cached = answer(client, Chat(messages, tool_choice=WEATHER, reasoning_budget=4, **controls), seed=turn)
         assert cached.count(REPLY_START) == turn
         assert [part.name for part in parts if isinstance(part, CallStart)] == ["get_weather"]
         jsonschema.validate(json.loads(arguments := text_of(parts, CallArguments)), SCHEMA)
         call = {"id": f"call{turn}", "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
         messages.append({"role": "assistant", "reasoning_content": text_of(parts, Reasoning), "tool_calls": [call]})
         messages.append({"role": "tool", "tool_call_id": f"call{turn}", "content": "Rain"})
-    _, cached = answer(host, Chat([*messages, user("And then?")], **controls), max_tokens=1)
+    _, cached = answer(client, Chat([*messages, user("And then?")], **controls), max_tokens=1)
     assert cached.endswith(f"What is the weather?<|im_end|>\n{REPLY_START}")
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_content_follows_its_schema_after_reasoning_that_was_cut_short_anywhere(host, seed):
-    parts, _ = answer(host, Chat([user("The weather?")], schema=SCHEMA, reasoning_budget=3 * seed), seed=seed)
+def test_content_follows_its_schema_after_reasoning_that_was_cut_short_anywhere(client, seed):
+    parts, _ = answer(client, Chat([user("The weather?")], schema=SCHEMA, reasoning_budget=3 * seed), seed=seed)
     jsonschema.validate(json.loads(text_of(parts, Content)), SCHEMA)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from lanewise.core.errors import LanewiseError, RequestError
 from lanewise.core.text.chat import Chat
-from lanewise.core.text.prompt import encode_prompt
+from lanewise.core.text.prompts.prompt import encode_prompt
 from lanewise.core.text.tokenizer import load_tokenizer
 from tests.core.weights.test_hostile_files import TOKENIZER
 from tests.support.files import refused

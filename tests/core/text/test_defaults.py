@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from lanewise.core.lanes.controls import make_request
-from lanewise.core.lanes.request import Sampling
+from lanewise.core.messages.controls import make_request
+from lanewise.core.messages.request import Sampling
 from lanewise.core.text.tokenizer import load_tokenizer
 from tests.support.chat_models import CONTROL, chat_backend
 

@@ -5,10 +5,10 @@ from tokenizers import AddedToken
 
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.markup import no_markup
-from lanewise.core.text.prompt import encode_prompt
+from lanewise.core.text.prompts.prompt import encode_prompt
 from lanewise.core.text.tokenizer import Tokenizer
 from lanewise.core.text.vocabulary import Vocabulary, pieces_of
-from lanewise.families.smollm3.chat import markup as smollm3
+from lanewise.families.smollm3 import markup as smollm3
 from tests.support.chat_forms import ASK
 from tests.support.chat_models import CONTROL, MARKERS, chat_backend, chat_tokenizer
 from tests.support.chat_templates import IN_CONTENT

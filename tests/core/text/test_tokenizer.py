@@ -7,7 +7,7 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from lanewise.core.errors import ModelError
-from lanewise.core.text.template import render
+from lanewise.core.text.prompts.template import render
 from lanewise.core.text.tokenizer import load_tokenizer
 from tests.support.models import smollm2
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models
 from lanewise import Engine
 from lanewise.core.errors import ModelError, RequestError
 from lanewise.core.text.chat import Chat
-from lanewise.core.text.prompt import encode_prompt
+from lanewise.core.text.prompts.prompt import encode_prompt
 from lanewise.core.text.tokenizer import load_tokenizer
 from tests.families.llama.models import tiny_llama
 from tests.support.convert import finish
@@ -26,7 +26,7 @@ from tests.support.files import edited, refused
 CAPPED = """
 import contextlib, io, json, resource, sys
 import psutil
-import lanewise.core.assembly, lanewise.core.kernels.cpu
+import lanewise.core.startup.assembly, lanewise.core.kernels.cpu
 from lanewise.commands import main
 
 cap = psutil.Process().memory_info().data + (512 << 20)

@@ -81,13 +81,17 @@ def write_dspark(path, form, tensors, target, taps=TAPS, block=BLOCK, noise=NOIS
 def chains(network, contexts, anchors):
     """Greedy logits, tokens and confidences after each stream's features: each [streams, block size, ...]."""
     stage = Stage(network.ops, network.state)
-    seats = [stage.seat() for _ in contexts]
-    layout = stage.lay_out(*(Window(seat, [0] * len(rows)) for seat, rows in zip(seats, contexts, strict=True)))
+    allocations = [stage.allocation() for _ in contexts]
+    layout = stage.lay_out(
+        *(Window(allocation, [0] * len(rows)) for allocation, rows in zip(allocations, contexts, strict=True))
+    )
     network.remember(stage.padded(*contexts), layout, stage.pools)
     stage.commit()
 
     masks = [network.mask_token] * (network.block_size - 1)
-    layout = stage.lay_out(*(Window(seat, [own, *masks], outputs=1) for seat, own in zip(seats, anchors, strict=True)))
+    layout = stage.lay_out(
+        *(Window(allocation, [own, *masks], outputs=1) for allocation, own in zip(allocations, anchors, strict=True))
+    )
     tables, firsts = Sampler(LIMITS.streams, network.vocab, network.ops.device).tables, layout.window_firsts
     links = network.chain(
         layout,
@@ -95,4 +99,4 @@ def chains(network, contexts, anchors):
         lambda logits, row: network.ops.draw(logits, tables, replace(layout, outputs=firsts)).tokens,
     )
     parts = zip(*((link.logits, link.tokens, link.confidence[:, 0].sigmoid()) for link in links), strict=True)
-    return [torch.stack(part, 1)[: len(seats)].cpu() for part in parts]
+    return [torch.stack(part, 1)[: len(allocations)].cpu() for part in parts]

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.convert import finish
-from tests.support.models import VOCAB
+from tests.support.models import VOCAB, reference_logits
 from tests.support.suite import Models
 
 SIZES = {
@@ -176,4 +176,4 @@ def _keys(config, sizes):
     return {"tokenizer.ggml.model": "none"} | {f"deepseek4.{key}": value for key, value in keys.items()}
 
 
-MODELS = Models(tiny_deepseek4, synthetic=["deepseek4-flash-half"], safetensors=False)
+MODELS = Models(tiny_deepseek4, reference=reference_logits, synthetic=["deepseek4-flash-half"], safetensors=False)

@@ -4,17 +4,17 @@ from itertools import accumulate, count
 import pytest
 import torch
 
-from lanewise.core.assembly import assemble
 from lanewise.core.drafters.chains import ChainDrafter
 from lanewise.core.kernels.reference import noise
 from lanewise.core.lanes.drafts import walk
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.checkpoint import TensorInfo
 from lanewise.core.weights.formats import F16
 from lanewise.core.weights.synthetic import synthesize
 from lanewise.families.deepseek4 import shapes
-from lanewise.verify.tracing import difference, replanned, solo, trace
+from lanewise.verify.tracing import difference, rescheduled, solo, trace
 from tests.families.deepseek4.files import BLOCK, NOISE, TAPS, chains, random_dspark, write_dspark
 from tests.support.files import edited, load, refused
 from tests.support.launches import assert_launches_are_registered
@@ -72,7 +72,7 @@ def test_drafted_equals_plain(lanes, temperature):
         Request(tuple(random_tokens(length, length)), Sampling(length, temperature), max_tokens=12, ignore_eos=True)
         for length in (1, 25, 122)
     ]
-    drafted = trace(replanned(lanes, lanes.planner.drafters[-1:]), requests)
+    drafted = trace(rescheduled(lanes, lanes.scheduler.drafters[-1:]), requests)
     assert [difference(*pair) for pair in zip(drafted, solo(lanes, requests), strict=True)] == [None] * 3
     assert all(found.finish.drafted for found in drafted)
 
@@ -90,8 +90,11 @@ def proposals(request, lanes):
             seen.append((list(stream.tokens), [node for node, _ in walk(forest)], own))
             return {stream: forest}
 
-    drafter, sampling = Watched(lanes.planner.drafters[-1].network, lanes.runner.limits, 31), Sampling(9, request.param)
-    trace(replanned(lanes, [drafter]), [Request(tuple(random_tokens(25)), sampling, max_tokens=9, ignore_eos=True)])
+    drafter, sampling = (
+        Watched(lanes.scheduler.drafters[-1].network, lanes.runner.limits, 31),
+        Sampling(9, request.param),
+    )
+    trace(rescheduled(lanes, [drafter]), [Request(tuple(random_tokens(25)), sampling, max_tokens=9, ignore_eos=True)])
     return sampling, seen
 
 
@@ -102,13 +105,13 @@ def test_a_chain_is_drawn_with_the_noise_that_the_target_will_draw_with(proposal
     assert [node.token for node in nodes] == drawn
 
 
-def test_the_planner_is_first_given_the_products_of_the_confidences(proposals):
+def test_the_scheduler_is_first_given_the_products_of_the_confidences(proposals):
     _, ((_, nodes, links), *_) = proposals
     assert [node.chance for node in nodes] == pytest.approx([*accumulate((own for _, own in links), operator.mul)])
 
 
 def test_a_later_chain_follows_from_the_features_of_all_committed_tokens(lanes, proposals):
-    (_, (first, *_, (tokens, _, links))), network = proposals, lanes.planner.drafters[-1].network
+    (_, (first, *_, (tokens, _, links))), network = proposals, lanes.scheduler.drafters[-1].network
     context = network.features(tapped(lanes.runner.model, tokens[:-1], network.taps))
     assert len(tokens) > len(first[0])
     assert_close(network.ops, links[0][0], chains(network, [context], tokens[-1:])[0][0, 0])

@@ -7,8 +7,8 @@ from lanewise.core.contract.cases import values_of
 from lanewise.core.kernels.devices import ops_for
 from lanewise.core.lanes.batch import Batch
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.pool import Allocation
 from lanewise.core.state.kinds import PAGE, Pool
-from lanewise.core.state.store import Seat
 from lanewise.core.weights.source import open_checkpoint
 from lanewise.families.deepseek4.kernels import kernels_for, reference
 from lanewise.families.deepseek4.kernels.codecs import Codec
@@ -38,7 +38,7 @@ def deep_round(ops, keys, counts):
     pages = torch.nn.functional.pad(keys, (0, 0, 0, -len(keys) % PAGE), value=torch.nan).view(-1, PAGE, keys.shape[1])
     table = (torch.arange(len(pages), dtype=torch.int32).flip(0) * PAGE).repeat(len(counts), 1)
     batch = Batch(len(counts), 0, LIMITS, 0, ops.device)
-    batch.fill([Window(Seat(slot, 0, length=RATIO * count), [0]) for slot, count in enumerate(counts)])
+    batch.fill([Window(Allocation(slot, 0, length=RATIO * count), [0]) for slot, count in enumerate(counts)])
     return Pool(pages.flip(0).flatten(0, 1), 0, 0, table.to(ops.device)), batch.layout
 
 
@@ -91,7 +91,7 @@ def test_a_whole_model_on_a_gpu_agrees_with_the_cpu_where_blocks_of_both_ratios_
         pytest.skip("compares another back end with this one")
     models, tokens = [load(open_checkpoint(str(tiny)), own) for own in (ops_for("cpu"), ops)], random_tokens(129)
     stages = [Stage(model.ops, model.state) for model in models]
-    seats = [stage.seat() for stage in stages]
+    allocations = [stage.allocation() for stage in stages]
 
     def logits_of(model, stage, window):
         layout = stage.lay_out(window)
@@ -100,11 +100,11 @@ def test_a_whole_model_on_a_gpu_agrees_with_the_cpu_where_blocks_of_both_ratios_
             x = model.layer(index, x, layout, stage.pools)
         return model.head(x)[: len(window.tokens)].cpu()
 
-    logits_of(models[0], stages[0], Window(seats[0], tokens[:126]))
-    stages[1].lay_out(Window(seats[1], tokens[:126]))
+    logits_of(models[0], stages[0], Window(allocations[0], tokens[:126]))
+    stages[1].lay_out(Window(allocations[1], tokens[:126]))
     for stage in stages:
         stage.commit()
     for made, copy in zip(*(stage.pools.values() for stage in stages), strict=True):
         copy.data.copy_(made.data)
-    expected, got = map(logits_of, models, stages, [Window(seat, tokens[126:]) for seat in seats])
+    expected, got = map(logits_of, models, stages, [Window(allocation, tokens[126:]) for allocation in allocations])
     assert_close(ops, got, expected)

@@ -5,7 +5,7 @@ from typing import Any
 import gguf
 
 from tests.support.convert import Conversion
-from tests.support.models import SIZES, make_tiny
+from tests.support.models import SIZES, make_tiny, reference_logits
 from tests.support.suite import Models
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -123,6 +123,7 @@ def _add_settings(writer: gguf.GGUFWriter, config: Any) -> None:
 
 MODELS = Models(
     tiny_laguna,
+    reference=reference_logits,
     variants={"unwindowed": UNWINDOWED, "real-heads": REAL_HEADS},
     gpu_variants={"real-heads": REAL_HEADS},
     synthetic=["laguna-xs"],

@@ -4,11 +4,11 @@ from itertools import product
 
 import pytest
 
+from lanewise.core.client.chats import reply_parser
 from lanewise.core.family import tokenizer_of
-from lanewise.core.lanes.chats import reply_parser
 from lanewise.core.text.chat import Chat
-from lanewise.core.text.reply import ReplyText
-from lanewise.core.text.template import render
+from lanewise.core.text.prompts.template import render
+from lanewise.core.text.replies.reply import ReplyText
 from lanewise.families.laguna.template import TEMPLATE
 from tests.support.chat_forms import ASK, Said, asking, parts_of
 from tests.support.files import edited

@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 
 from tests.support.convert import Conversion, permuted
-from tests.support.models import SIZES, make_tiny, smollm2
+from tests.support.models import SIZES, make_tiny, reference_logits, smollm2
 from tests.support.suite import Models
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -33,6 +33,7 @@ def _add_divisors(writer: gguf.GGUFWriter, config: Any) -> None:
 
 MODELS = Models(
     tiny_llama,
+    reference=reference_logits,
     variants={
         "tied": {"tie_word_embeddings": True},
         "llama3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},

@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support.convert import Conversion
-from tests.support.models import SIZES, make_tiny
+from tests.support.models import SIZES, make_tiny, reference_logits
 from tests.support.suite import Models
 
 REAL_HEADS = {"head_dim": 128, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
@@ -16,6 +16,7 @@ def tiny_qwen3(folder: Path, *, gguf: bool = False, quant: str = "BF16", seed: i
 
 MODELS = Models(
     tiny_qwen3,
+    reference=reference_logits,
     variants={"tied": {"tie_word_embeddings": True}, "real-heads": REAL_HEADS, "large-eps": {"rms_norm_eps": 0.1}},
     gpu_variants={"real-heads": REAL_HEADS},
     synthetic=["qwen3-0.6b"],

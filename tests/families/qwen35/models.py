@@ -6,7 +6,7 @@ import gguf
 from torch import Tensor
 
 from tests.support.convert import Conversion
-from tests.support.models import SIZES, make_tiny
+from tests.support.models import SIZES, make_tiny, reference_logits
 from tests.support.suite import Models
 
 TINY = SIZES | {
@@ -93,6 +93,7 @@ def _layout(config: Any, name: str, values: Tensor) -> Tensor:
 
 MODELS = Models(
     tiny_qwen35,
+    reference=reference_logits,
     variants={"tied": {"tie_word_embeddings": True}, "real-heads": REAL_HEADS, "real-router": MOE | REAL_ROUTER},
     state_variants={"moe": MOE},
     gpu_variants={

@@ -71,6 +71,6 @@ def test_the_mtp_head_gives_its_recorded_logits(pair, ops):
     tokens, stage = case["tokens"].tolist(), Stage(ops, head.state)
     features = head.features(stage.padded(tapped(pair.target, tokens[:-1], head.taps)))
     logits, _ = head.step(
-        features, stage.lay_out(Window(stage.seat(), tokens[1:], outputs=len(tokens) - 1)), stage.pools
+        features, stage.lay_out(Window(stage.allocation(), tokens[1:], outputs=len(tokens) - 1)), stage.pools
     )
     assert_close(ops, logits, case["mtp_logits"])

@@ -44,8 +44,8 @@ def head_alone(path, changes=None):
     return edited(path, tensors={name: None for name in blocks if not name.startswith("blk.4.")} | (changes or {}))
 
 
-def step(head, stage, seat, features, tokens, outputs):
-    results = head.step(stage.padded(features), stage.lay_out(Window(seat, tokens, outputs=outputs)), stage.pools)
+def step(head, stage, allocation, features, tokens, outputs):
+    results = head.step(stage.padded(features), stage.lay_out(Window(allocation, tokens, outputs=outputs)), stage.pools)
     stage.commit()
     return results
 
@@ -53,12 +53,12 @@ def step(head, stage, seat, features, tokens, outputs):
 def assert_follows(head, weights, **config):
     """Over a prompt in two chunks, and then for two guesses that feed on the head's own states."""
     stage, tokens = Stage(head.ops, head.state), [*TOKENS, 11, 12]
-    seat, features = stage.seat(), head.features(RESIDUALS.to(head.ops.device))
-    step(head, stage, seat, features[:40], tokens[:40], outputs=1)
-    steps = [step(head, stage, seat, features[40:], tokens[40:70], outputs=20)]
+    allocation, features = stage.allocation(), head.features(RESIDUALS.to(head.ops.device))
+    step(head, stage, allocation, features[:40], tokens[:40], outputs=1)
+    steps = [step(head, stage, allocation, features[40:], tokens[40:70], outputs=20)]
     states = final_states(weights, RESIDUALS)
     for end in (71, 72):
-        steps.append(step(head, stage, seat, head.fed_back(steps[-1][1][-1:]), tokens[end - 1 : end], outputs=1))
+        steps.append(step(head, stage, allocation, head.fed_back(steps[-1][1][-1:]), tokens[end - 1 : end], outputs=1))
         states = torch.cat([states, mtp_states(weights, states, tokens[: end - 1], **config)[-1:]])
     expected = mtp_states(weights, states, tokens, **config)[50:] @ weights["lm_head"].T
     assert_close(head.ops, torch.cat([logits for logits, _ in steps]), expected)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.convert import Conversion
 from tests.support.files import write_safetensors
-from tests.support.models import SIZES, make_tiny
+from tests.support.models import SIZES, make_tiny, reference_logits
 from tests.support.nvfp4 import MODELOPT, dequantised, quantised
 from tests.support.suite import Models
 
@@ -85,6 +85,7 @@ def _add_settings(writer: gguf.GGUFWriter, config: Any) -> None:
 
 MODELS = Models(
     tiny_ricursive,
+    reference=reference_logits,
     variants={"bare": BARE, "real-heads": REAL_HEADS},
     gpu_variants={"real-heads": REAL_HEADS},
     synthetic=["ripple-65b-nvfp4"],

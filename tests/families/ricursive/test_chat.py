@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from lanewise.core.assembly import assemble
+from lanewise.core.client.chats import reply_parser
 from lanewise.core.family import tokenizer_of
-from lanewise.core.lanes.chats import reply_parser
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.text.chat import Tool
 from lanewise.verify.tracing import solo
 from tests.support.chat_forms import Said, as_the_template_writes, asking, parser_for, parts_of

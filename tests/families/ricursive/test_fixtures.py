@@ -8,19 +8,19 @@ import pytest
 import torch
 
 from lanewise import Engine
-from lanewise.core.assembly import assemble
 from lanewise.core.drafters import dflash2
 from lanewise.core.drafters.candidates import Confidence
 from lanewise.core.drafters.dflash.config import Config as StackConfig
 from lanewise.core.family import open_synthetic
 from lanewise.core.kernels.devices import ops_for
 from lanewise.core.lanes.drafts import Prices
-from lanewise.core.lanes.request import Request, Sampling
+from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.families.ricursive.config import Config
 from lanewise.families.ricursive.drafter import DEFAULTS, TRAINING
 from lanewise.families.ricursive.shapes import DFLASH2_65B, RIPPLE_65B
-from lanewise.verify.tracing import replanned
+from lanewise.verify.tracing import rescheduled
 from tests.support.models import FIXTURES
 from tests.support.networks import Pair, guesses, tapped
 
@@ -70,13 +70,12 @@ def test_the_first_branch_of_each_served_tree_is_the_recorded_chain(monkeypatch)
     monkeypatch.setattr(Confidence, "chances", lambda _, own: 1.0 * (own.beliefs == own.beliefs[:, :1]))  # all trust
     case, streams = recorded(DRAFTER), {}
     lanes = assemble(Options(str(TARGET), drafter=str(DRAFTER), device="cpu", context=64, parallel=4))
-    served = replanned(lanes, lanes.planner.drafters[-1:])
-    served.observer = lambda stream, *_: streams.setdefault(stream.id, stream)
+    served = rescheduled(lanes, lanes.scheduler.drafters[-1:])
     for index, length in enumerate(case["anchors"].tolist()):
         *prompt, anchor = case["tokens"][: length + 1].tolist()
         served.submit(index, Request(tuple(prompt), Sampling(0, 0, logit_bias={anchor: 100})))
-    served.advance()
-    forests = lanes.planner.drafters[-1].propose(dict.fromkeys(streams.values(), 31), Prices(1.0, 0.0))
+    served.advance(lambda stream, *_: streams.setdefault(stream.id, stream))
+    forests = lanes.scheduler.drafters[-1].propose(dict.fromkeys(streams.values(), 31), Prices(1.0, 0.0))
     for index, chain in enumerate(case["drafts"].tolist()):
         forest = forests[streams[index]]
         for token in chain:

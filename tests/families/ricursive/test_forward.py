@@ -25,7 +25,7 @@ def test_later_layers_need_nothing_but_what_an_earlier_one_passed_on(tiny, ops):
 
     def passed_on(model, x, layers, tokens):
         stage = Stage(ops, model.state)
-        layout = stage.lay_out(Window(stage.seat(), tokens))
+        layout = stage.lay_out(Window(stage.allocation(), tokens))
         x = model.embed(layout) if x is None else x.clone()
         for index in layers:
             x = model.layer(index, x, layout, stage.pools)
@@ -44,9 +44,9 @@ def test_the_gpus_kernels_agree_with_the_cpus_on_nvfp4_and_its_drafter(tiny, tmp
         pair = Pair(target, ops)
         model, network, features = pair.target, pair.drafter(drafter), []
         stage = Stage(ops, model.state)
-        seat = stage.seat()
+        allocation = stage.allocation()
         for chunk in (TOKENS[:22], TOKENS[22:28]):  # past the window
-            layout = stage.lay_out(Window(seat, chunk))
+            layout = stage.lay_out(Window(allocation, chunk))
             passed = [model.embed(layout)]
             for index in range(len(model.blocks)):
                 passed.append(model.layer(index, passed[-1], layout, stage.pools))

@@ -4,7 +4,7 @@ from typing import Any
 import gguf
 
 from tests.support.convert import Conversion, permuted
-from tests.support.models import SIZES, make_tiny
+from tests.support.models import SIZES, make_tiny, reference_logits
 from tests.support.suite import Models
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -25,6 +25,7 @@ def _add_yarn(writer: gguf.GGUFWriter, config: Any) -> None:
 
 MODELS = Models(
     tiny_smollm3,
+    reference=reference_logits,
     variants={"untied": {"tie_word_embeddings": False}, "yarn": {"rope_parameters": YARN}},
     gpu_variants={"yarn": {"rope_parameters": YARN, "head_dim": 128}},
 )

@@ -1,4 +1,8 @@
-"""How the streamed matmul is cut up. Segments decide its bits; the shares of its programs decide only its speed."""
+"""How the streamed matmul is cut up. Segments decide its bits; the shares of its programs decide only its speed.
+
+On an H100 these are no faster: `wgmma` at 16 rows, `mma.sync` at 32, rings of under six steps at 16 rows, and a
+prefetch of more than 16 MB of the next matrix.
+"""
 
 from dataclasses import dataclass
 from functools import cache, cached_property

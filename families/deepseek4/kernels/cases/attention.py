@@ -16,8 +16,8 @@ from lanewise.core.contract.values import Values
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops
+from lanewise.core.memory.pool import Allocation
 from lanewise.core.state.kinds import Kind, Pages, Pools, Ring
-from lanewise.core.state.store import Seat
 from lanewise.families.deepseek4.kernels import kernels_for, reference
 from lanewise.families.deepseek4.kernels.cases.heads import Stateful, frequencies, rotated
 from lanewise.families.deepseek4.kernels.codecs import Codec
@@ -53,7 +53,7 @@ class Select(Stateful):
     count: int
 
     def fitted(self, rig: Rig) -> Sequence[Case]:
-        return [replace(self, count=min(self.count, _HOST_COUNT)) if rig.kind == "cpu" else self]
+        return [replace(self, count=min(self.count, _HOST_COUNT)) if rig.slow else self]
 
     def has(self, gate: Gate) -> bool:
         """The streams of gate 1 are too short to choose from."""
@@ -101,24 +101,27 @@ class Attend(Stateful):
     sums = True
 
     def fitted(self, rig: Rig) -> Sequence[Case]:
-        if rig.kind != "cpu":
+        if not rig.slow:
             return [self]
         heads, count = min(self.heads, _HOST_HEADS), min(self.count, _HOST_COUNT)
         return [replace(self, heads=heads, window=min(self.window, _HOST_WINDOW), count=count)]
 
     def kinds(self) -> Sequence[Kind]:
-        return [Ring((0,), self.room, self.window), *[Pages((0,), self.room, self.ratio or 1)] * bool(self.ratio)]
+        return [
+            Ring((0,), self.room, self.window),
+            *[Pages((0,), self.room, self.ratio or 1)] * bool(self.ratio),
+        ]
 
     def lengths(self, rig: Rig) -> Sequence[int]:
         longest = max(self.window, self.ratio * (self.count or 1)) + 40
         return (8,) if rig.interpreted else (longest, 30, 5)
 
-    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Seat, range], way: int, total: int) -> Paths:
+    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Allocation, range], way: int, total: int) -> Paths:
         """Blocks stay the same in every way: at first all streams run together, and then each alone."""
         if self.causal:
             return super().windows(rig, rng, live, way, total)
         running = list(live.items())[: None if way == self.ways(rig)[0] else 1]
-        return dict(chunk(seat, ahead[:_BLOCK]) for seat, ahead in running)
+        return dict(chunk(allocation, ahead[:_BLOCK]) for allocation, ahead in running)
 
     def make(self, values: Values) -> Inputs:
         size, turns, sinks = self.codec.size, frequencies(values.device), 2 * values.normal(self.heads)
@@ -142,7 +145,7 @@ class Attend(Stateful):
         return values_of(out).view(len(queries), -1)
 
     def expected_of_stream(self, rig: Rig, inputs: Inputs) -> Expected:
-        (queries, near, far), attending, halves = inputs.rows, inputs.shared, rig.kind == "gpu"
+        (queries, near, far), attending, halves = inputs.rows, inputs.shared, rig.halves
         queries, positions = _held(rig, queries, Codec(self.codec.size)), torch.arange(len(near), device=near.device)
         keys = _held(rig, torch.cat([near, far[self.ratio - 1 :: self.ratio]]) if self.ratio else near, self.codec)[
             :, 0

@@ -15,8 +15,8 @@ from lanewise.core.contract.shared.rows import EPS
 from lanewise.core.contract.values import Values
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops
+from lanewise.core.memory.pool import Allocation
 from lanewise.core.state.kinds import Kind, Pages, Pools, Trail
-from lanewise.core.state.store import Seat
 from lanewise.families.deepseek4.kernels import kernels_for, reference
 from lanewise.families.deepseek4.kernels.cases.rowwise import normed
 from lanewise.families.deepseek4.kernels.codecs import ROUNDINGS, Codec
@@ -53,7 +53,7 @@ def _entries(rig: Rig, x: Tensor, errors: Tensor, head: Head, positions: Tensor)
         half_steps = groups.maximum(scales * 2.0**rounding.least_exponent) * 2.0 ** -(rounding.mantissa + 1)
         errors = errors + torch.nn.functional.pad(half_steps.flatten(2), (0, codec.size - codec.rounded))
         x = x.where(reference.stored(x, codec).isfinite(), torch.nan)
-    errors = errors + ((x.abs() + errors) * HALF + HALF_FLOOR) * (rig.kind == "gpu") + FLUSHED
+    errors = errors + ((x.abs() + errors) * HALF + HALF_FLOOR) * rig.halves + FLUSHED
     return Expected(x.flatten(1), errors.flatten(1), loose=True)
 
 
@@ -64,7 +64,7 @@ class Turn(Rowwise):
     normed: bool = True
 
     def fitted(self, rig: Rig) -> Sequence[Case]:
-        return [replace(self, heads=min(self.heads, HOST_HEADS)) if rig.kind == "cpu" else self]
+        return [replace(self, heads=min(self.heads, HOST_HEADS)) if rig.slow else self]
 
     def make(self, values: Values) -> Inputs:
         size, positions = self.codec.size, values.integers(0, 2**20, values.count).int()
@@ -89,10 +89,10 @@ class Stateful(Sequential):
     def room(self) -> int:
         return self.codec.width(torch.float16)
 
-    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Seat, range], way: int, total: int) -> Paths:
+    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Allocation, range], way: int, total: int) -> Paths:
         """Every row takes programs of its own, so the interpreter has no time for trees in gate 1's many streams."""
         if rig.interpreted and total > sum(self.lengths(rig)) and way != self.ways(rig)[0]:
-            return dict(chunk(seat, ahead[:3]) for seat, ahead in live.items())
+            return dict(chunk(allocation, ahead[:3]) for allocation, ahead in live.items())
         return super().windows(rig, rng, live, way, total)
 
 

@@ -81,3 +81,6 @@ class CpuKernels(Kernels):
     def _whole(self, head: Head) -> Head:
         """A kernel's arguments cannot be None."""
         return Head(head.codec, head.frequencies, self._or_empty(head.norm), float(head.eps))
+
+
+KERNELS = CpuKernels

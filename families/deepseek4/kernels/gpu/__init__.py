@@ -41,3 +41,6 @@ class GpuKernels(Kernels):
         self, queries: Tensor, attending: Attending, window: Pool, compressed: Compressed | None, layout: Layout
     ) -> Operand:
         return attention.attend(self._chip, queries, attending, window, compressed, layout)
+
+
+KERNELS = GpuKernels

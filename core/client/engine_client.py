@@ -1,0 +1,222 @@
+"""The callers' end of a round loop, wherever that runs."""
+
+import itertools
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.core.client.chats import chat_request, reply_parser
+from lanewise.core.compression.compressor import Compressor, LongRequest
+from lanewise.core.compression.scoring import Scores, ScoringRequest
+from lanewise.core.errors import GenerationError, LanewiseError, RequestError
+from lanewise.core.messages.controls import Controls, make_request
+from lanewise.core.messages.defaults import Defaults
+from lanewise.core.messages.protocol import Cancel, Command, Notice, Report, Submit
+from lanewise.core.messages.request import Compression, Request, Update
+from lanewise.core.messages.stats import Stats
+from lanewise.core.messages.summary import Summary
+from lanewise.core.options import Options
+from lanewise.core.text.chat import Chat, Prompt
+from lanewise.core.text.grammars.constraints import Constraint
+from lanewise.core.text.grammars.enforcement import text_grammar
+from lanewise.core.text.prompts.prompt import encode_prompt, required, whole_characters
+from lanewise.core.text.replies.parser import ReplyParser
+from lanewise.core.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_COUNTED_TOKENS = 1 << 17  # that `encode` reads, however small the context
+
+
+Listener = Callable[[Update], object]
+
+
+class EngineClient(ABC):
+    """Prepares requests, submits them to a round loop, and hands out its updates. Any thread may use it."""
+
+    summary: Summary
+    tokenizer: Tokenizer | None
+
+    def __init__(self, options: Options, report: Report) -> None:
+        self._defaults = Defaults(options)
+        self.failure: str | None = None  # why the loop takes no more requests
+        self.stats = Stats()  # the latest
+        self._report = report
+        self._loaded: Future[Summary] = Future()
+        self._stream_ids = itertools.count()
+        self._listeners: dict[int, Listener] = {}
+        self._compressor: Compressor | None = None
+        self._cutter = ThreadPoolExecutor(1, "lanewise cuts")
+        self._lock = threading.RLock()  # the garbage collector may cancel a stream on a thread that holds it
+
+    @property
+    def outage(self) -> str | None:
+        """Why no request could be served at this moment. Unlike a failure, it may pass."""
+        return self.failure
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        controls: Controls,
+        *,
+        top_logprobs: int = 0,
+        score: bool = False,
+        constraint: Constraint | None = None,
+        special_tokens: bool | None = None,
+        owner: str = "",
+    ) -> Request:
+        """Tokenise and check a request. This is the slow part, and runs on the caller's thread.
+
+        `owner` stands for the caller's API key: no request resumes from the prefixes of another's.
+        """
+        reach = max(self.summary.context, self.summary.scoring.limit if self.summary.scoring else 0)
+        defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
+        controls, reasons = self._defaults.controls(controls), bool(self.tokenizer and self.tokenizer.markup.thought)
+        request_of = partial(make_request, controls=controls, defaults=defaults, owner=owner, reasons=reasons)
+        if isinstance(prompt, Chat):
+            prompt = self._completed(prompt, special_tokens)
+            request = chat_request(required(self.tokenizer, "messages"), prompt, request_of, reach, constraint)
+        else:
+            request = request_of(encode_prompt(self.tokenizer, prompt, reach, special_tokens=special_tokens))
+            request = self._constrained(request, constraint) if constraint else request
+        request = replace(request, top_logprobs=top_logprobs, score=score)
+        try:
+            if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and not score:
+                request = self._compressor.plan(self.tokenizer, prompt, request) or request
+            request.check(self.summary.vocab, self.summary.context)
+        except RequestError as error:
+            if error.field == "prompt" and isinstance(prompt, Chat):
+                raise RequestError("messages", error.message, error.code) from None
+            raise
+        if request.stop and self.tokenizer is None:
+            raise RequestError("stop", "stop needs text, and this model has no tokenizer")
+        whole_characters("stop", "".join(request.stop))
+        return request
+
+    def encode(self, prompt: Prompt, special_tokens: bool | None = None) -> tuple[int, ...]:
+        """A prompt's tokens, also past the context. Only a flood of text is refused."""
+        prompt = self._completed(prompt, special_tokens) if isinstance(prompt, Chat) else prompt
+        return encode_prompt(self.tokenizer, prompt, self.summary.context, _COUNTED_TOKENS, special_tokens)
+
+    def parser(self, prompt: Prompt, request: Request) -> ReplyParser:
+        """A parser for the reply to a request that `prepare` made of this prompt."""
+        if isinstance(prompt, Chat) and self.tokenizer:
+            return reply_parser(self.tokenizer, prompt, request)
+        return ReplyParser()
+
+    def submit(self, request: Request, listener: Listener) -> int:
+        """Start a stream. The listener is called on another thread, and must not block."""
+        with self._lock:
+            if self.failure:
+                raise GenerationError(self.failure)
+            stream_id = next(self._stream_ids)
+            self._listeners[stream_id] = listener
+            if isinstance(request, LongRequest):
+                self._listeners[stream_id] = partial(self._scored, request, listener)
+                request = ScoringRequest(request.scorer_tokens, request.sampling, cache=False)
+        self._send(Submit(stream_id, request))
+        return stream_id
+
+    def cancel(self, stream_id: int) -> None:
+        """Free a stream, unless it has ended."""
+        with self._lock:
+            running = self._listeners.pop(stream_id, None)
+        if running:
+            self._send(Cancel(stream_id))
+
+    def close(self) -> None:
+        """Fail the open streams and free the model."""
+        self._fail(GenerationError("the engine was closed"))
+        self._send(None)
+        self._cutter.shutdown(wait=False, cancel_futures=True)
+        self._join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _send(self, command: Command) -> None:
+        """Pass a command to the loop without waiting for it."""
+
+    @abstractmethod
+    def _join(self) -> None:
+        """Wait for a loop that has been told to end."""
+
+    def _completed(self, chat: Chat, special_tokens: bool | None) -> Chat:
+        """The chat with the server's defaults for what it leaves out."""
+        return self._defaults.chat(chat if special_tokens is None else replace(chat, special_tokens=special_tokens))
+
+    def _constrained(self, request: Request, constraint: Constraint) -> Request:
+        if self.tokenizer is None:
+            raise RequestError(constraint.field, f"{constraint.field} needs text, and this model has no tokenizer")
+        if request.ignore_eos:
+            raise RequestError("ignore_eos", f"ignore_eos cannot be combined with {constraint.field}")
+        return replace(request, grammar=text_grammar(constraint))
+
+    def _receive(self, notice: Notice) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            match notice:
+                case list():
+                    for update in notice:
+                        self._deliver(update)
+                case str():
+                    self._report(notice)
+                case Stats():
+                    self.stats = notice
+                case Summary():
+                    self._compressor = Compressor(notice.scoring) if notice.scoring else None
+                    self._loaded.set_result(notice)
+                case LanewiseError():
+                    self._fail(notice)
+
+    def _deliver(self, update: Update) -> None:
+        if listener := self._listeners.get(update.stream_id):
+            if update.finish or update.error:
+                self._listeners.pop(update.stream_id, None)
+            listener(update)
+
+    def _scored(self, long: LongRequest, listener: Listener, answer: Update) -> None:
+        """Shorten a prompt by its scores, and submit what is kept under the same id."""
+        stream_id = answer.stream_id
+
+        def go_on(scores: NDArray[np.float32]) -> None:
+            try:
+                request = long.shorten(scores)
+            except Exception as error:
+                logger.exception("Cutting a prompt failed")
+                self._receive([Update(stream_id, error=f"cutting the prompt failed: {error!r}")])
+                return
+            compression = Compression(len(long.prompt), len(request.prompt))
+            with self._lock:  # so that a cancel is either seen here, or sent after the stream
+                if stream_id in self._listeners:
+                    self._listeners[stream_id] = lambda update: listener(replace(update, compression=compression))
+                    self._send(Submit(stream_id, request))
+
+        if isinstance(answer, Scores):
+            self._listeners[stream_id] = listener
+            self._cutter.submit(go_on, answer.scores)
+        else:
+            listener(answer)
+
+    def _fail(self, error: LanewiseError) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            self.failure = str(error)
+            if not self._loaded.done():
+                self._loaded.set_exception(error)
+            for stream_id in list(self._listeners):
+                self._deliver(Update(stream_id, error=self.failure))

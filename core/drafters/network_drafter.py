@@ -1,0 +1,157 @@
+"""The base of all drafters that run a network."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from lanewise.core.drafters.candidates import Candidates, Confidence, best_first
+from lanewise.core.drafters.models import DraftNetwork
+from lanewise.core.kernels.layout import Layout
+from lanewise.core.kernels.ops import T
+from lanewise.core.lanes.drafts import Drafter, Node
+from lanewise.core.lanes.graph_runner import GraphRunner
+from lanewise.core.lanes.stream import Stream
+from lanewise.core.lanes.window import Window
+from lanewise.core.memory.extents import reach_of
+from lanewise.core.memory.plan import Memory, network_memory
+from lanewise.core.memory.pool import AcceptedPath, Allocation, StatePool
+from lanewise.core.model import Model, matrices_of
+from lanewise.core.state.limits import Limits
+
+N = TypeVar("N", bound=DraftNetwork)
+
+
+@dataclass(eq=False)
+class DraftState:
+    """What the drafter keeps for one stream."""
+
+    allocation: Allocation
+    backlog: list[int] = field(default_factory=list)  # the rows of the log that hold its features from its length on
+    guessed: tuple[int, Candidates] | None = None  # for the tokens from this index on
+
+
+class NetworkDrafter(Drafter, Generic[N]):
+    """A drafter that runs a network, whose state follows the target's.
+
+    It commits only what the target has, and catches up when asked for drafts, so resting costs next to nothing.
+    """
+
+    costly = True
+    pool: StatePool
+
+    def __init__(self, network: N, limits: Limits, budget: int) -> None:
+        self.name, self.taps, self.network, self.budget = network.name, network.taps, network, budget
+        self._limits = self.own_limits(network, limits)
+        self.pool = StatePool([*network.kept.values()], self._limits, network.ops)
+        self._pools = self.pool.pools_as(network.kept)
+        self._features = torch.zeros(self._limits.rows, network.feature_width, device=network.ops.device)
+        self._backlog_rows = _backlog_rows(limits)
+        self._log = self._features.new_empty(self._backlog_rows + limits.rows, network.feature_width)
+        self._logged = 0  # rows; some may have been fed already
+        self._states: dict[Stream, DraftState] = {}
+        self._confidences = Confidence(), Confidence()  # of greedy streams, and of the others
+
+    @classmethod
+    @abstractmethod
+    def own_limits(cls, network: N, limits: Limits) -> Limits:
+        """The bounds on the network's rounds, from those on the target's."""
+
+    @classmethod
+    def memory(cls, network: N, target: Model, limits: Limits) -> Memory:
+        limits = cls.own_limits(network, limits)
+        matrices = [matrix for matrix in matrices_of(network) if matrix.rows != target.vocab] or [target.output]
+        recorded = sum(limits.recorded_of(target.ops.buckets))
+        held, passing = 2 * limits.rows + _backlog_rows(limits), 3 * limits.rows + recorded
+        features = Memory(4 * held * network.feature_width, 4 * passing * network.feature_width)
+        return features + network_memory(network.ops, [*network.kept.values()], matrices, target.output, limits)
+
+    @abstractmethod
+    def warm_up(self) -> None: ...
+
+    def open(self, stream: Stream) -> None:
+        self._states[stream] = DraftState(stream.allocations[self.pool])
+
+    def close(self, stream: Stream) -> None:
+        del self._states[stream]
+
+    def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
+        rows: list[int] = []
+        for stream, kept in paths.items():
+            state, first = self._states[stream], self._logged + len(rows)
+            state.backlog += range(first, first + len(kept.rows))
+            rows += kept.rows
+            if state.guessed:
+                self._judge(stream, *state.guessed)
+                state.guessed = None
+        if self.taps and rows:
+            tapped = torch.cat([taps[layer] for layer in self.taps], 1)
+            self._log[self._logged : self._logged + len(rows)] = self.network.features(_rows_of(tapped, rows))
+        self._logged += len(rows)
+        if self._logged > self._backlog_rows:
+            self._empty_log()
+
+    def _empty_log(self) -> None:
+        """Feed the network its backlog. A stream's last row stays, since the next proposal may need its output."""
+        self.catch_up({stream: stream.allocation.length - 1 for stream in self._states})
+        waiting = [state for state in self._states.values() if state.backlog]
+        self._log[: len(waiting)] = _rows_of(self._log, [state.backlog[0] for state in waiting]).clone()
+        for row, state in enumerate(waiting):
+            state.backlog = [row]
+        self._logged = len(waiting)
+
+    def _graph_runner(self, work: Callable[[Layout], T], limits: Limits | None = None) -> GraphRunner[T]:
+        return GraphRunner(self.network.ops, limits or self._limits, reach_of(self.network.state), work)
+
+    def _feed(
+        self, graph_runner: GraphRunner[T], lengths: Mapping[Stream, int], outputs: int = 0
+    ) -> Iterator[tuple[list[Stream], T]]:
+        """Commit each stream's rows up to a length. Yields each round's result, and the streams that it completed."""
+        shift = bool(self.taps)
+        while True:
+            windows, logged, rows = {}, [], self._limits.rows
+            for stream, length in lengths.items():
+                state = self._states[stream]
+                start, end = state.allocation.length, min(length, state.allocation.length + rows)
+                if start < end:
+                    tokens = stream.tokens[start + shift : end + shift]
+                    windows[stream] = Window(state.allocation, tokens, outputs=outputs * (end == length))
+                    logged += state.backlog[: end - start]
+                    del state.backlog[: end - start]
+                    rows -= end - start
+            if not windows:
+                return
+            self._stage([_rows_of(self._log, logged)] if self.taps else [])
+            row_map, result = graph_runner.run(list(windows.values()))
+            self.pool.commit([row_map.path(window, window.certain - 1) for window in windows.values()])
+            yield [stream for stream, window in windows.items() if window.outputs], result
+
+    def _stage(self, features: Sequence[Tensor]) -> None:
+        if features:
+            torch.cat(list(features), out=self._features[: sum(map(len, features))])
+
+    def _confidence(self, stream: Stream) -> Confidence:
+        return self._confidences[stream.request.sampling.temperature > 0]
+
+    def _tree(self, stream: Stream, guesses: Candidates, depth: int) -> list[Node]:
+        self._states[stream].guessed = len(stream.tokens), guesses
+        return best_first(guesses, self._confidence(stream).chances(guesses), self.budget, depth)
+
+    def _judge(self, stream: Stream, start: int, guesses: Candidates) -> None:
+        """Learn from the tokens that came, whether or not the guesses got rows."""
+        actual = stream.tokens[start:]
+        self._confidence(stream).learn(guesses.along(actual), actual)
+
+
+def _backlog_rows(limits: Limits) -> int:
+    """How far all streams together may fall behind."""
+    return limits.streams + limits.rows // 2
+
+
+def _rows_of(x: Tensor, rows: list[int]) -> Tensor:
+    if not rows or rows == list(range(rows[0], rows[0] + len(rows))):
+        return x[rows[0] : rows[0] + len(rows)] if rows else x[:0]
+    return x[torch.tensor(rows).to(x.device, non_blocking=True)]

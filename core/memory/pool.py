@@ -1,0 +1,262 @@
+"""Holds a model's state for all streams, commits the rows that a round kept, and saves and restores a stream's."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from lanewise.core.kernels.ops import Ops
+from lanewise.core.kernels.staging import Staging
+from lanewise.core.memory.extents import extents
+from lanewise.core.memory.pages import PageAllocator, pages_for
+from lanewise.core.state.kinds import PAGE, Kind, Pages, Pool, Pools, Ring, Slot, Trail
+from lanewise.core.state.limits import Limits
+
+_ALIGNMENT = 16  # bytes, of each kind's part of a snapshot
+
+Evict = Callable[["StatePool", Pages, int], None]  # is told how many tokens are missing
+_Moved = dict[str, Pages | Ring | Trail]  # the kinds whose entries a commit copies, by the names of their moves
+
+
+@dataclass(eq=False)
+class Allocation:
+    """One stream's state in a pool: a slot, and pages."""
+
+    slot: int
+    reserved_tokens: int
+    pages: dict[Pages, list[int]] = field(default_factory=dict)  # the first entry of each
+    length: int = 0  # tokens committed
+    behind: int = 0  # committed drafts that its slots have yet to absorb
+
+
+@dataclass(frozen=True)
+class AcceptedPath:
+    """The rows of a round that become a stream's next tokens."""
+
+    allocation: Allocation
+    rows: Sequence[int]
+    notes: Sequence[int]  # of each row
+    drafts: int  # how many of them, at the end, were drafts
+
+    def extend_allocation(self) -> None:
+        """Count the rows as committed, once their entries have been moved."""
+        self.allocation.length += len(self.rows)
+        self.allocation.behind = self.drafts
+
+
+@dataclass(frozen=True, eq=False)
+class SavedState:
+    """A stream's state after so many tokens. Its pages stay where they are; all else is in a snapshot on the host."""
+
+    length: int
+    pages: Mapping[Pages, Sequence[int]]
+    snapshot: Tensor  # uint8
+    behind: int
+
+    def cut(self, length: int) -> "SavedState":
+        """The same for fewer tokens, which is right only where the snapshot is empty."""
+        return replace(self, length=length, pages={k: p[: pages_for(k, length)] for k, p in self.pages.items()})
+
+    def full_pages(self, kind: Pages) -> Sequence[int]:
+        """The pages that are never written again, so that allocations can share them."""
+        return self.pages[kind][: self.length // (kind.stride * PAGE)]
+
+
+class StatePool:
+    """The memory of one network's state, from which each stream gets an allocation."""
+
+    def __init__(self, kinds: Sequence[Kind], limits: Limits, ops: Ops | Mapping[Kind, Ops]) -> None:
+        """The kinds may each have a device of their own."""
+        homes = ops if isinstance(ops, Mapping) else dict.fromkeys(kinds, ops)
+        self.extents = {
+            kind: dict(extents(kinds, limits, homes[kind].cache_type))[kind] for kind in kinds if kind.layers
+        }
+        self.allocators: dict[Pages, PageAllocator] = {}
+        self.layer_pools: dict[tuple[Kind, int], Pool] = {}
+        self.snapshot_bytes = 0  # without any, a saved allocation can be resumed at any length
+        self._evict: Evict | None = None
+        self._data, self._tables, self._snapshot_parts = {}, {}, {}
+        for kind, extent in self.extents.items():
+            device = homes[kind].device
+            data = torch.empty(len(kind.layers), extent.entries, kind.width, dtype=extent.dtype, device=device)
+            pages = max(pages_for(kind, limits.context), 1) if isinstance(kind, Pages) else 1
+            table = torch.zeros(limits.streams, pages, dtype=torch.int32, device=device)
+            self._data[kind], self._tables[kind] = data, table
+            types = kind.types if isinstance(kind, Pages | Ring) else None
+            for layer, entries in zip(kind.layers, data, strict=True):
+                self.layer_pools[kind, layer] = Pool(entries, extent.base, extent.span, table, types)
+            if isinstance(kind, Pages):
+                self.allocators[kind] = PageAllocator(kind, range(extent.base, extent.entries, PAGE))
+            else:
+                size = data[:, extent.of_slot(0)].nbytes
+                self._snapshot_parts[kind] = slice(self.snapshot_bytes, self.snapshot_bytes + size)
+                self.snapshot_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self._free_slots = list(range(limits.streams))[::-1]
+        self._free_tokens = limits.cache_tokens  # before counting what allocations share
+
+        moved: dict[Ops, _Moved] = {}
+        for index, kind in enumerate(self.extents):
+            if not isinstance(kind, Slot):
+                moved.setdefault(homes[kind], {})[str(index)] = kind
+        self._movers = [self._mover(*device_and_kinds) for device_and_kinds in moved.items()]
+
+    def evict_with(self, evict: Evict) -> None:
+        """Register the one who holds pages beside the allocations, and must free some when those need them."""
+        self._evict = evict
+
+    def pools_as(self, kinds: Mapping[Kind, Kind]) -> Pools:
+        """The layers' pools under the kinds that a forward declared. `kinds` maps those to the ones kept here."""
+        return {(kind, layer): self.layer_pools[kept, layer] for kind, kept in kinds.items() for layer in kept.layers}
+
+    def has_room(self, tokens: int, start: SavedState | None = None) -> bool:
+        """Whether a slot is free and so many tokens can be reserved. Pages that only prefixes hold count as free."""
+        return bool(self._free_slots) and self.has_tokens(tokens, start)
+
+    def has_tokens(self, tokens: int, start: SavedState | None = None) -> bool:
+        """Whether so many more tokens can be reserved, for an open allocation or one that starts from `start`."""
+        return all(
+            tokens <= self._free_tokens + allocator.shared_tokens(start.full_pages(kind) if start else ())
+            for kind, allocator in self.allocators.items()
+        )
+
+    def reserve(self, allocation: Allocation, tokens: int) -> None:
+        """Reserve so many more tokens for an allocation."""
+        allocation.reserved_tokens += tokens
+        self._free_tokens -= tokens
+
+    def open(self, tokens: int, start: SavedState | None = None) -> Allocation:
+        """Take a slot, and reserve so many tokens for it. The allocation takes their pages as it grows.
+
+        An allocation that starts from a saved one is not whole until `copy_tail`.
+        """
+        allocation = Allocation(self._free_slots.pop(), tokens, {kind: [] for kind in self.allocators})
+        self._free_tokens -= tokens
+        if start is None:
+            for kind, data in self._data.items():
+                if isinstance(kind, Slot):
+                    data[:, allocation.slot] = 0
+            return allocation
+
+        self.restore(allocation, start.length, start.snapshot, start.behind)
+        for kind, allocator in self.allocators.items():
+            allocator.hold(start.full_pages(kind), allocated=True)
+            self._append(allocation, kind, start.full_pages(kind))
+        return allocation
+
+    def copy_tail(self, allocation: Allocation, start: SavedState) -> None:
+        """Copy the start's last page if it is part full. Finding room may free that very page, but writes to none."""
+        self.grow(allocation, start.length)
+        for kind, pages in allocation.pages.items():
+            if pages and pages[-1] != (last := start.pages[kind][-1]):
+                self._data[kind][:, pages[-1] : pages[-1] + PAGE] = self._data[kind][:, last : last + PAGE]
+
+    def close(self, allocation: Allocation) -> None:
+        self._free_slots.append(allocation.slot)
+        self._free_tokens += allocation.reserved_tokens
+        for kind, pages in allocation.pages.items():
+            self.allocators[kind].release(pages, allocated=True)
+
+    def grow(self, allocation: Allocation, length: int) -> None:
+        """Give an allocation the pages for so many tokens."""
+        for kind, pages in allocation.pages.items():
+            if (count := pages_for(kind, length) - len(pages)) > 0:
+                self._append(allocation, kind, self._take(kind, count))
+
+    def commit(self, paths: Sequence[AcceptedPath]) -> None:
+        self.move(paths)
+        for kept in paths:
+            kept.extend_allocation()
+
+    def move(self, paths: Sequence[AcceptedPath]) -> None:
+        """Copy each path out of the round's scratch entries. Whatever was not kept is simply left behind."""
+        for kept in paths:
+            self.grow(kept.allocation, kept.allocation.length + len(kept.rows))
+        for kinds, moves, replay in self._movers:
+            for name, kind in kinds.items():
+                pairs = [entry for kept in paths for pair in self._pairs(kind, kept) for entry in pair]
+                moves.host[name][: 1 + len(pairs)] = [len(pairs) // 2, *pairs]
+            moves.upload()
+            replay()
+
+    def save(self, allocation: Allocation, snapshot: Tensor) -> SavedState:
+        """Save an allocation's state, filling a snapshot. The pages outlive the allocation only if they are held."""
+        for ours, theirs in self._snapshot_pairs(allocation, snapshot):
+            theirs.copy_(ours)
+        return SavedState(
+            allocation.length,
+            {kind: tuple(pages) for kind, pages in allocation.pages.items()},
+            snapshot,
+            allocation.behind,
+        )
+
+    def restore(self, allocation: Allocation, length: int, snapshot: Tensor, behind: int) -> None:
+        """Restore all of an allocation's state but its pages."""
+        for ours, theirs in self._snapshot_pairs(allocation, snapshot):
+            ours.copy_(theirs)
+        allocation.length, allocation.behind = length, behind
+
+    def hold(self, saved: SavedState) -> None:
+        for kind, pages in saved.pages.items():
+            self.allocators[kind].hold(pages)
+
+    def release(self, saved: SavedState) -> None:
+        for kind, pages in saved.pages.items():
+            self.allocators[kind].release(pages)
+
+    def read(self, kind: Pages, pages: Sequence[int], tokens: range) -> Tensor:
+        """A copy on the host of the entries that these tokens wrote: [layers, entries, width]."""
+        return self._data[kind][:, self._entries(kind, pages, tokens)].cpu()
+
+    def write(self, kind: Pages, pages: Sequence[int], tokens: range, entries: Tensor) -> None:
+        self._data[kind][:, self._entries(kind, pages, tokens)] = entries.to(self._data[kind].device)
+
+    def _entries(self, kind: Pages, pages: Sequence[int], tokens: range) -> Tensor:
+        indices = range(tokens.start // kind.stride, tokens.stop // kind.stride)
+        entries = [pages[index // PAGE] + index % PAGE for index in indices]
+        return torch.tensor(entries, dtype=torch.int64, device=self._data[kind].device)
+
+    def _take(self, kind: Pages, count: int) -> list[int]:
+        def reclaim(tokens: int) -> None:
+            assert self._evict, "allocations have outgrown what they reserved"
+            self._evict(self, kind, tokens)
+
+        return self.allocators[kind].take(count, reclaim)
+
+    def _append(self, allocation: Allocation, kind: Pages, pages: Sequence[int]) -> None:
+        first = len(allocation.pages[kind])
+        allocation.pages[kind] += pages
+        row = self._tables[kind][allocation.slot, first : first + len(pages)]
+        row.copy_(torch.tensor(pages, dtype=torch.int32), non_blocking=True)  # read by the time this returns
+
+    def _snapshot_pairs(self, allocation: Allocation, snapshot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for kind, part in self._snapshot_parts.items():
+            entries = self._data[kind][:, self.extents[kind].of_slot(allocation.slot)]
+            yield entries, snapshot[part].view(entries.dtype).view(entries.shape)
+
+    def _mover(self, ops: Ops, kinds: _Moved) -> tuple[_Moved, Staging, Callable[[], None]]:
+        """One device's kinds, the table of their moves, and the recording that makes those."""
+        moves = Staging({name: 1 + 2 * self.extents[kind].base for name, kind in kinds.items()}, ops.device)
+
+        def move() -> None:
+            for name, kind in kinds.items():
+                ops.move(self._data[kind], moves.device[name])
+
+        return kinds, moves, ops.record(move)[1]
+
+    def _pairs(self, kind: Pages | Ring | Trail, kept: AcceptedPath) -> Iterator[tuple[int, int]]:
+        """The scratch entry, and the stream's own, of each kept row that this kind holds on to."""
+        allocation, count = kept.allocation, len(kept.rows)
+        if isinstance(kind, Pages):
+            for index in range(-(allocation.length + 1) % kind.stride, count, kind.stride):
+                page, offset = divmod((allocation.length + index) // kind.stride, PAGE)
+                yield kept.rows[index], allocation.pages[kind][page] + offset
+            return
+        extent = self.extents[kind]
+        sources = kept.rows if isinstance(kind, Ring) else kept.notes
+        wanted = kept.drafts if isinstance(kind, Trail) and kind.reach is None else extent.span
+        for index in range(max(count - wanted, 0), count):
+            yield (
+                sources[index],
+                extent.base + allocation.slot * extent.span + (allocation.length + index) % extent.span,
+            )

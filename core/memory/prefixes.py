@@ -1,0 +1,68 @@
+"""A kept prefix, and a prompt's match with one."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lanewise.core.memory.pool import Allocation, SavedState, StatePool
+
+Tokens = NDArray[np.int32]
+Allocations = Mapping[StatePool, Allocation]  # one stream's: in the target's pool, then in its drafter's
+
+
+def shared_length(a: Tokens, b: Tokens) -> int:
+    size = min(len(a), len(b))
+    differs = a[:size] != b[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
+def needs_snapshot(pools: Collection[StatePool]) -> bool:
+    """Whether any state lies outside pages. Such state is kept, and resumed, only at the length that it has."""
+    return any(pool.snapshot_bytes for pool in pools)
+
+
+def close_allocations(allocations: Allocations) -> None:
+    for pool, allocation in allocations.items():
+        pool.close(allocation)
+
+
+@dataclass(eq=False)
+class Prefix:
+    """The state after some tokens, in each pool that its stream had an allocation in."""
+
+    namespace: bytes  # of the requests that may resume from it
+    tokens: Tokens
+    saved: dict[StatePool, SavedState]
+    snapshots: Tensor | None  # a row of the cache's, which its saved allocations point into
+    worth: int = 0
+    uses: int = 0
+
+
+@dataclass(frozen=True)
+class Match:
+    """The kept prefix that a prompt can start from, and how much of it."""
+
+    prefix: Prefix | None = None
+    length: int = 0
+    parting: int = 0  # the most that it has in common with any prefix, whether that can be resumed or not
+
+    def has_room(self, pools: Sequence[StatePool], tokens: int) -> bool:
+        starts = self._starts(pools)
+        return all(pool.has_room(tokens, starts.get(pool)) for pool in pools)
+
+    def open(self, pools: Sequence[StatePool], tokens: int) -> Allocations:
+        """Allocate state in each pool, starting from this match.
+
+        All hold their shared pages before any takes a new one, which may cost the prefix its place.
+        """
+        starts = self._starts(pools)
+        allocations = {pool: pool.open(tokens, starts.get(pool)) for pool in pools}
+        for pool, start in starts.items():
+            pool.copy_tail(allocations[pool], start)
+        return allocations
+
+    def _starts(self, pools: Sequence[StatePool]) -> dict[StatePool, SavedState]:
+        return {pool: self.prefix.saved[pool].cut(self.length) for pool in pools if self.prefix}

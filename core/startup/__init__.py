@@ -1,0 +1,1 @@
+"""From options to a round loop that is ready to serve."""

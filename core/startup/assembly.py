@@ -1,0 +1,205 @@
+"""Builds a round loop: loads the weights, plans memory, warms up and calibrates."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from lanewise.core.compression.scorer import Scorer, open_scorer
+from lanewise.core.compression.scoring import ScoringLoop
+from lanewise.core.drafters.copies import CopyDrafter
+from lanewise.core.drafters.forced import ForcedDrafter
+from lanewise.core.drafters.models import DraftNetwork
+from lanewise.core.errors import SetupError
+from lanewise.core.family import family_of, open_synthetic, tokenizer_of
+from lanewise.core.lanes.calibration import SHORTEST_CONTEXT, calibrate
+from lanewise.core.lanes.cost_cache import cached_costs
+from lanewise.core.lanes.costs import FREE_ROWS, Costs
+from lanewise.core.lanes.drafts import Drafter
+from lanewise.core.lanes.loop import Lanes
+from lanewise.core.lanes.runner import Runner
+from lanewise.core.lanes.scheduler import Scheduler
+from lanewise.core.memory.disk_cache import DiskCache
+from lanewise.core.memory.file_store import FileStore
+from lanewise.core.memory.plan import DEPTH
+from lanewise.core.memory.pool import StatePool
+from lanewise.core.memory.prefix_cache import PrefixCache
+from lanewise.core.memory.snapshots import snapshot_rows
+from lanewise.core.messages.protocol import Loop, Report
+from lanewise.core.messages.summary import CostTable, Summary
+from lanewise.core.model import Stage, matrices_of, weight_bytes
+from lanewise.core.options import Options
+from lanewise.core.startup.cache_options import cache_flags
+from lanewise.core.startup.drafter import drafter_type, load_network
+from lanewise.core.startup.fitting import concessions, demands_of, fit, memory_of
+from lanewise.core.startup.identity import arithmetic_of, identity_of
+from lanewise.core.startup.loading import TargetLoader, loading
+from lanewise.core.startup.placement import Placement, place
+from lanewise.core.startup.preflight import preflight
+from lanewise.core.state.limits import Limits
+from lanewise.core.text.tokenizer import Tokenizer
+from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.source import open_checkpoint
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """The weights on their devices, and the checkpoints that they came from."""
+
+    placement: Placement
+    target: Checkpoint
+    drafter: Checkpoint | None
+    tokenizer: Tokenizer | None
+    stages: Sequence[Stage]
+    network: DraftNetwork | None
+    scorer: Scorer | None
+
+    @property
+    def weight_bytes(self) -> int:
+        return weight_bytes((self.stages, self.network, self.scorer and self.scorer.model))
+
+    def stream_drafts(self, options: Options) -> int:
+        """The most drafts that one stream can have in a round: a copy, and a tree."""
+        return 0 if options.no_drafts else DEPTH + (options.budget if self.network else 0)
+
+
+def serving_loop(options: Options, report: Report) -> Loop:
+    """The loop that answers users. It outlives the faults that it can, and has a scorer if prompts are compressed."""
+    lanes, scorer = _assemble(options, report, serving=True)
+    return ScoringLoop(lanes, scorer) if scorer else lanes
+
+
+def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
+    """The same lanes for measuring and verifying, in which every fault is raised."""
+    return _assemble(options, report, serving=False)[0]
+
+
+def _assemble(options: Options, report: Report, serving: bool) -> tuple[Lanes, Scorer | None]:
+    """Load, plan memory, warm up and calibrate."""
+    preflight(options)
+    folder = options.kv_cache_dir and Path(options.kv_cache_dir).expanduser()
+    file_store = FileStore(folder, options.kv_cache_budget << 20) if folder else None  # refused before any loading
+    loaded = _load(options, report)
+    limits = _plan(loaded, options, report)
+
+    report("Preparing kernels; the first start compiles them")
+    runner, drafters = _warm_runner(loaded, limits), _warm_drafters(loaded, limits, options)
+    if loaded.tokenizer:
+        loaded.tokenizer.warm_up()
+
+    summary = _summary(loaded, limits, drafters)
+    if drafters and min(limits.context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
+        summary = replace(summary, costs=_costs(loaded, runner, drafters, summary, options, report))
+    cache = None
+    if not options.no_prefix_cache:
+        pools = [runner.pool, *(drafter.pool for drafter in drafters if drafter.pool)]
+        pinned = any(ops.has_card for ops in loaded.placement.backends)
+        disk = _disk_cache(file_store, pools, loaded, options, report) if file_store else None
+        cache = PrefixCache(pools, snapshot_rows(pools, options.snapshot_memory, pinned), disk)
+    scheduler = Scheduler(limits, drafters, Costs(summary.costs or FREE_ROWS))
+    return Lanes(runner, scheduler, loaded.tokenizer, summary, cache, serving), loaded.scorer
+
+
+def _load(options: Options, report: Report) -> _Loaded:
+    small, placement = open_scorer(options), place(options)
+    target = _open(options.target, options.synthetic, placement.maker)
+    loader, tokenizer = TargetLoader(target, options, report), tokenizer_of(target, options.chat_template)
+    named = not options.no_drafts and (options.drafter or options.synthetic_drafter)
+    drafter = _open(options.drafter, options.synthetic_drafter, placement.drafter.device) if named else None
+
+    stages, network = loader.stages(placement), None
+    if not options.no_drafts:
+        with loading(drafter, "drafter", placement.drafter, report) if drafter else nullcontext():
+            network = load_network(options, drafter, target, loader.lender(stages, placement.drafter), tokenizer)
+    with loading(small, "scorer", placement.drafter, report) if small else nullcontext():
+        scorer = Scorer(small, placement.drafter, options) if small else None
+    return _Loaded(placement, target, drafter, tokenizer, stages, network, scorer)
+
+
+def _open(name: str | None, synthetic: str | None, device: torch.device) -> Checkpoint:
+    return open_checkpoint(name) if name else open_synthetic(synthetic or "", device)
+
+
+def _plan(loaded: _Loaded, options: Options, report: Report) -> Limits:
+    """The limits that fit in the memory that the weights leave."""
+    most, network, drafts = loaded.stages[-1].model.max_context, loaded.network, loaded.stream_drafts(options)
+    if (options.context or 0) > most:
+        raise SetupError(f"--context {options.context} is more than the {most} that {loaded.target.name} supports")
+    demands = demands_of(loaded.stages, network, loaded.scorer)
+    try:
+        limits = fit(loaded.placement.stages, demands, options, most, drafts, loaded.weight_bytes)
+    except SetupError as error:
+        raise SetupError(f"with the drafter {network.name}, {error}" if network else str(error)) from None
+    for line in concessions(loaded.placement, options, limits, most, drafts):
+        report(line)
+    return limits
+
+
+def _warm_runner(loaded: _Loaded, limits: Limits) -> Runner:
+    stages, network = loaded.stages, loaded.network
+    runner = Runner(stages, limits, network.taps, network.ops.device) if network else Runner(stages, limits)
+    runner.warm_up()
+    return runner
+
+
+def _warm_drafters(loaded: _Loaded, limits: Limits, options: Options) -> list[Drafter]:
+    drafters: list[Drafter] = [] if options.no_drafts else [CopyDrafter(), ForcedDrafter()]
+    if network := loaded.network:
+        drafters.append(drafter := drafter_type(network)(network, limits, options.budget))
+        drafter.warm_up()
+    return drafters
+
+
+def _summary(loaded: _Loaded, limits: Limits, drafters: Sequence[Drafter]) -> Summary:
+    backends, weights = loaded.placement.backends, loaded.weight_bytes
+    memory = memory_of(demands_of(loaded.stages, loaded.network, loaded.scorer), limits)
+    return Summary(
+        name=loaded.target.name,
+        family=family_of(loaded.target).name,
+        device=", ".join(str(ops.device) for ops in loaded.placement.stages),
+        vocab=loaded.stages[-1].model.vocab,
+        context=limits.context,
+        parallel=limits.streams,
+        drafters=tuple(drafter.name for drafter in drafters),
+        file_bytes=loaded.target.nbytes,
+        weight_bytes=weights - sum(sum(ops.spill.nbytes(moved=True)) for ops in backends),
+        state_bytes=memory.state_bytes,
+        workspace_bytes=memory.workspace_bytes,
+        cache_tokens=limits.cache_tokens,
+        arithmetic=arithmetic_of(loaded.stages),
+        scoring=loaded.scorer.scoring if loaded.scorer else None,
+        longest_round_s=max(ops.longest_round_s(limits.rows, weights) for ops in backends),
+    )
+
+
+def _disk_cache(
+    file_store: FileStore, pools: Sequence[StatePool], loaded: _Loaded, options: Options, report: Report
+) -> DiskCache:
+    """Name each pool's files by all that decides its bits. The target's serve with any drafter, or none."""
+    report(f"Hashing the weights, which name the prefixes in {file_store.folder}")
+    target, drafter = loaded.target, loaded.drafter.fingerprint() if loaded.drafter else "built in"
+    own = "\n".join([identity_of(target, family_of(target).load, loaded.stages), *cache_flags(options)])
+    settings = options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
+    drafters = f"{own}\n{drafter} {settings} {loaded.placement.drafter.hardware}"
+    return DiskCache(file_store, dict(zip(pools, (own, drafters), strict=False)))
+
+
+def _costs(
+    loaded: _Loaded, runner: Runner, drafters: Sequence[Drafter], summary: Summary, options: Options, report: Report
+) -> CostTable:
+    """What rounds cost. They are timed at the first start, and kept under all that decides them."""
+    stages, network, placement, drafts = loaded.stages, loaded.network, loaded.placement, loaded.stream_drafts(options)
+
+    def time_rounds() -> CostTable:
+        report("Timing rounds, once for this model and device")
+        return calibrate(runner, drafters, summary, drafts)
+
+    shapes = [(p.format.name, p.rows, p.columns) for matrix in matrices_of((stages, network)) for p in matrix.parts]
+    names = summary.name, summary.drafters, summary.device, summary.arithmetic
+    places = [stage.layers for stage in stages], placement.drafter.device, placement.drafter.hardware
+    spilled = [ops.spill.nbytes(moved=True) for ops in placement.backends]
+    state = [repr(kind) for kind in (*runner.pool.extents, *(network.kept.values() if network else ()))]
+    rounds = runner.limits.streams, runner.limits.drafts, drafts, runner.buckets
+    return cached_costs((names, places, spilled, shapes, state, rounds), time_rounds)

@@ -1,0 +1,1 @@
+"""From a chat to the tokens of its prompt."""

@@ -1,0 +1,55 @@
+"""The planned workspace, against what rounds really allocate."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lanewise.core.family import family_of
+from lanewise.core.kernels.cpu import CpuOps
+from lanewise.core.lanes.runner import Runner
+from lanewise.core.lanes.window import Window
+from lanewise.core.memory.plan import limits_for, stage_memory
+from lanewise.core.model import Stage
+from lanewise.core.weights.source import open_checkpoint
+from tests.families.qwen35.models import MOE, tiny_qwen35
+
+MODELS = {
+    "dense": {"intermediate_size": 2048},
+    "mixture": MOE | {"num_experts_per_tok": 8, "moe_intermediate_size": 128},
+    "large vocabulary": {"vocab_size": 32_000},
+}
+
+
+class Allocations(TorchDispatchMode):
+    held = peak = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result, given = operation(*args, **kwargs or {}), storages_in((args, kwargs))
+        for address, storage in storages_in(result).items():
+            if address not in given:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, nbytes):
+        self.held += nbytes
+        self.peak = max(self.peak, self.held)
+
+
+def storages_in(value):
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return {storage.data_ptr(): storage for storage in storages}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_workspace_holds_the_recordings_and_the_widest_round_with_little_to_spare(tmp_path, name):
+    checkpoint, ops = open_checkpoint(str(tiny_qwen35(tmp_path, **MODELS[name]))), CpuOps()
+    stage, limits = Stage.whole(family_of(checkpoint).load(checkpoint, ops)), limits_for([ops], 8, 512, 8)
+    runner = Runner([stage], limits)
+    with Allocations() as allocations:
+        runner.warm_up()
+        runner.run([Window(runner.pool.open(512), [0] * limits.rows, outputs=limits.outputs)])
+    assert allocations.peak <= stage_memory(stage, (), limits).workspace_bytes < 2 * allocations.peak
