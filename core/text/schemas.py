@@ -40,7 +40,7 @@ _BOUNDS: dict[str, tuple[tuple[type, ...], Callable[[Any, Any], bool]]] = {
     "maxItems": ((list,), lambda value, bound: len(value) <= bound),
 }
 _LISTED = ("type", "enum", "required", "patternProperties")  # keywords that are read from end to end
-_READ = (*_LISTED, "const", "properties", "additionalProperties", "prefixItems", "items", *_BOUNDS)
+_READ = (*_LISTED, "const", "nullable", "properties", "additionalProperties", "prefixItems", "items", *_BOUNDS)
 _STEPS = 200_000  # for one value: alternatives within alternatives multiply
 
 
@@ -166,6 +166,8 @@ def own_types(branch: Schema) -> list[str]:
     """The types of a schema that has no alternatives."""
     declared = branch.get("type")
     names = [name for name in TYPES if name in (declared if isinstance(declared, list) else [declared])] or list(TYPES)
+    if branch.get("nullable") is True and "null" not in names:  # as OpenAPI has it
+        names.insert(0, "null")
     if (values := own_values(branch)) is not None:
         return [name for name in names if any(type(value) in TYPES[name] for value in values)]
     return names

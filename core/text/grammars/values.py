@@ -94,9 +94,14 @@ class Values:
         return Members([key in shape.required for key in named], [*named.values()], other, *shape.count("Properties"))
 
     def string_terms(self, shape: Shape, alphabet: Alphabet) -> list[str]:
-        """Lexemes that each of a shape's strings matches, leaving its length aside."""
-        terms = [matching(alphabet, pattern, anywhere=True) for pattern in shape.all("pattern")]
-        terms += [matching(alphabet, FORMATS[name]) for name in shape.all("format") if name in FORMATS]
+        """Lexemes that each of a shape's strings matches, leaving its length aside.
+
+        A pattern for the whole string says what its format means: Zod's `time`, for one, has no offset.
+        """
+        patterns = shape.all("pattern")
+        terms = [matching(alphabet, pattern, anywhere=True) for pattern in patterns]
+        if not any(pattern.startswith("^") and pattern.endswith("$") for pattern in patterns):
+            terms += [matching(alphabet, FORMATS[name]) for name in shape.all("format") if name in FORMATS]
         if shape.values is not None:
             terms.append(self._rules.lexeme(*map(alphabet.text, shape.values)))
         return terms

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lanewise.core.text.replies.call_writer import CallWriter, RawValue
-from lanewise.core.text.replies.calls import CallSyntax, Head
+from lanewise.core.text.replies.calls import FENCE, CallSyntax, Head
 from lanewise.core.text.replies.json_arguments import JsonArguments, write_object
 from lanewise.core.text.replies.parts import CallArguments, CallStart, Part
 from lanewise.core.text.replies.scanner import Reading
@@ -89,11 +89,11 @@ class CallReader:
     def _close(self) -> Reading[None]:
         """Take what is left of the call, in any order and however often."""
         syntax, scanner = self._syntax, self._scanner
-        in_json = self._head.in_json
+        in_json, leftovers = self._head.in_json, _AFTER_JSON + (FENCE,) * self._head.fenced
         while True:
             if in_json and (end := (yield from syntax.labels())[1]):
                 scanner.take(end)
-            elif not self._outcome.closed and (brace := (yield from scanner.first_of(_AFTER_JSON))):
+            elif not self._outcome.closed and (brace := (yield from scanner.first_of(leftovers))):
                 scanner.take(brace[1])
             elif closer := (yield from syntax.closer(0, [self._outcome.name])):
                 scanner.take(closer.end)

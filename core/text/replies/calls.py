@@ -12,6 +12,7 @@ from lanewise.core.text.replies.scanner import Reading, Scanner
 
 LONGEST_NAME = 256  # of a tool or an argument
 QUOTES = ('"', "'")
+FENCE = "```"
 
 _LONGEST_CLOSER = 64
 _MOST_REPEATS = 4  # of tags that wrap a call, and of members before its arguments
@@ -42,6 +43,7 @@ class Head:
     wrapped: bool  # in the tag that opens calls
     in_json: bool
     flat: bool = False  # the arguments stand beside the name, in the same object
+    fenced: bool = False  # within its tags, it stands in a block of code
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,9 @@ class CallSyntax:
         for before, after in self._heads:
             if head := (yield from self._named(before, after, offset, wrapped)):
                 return head
+        if wrapped and (fence := (yield from self.scanner.first_of((f"{FENCE}json", FENCE), offset))):
+            head = yield from self._json_head(fence[1], wrapped)
+            return head and replace(head, fenced=True)
         return (yield from self._json_head(offset, wrapped))
 
     def key(self, offset: int = 0) -> Reading[Key | None]:

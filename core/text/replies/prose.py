@@ -1,5 +1,6 @@
 """Finds the tool calls in reasoning or content, and tells them from text that only talks about calls."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,9 @@ from lanewise.core.text.replies.calls import CallSyntax, Head
 from lanewise.core.text.replies.parts import CallArguments, Content, Part, Reasoning
 from lanewise.core.text.replies.quotes import Quotes
 from lanewise.core.text.replies.scanner import Reading
+
+_PAST_BLANKS = re.compile(r"[^ \t]")
+_MOST_BLANKS = 64
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Prose:
         self._terms, self._kind, self._emit = terms, kind, emit
         self._quotes = Quotes()
         self._blank = True  # nothing but whitespace and calls so far
+        self._last = ""  # character of the text since the last call
 
     def read(self, tail: str) -> Reading[None]:
         """Read to the end of the text. `tail` is the whitespace before the end of a turn."""
@@ -73,10 +78,11 @@ class Prose:
             return True
         starts_line = self._quotes.at_line_start or "\n" in framing
         plain = (head.wrapped or (form.alone and self._blank)) if head.in_json else (opener or starts_line)
-        if plain and self._kind is Content and self._needs_no_check(head.name):
+        in_sentence = not starts_line and self._last == " "
+        if plain and not in_sentence and self._kind is Content and self._needs_no_check(head.name):
             yield from self._stream(head, enforced=False)
         else:
-            yield from self._try(head, framing, starts_line)
+            yield from self._try(head, framing, starts_line, in_sentence=in_sentence)
         return True
 
     def _stream(self, first: Head, *, enforced: bool) -> Reading[None]:
@@ -93,10 +99,12 @@ class Prose:
         if head and self._terms.free:
             yield from self._try(head, "", starts_line=True, marked=True)
 
-    def _try(self, first: Head, framing: str, starts_line: bool, marked: bool = False) -> Reading[None]:
+    def _try(
+        self, first: Head, framing: str, starts_line: bool, marked: bool = False, in_sentence: bool = False
+    ) -> Reading[None]:
         """Calls in a row that may be only talk. They count if the turn ends with them, or one of them is beyond doubt.
 
-        They are `marked` once any tag has said that they are calls.
+        They are `marked` once any tag has said that they are calls. One `in_sentence` is talk if its line goes on.
         """
         scanner, start, calls = self._scanner, self._scanner.position, list[list[Part]]()
         own_opener = (yield from scanner.match(self._form.opener)) is not None
@@ -112,6 +120,7 @@ class Prose:
                 break
             # Reasoning drafts calls, so there one must be well formed to count whatever follows it.
             fitting = own_opener and not outcome.mended if self._kind is Reasoning else head.wrapped or starts_line
+            fitting = fitting and (not in_sentence or (yield from self._line_ends()))
             if (fitting and outcome.sealed and outcome.name in self._syntax.tools) or (yield from scanner.done()):
                 for call in calls:
                     for part in call:
@@ -123,6 +132,10 @@ class Prose:
         if scanner.may_rewind:
             scanner.rewind(start + first.end)
         self._say(framing + scanner.since(start))
+
+    def _line_ends(self) -> Reading[bool]:
+        blanks = yield from self._scanner.ahead(_PAST_BLANKS, 0, _MOST_BLANKS)
+        return (yield from self._scanner.peek(len(blanks))) in ("", "\n")
 
     def _quoted(self, quote: str, framing: str) -> Reading[bool]:
         """Take the rest of a quote as text. One that the turn leaves open was a slip, and quotes nothing."""
@@ -151,7 +164,7 @@ class Prose:
 
     def _after_call(self) -> Reading[None]:
         self._scanner.take((yield from self._scanner.gap()))
-        self._quotes = Quotes()
+        self._quotes, self._last = Quotes(), ""
 
     def _emit_call(self, part: Part) -> None:
         if not self._terms.spent:
@@ -159,6 +172,9 @@ class Prose:
 
     def _say(self, text: str) -> None:
         if text:
+            if not self._last and not self._blank:  # calls have come between two texts, and taken the gap
+                self._emit(self._kind("\n\n"))
+            self._last = text[-1]
             self._quotes.add(text)
             self._blank &= text.isspace()
             self._emit(self._kind(text))

@@ -106,6 +106,8 @@ def test_the_bounds_of_a_double_leave_every_number_free():
         ({"format": "date-time"}, ["2024-02-29T23:59:01.5+01:00"], ["2024-02-29 23:59"]),
         ({"format": "duration"}, ["P1DT2H", "PT0.5S", "P2W"], ["P", "PT"]),
         ({"format": "ipv6"}, ["::", "::ffff:10.0.0.1", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2"]),
+        ({"format": "time", "pattern": r"^[0-2]\d:[0-5]\d$"}, ["09:30"], ["09:30:00Z"]),
+        ({"format": "uri", "pattern": "^https"}, ["https://a"], ["https a"]),
         ({"format": "colour"}, ["anything"], []),
         ({"format": "email", "pattern": ZOD_EMAIL}, ["a.b+c@d.org"], [".a@d.org", "a..b@d.org", "a@d"]),
         ({"pattern": r"^(?=.*\d)(?=.*[A-Z]).{4,}$"}, ["a1Bc"], ["abcD", "a1B"]),

@@ -339,3 +339,31 @@ def test_work_stays_linear_when_every_call_is_in_doubt(unit, part):
         return steps(lambda: (parser.feed(unit * repeats + "."), parser.finish()))
 
     assert work(3000 // len(unit) * 3) < 4 * work(3000 // len(unit))
+
+
+@pytest.mark.parametrize("form", ["tagged", "json", "laguna", "deepseek4"])
+def test_a_call_in_a_sentence_is_talk_unless_it_ends_the_line(form):
+    call = written(form, [STATUS])
+    for text in (f"I could send {call} but will not.", f"Never run {call}."):
+        assert said(form, text) == Said("", text, [])
+    assert said(form, f"Here it is: {call}").calls == said(form, f"Here it is: {call}\nDone.").calls == [STATUS]
+
+
+@pytest.mark.parametrize("form", ["tagged", "json", "laguna", "deepseek4"])
+def test_texts_before_and_after_a_call_stay_apart(form):
+    reply = said(form, f"Let me look.\n\n{written(form, [STATUS])}\n\nThen I check.")
+    assert (reply.content.splitlines()[-1], reply.calls) == ("Then I check.", [STATUS])
+
+
+@pytest.mark.parametrize("form", ["tagged", "json"])
+@pytest.mark.parametrize("fence", ["```json", "```"])
+def test_json_that_is_fenced_within_the_tags_is_a_call(form, fence):
+    call = json.dumps({"name": STATUS[0], "arguments": STATUS[1]})
+    assert said(form, f"<tool_call>\n{fence}\n{call}\n```\n</tool_call>") == Said("", "", [STATUS])
+
+
+def test_a_tagged_null_is_null_where_the_schema_is_nullable():
+    tool = replace(TOOLS[1], parameters={"properties": {"command": {"type": "string", "nullable": True}}})
+    assert said("tagged", written("tagged", [("shell", {"command": None})]), tools=[tool]).calls[0][1] == {
+        "command": None
+    }
