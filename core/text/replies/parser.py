@@ -26,14 +26,14 @@ class ReplyParser:
         self._tools, self._terms, self._tail = chat.tools, Terms.of(chat, guided), markup.tail
         self._scanner = Scanner()
         self._parts: list[Part] = []
+        self._given = 0  # of those
         form = markup.calls if chat.callable_tools or (chat.tools and self._terms.free) else None
         self._reading = self._reply(markup.thought, form, opening)
 
     def feed(self, text: str) -> list[Part]:
         self._scanner.add(text)
         next(self._reading, None)
-        parts = joined(self._parts)
-        self._parts.clear()
+        parts, self._given = joined(self._parts[self._given :]), len(self._parts)
         return parts
 
     def finish(self, *, cut: bool = False) -> list[Part]:
@@ -46,7 +46,9 @@ class ReplyParser:
         if thought and opening.part != "content":
             undecided = opening.part == "either"
             if not undecided or (yield from self._opens(Marker.of(thought.opener))):
-                yield from self._reasoning(Marker.of(thought.closer), None if form and form.alone else form)
+                closed = yield from self._reasoning(Marker.of(thought.closer), None if form and form.alone else form)
+                if undecided and not closed and not self._scanner.cut:
+                    self._answer_with_reasoning()
         yield from self._prose(self._scanner, Content, form, self._tail)
 
     def _opens(self, opener: Marker) -> Reading[bool]:
@@ -57,8 +59,11 @@ class ReplyParser:
         yield from self._scanner.skip(opener.after)
         return True
 
-    def _reasoning(self, closer: Marker, form: Calls | None) -> Reading[None]:
-        """Read the reasoning, with a scanner of its own, so that half a call in it cannot swallow its end."""
+    def _reasoning(self, closer: Marker, form: Calls | None) -> Reading[bool]:
+        """Read the reasoning, and return whether the reply goes on after it.
+
+        It has a scanner of its own, so that half a call in it cannot swallow its end.
+        """
         inner = Scanner()
         reading = self._prose(inner, Reasoning, form if self._terms.free else None, "")
 
@@ -73,6 +78,13 @@ class ReplyParser:
         if marker is closer:
             self._scanner.take(len(closer.tag))
             yield from self._scanner.skip(closer.after)
+        return marker is not None
+
+    def _answer_with_reasoning(self) -> None:
+        """The model opened a thought and ended its turn there. Unless it made a call, that is its only answer."""
+        texts = [part.text for part in self._parts if isinstance(part, Reasoning)]
+        if len(texts) == len(self._parts):
+            self._sink(Content)("".join(texts).strip())
 
     def _prose(self, scanner: Scanner, kind: type[Reasoning | Content], form: Calls | None, tail: str) -> Reading[None]:
         if form is None:

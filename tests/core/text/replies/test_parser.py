@@ -90,6 +90,15 @@ def test_a_reply_cut_off_in_its_reasoning_has_no_content():
     assert parsed("so the answer is\n</thi") == [Reasoning("so the answer is\n</thi")]
 
 
+def test_a_thought_that_the_model_opens_and_ends_its_turn_in_is_also_its_answer():
+    assert parsed("<think>\nThere are 417.", "json") == [Reasoning("There are 417."), Content("There are 417.")]
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    assert parsed(f"<think>\nHm.\n{call}", "json") == [Reasoning("Hm."), *CALLED]
+    assert parsed("<think>\nHm.\n</think>", "json") == [Reasoning("Hm.")]
+    parser = parser_for("json", asking())
+    assert parser.feed("<think>\nThere are") + parser.finish(cut=True) == [Reasoning("There are")]
+
+
 def test_a_whole_call_in_open_reasoning_is_a_call():
     assert parsed(f"Hm.\n\n{CALL}\n{CALL}") == [Reasoning("Hm."), *CALLED, *CALLED]
     assert parsed(f"{CALL}\nSo.\n</think>\n\nDone") == [*CALLED, Reasoning("So."), Content("Done")]
