@@ -4,6 +4,7 @@
 
 The server gets `--target` and no other flag, and no request sets a sampling control. The agent is pi, which has a short
 prompt. It is installed from npm unless it is on PATH, and runs with a home of its own, offline and without telemetry.
+It asks for no thinking: behind its prompt, SmolLM3 can reason for thousands of tokens before it acts.
 """
 
 import json
@@ -82,11 +83,12 @@ def coding_agent(root, folder):
     project.mkdir()
     settings.mkdir(parents=True)
     (project / "settings.ini").write_text("[server]\nname = heron\nport = 48213\n")
-    provider = {"baseUrl": f"{root}/v1", "api": "openai-completions", "apiKey": "local", "models": [{"id": "any"}]}
+    model = {"id": "any", "reasoning": True, "compat": {"thinkingFormat": "qwen"}}
+    provider = {"baseUrl": f"{root}/v1", "api": "openai-completions", "apiKey": "local", "models": [model]}
     (settings / "models.json").write_text(json.dumps({"providers": {"lanewise": provider}}))
     question = "Read the file settings.ini with the read tool, and tell me which port it sets."
     run = subprocess.run(
-        [pi, "--provider", "lanewise", "--model", "any", "--print", question],
+        [pi, "--provider", "lanewise", "--model", "any", "--thinking", "off", "--print", question],
         cwd=project,
         env={"PATH": os.environ["PATH"], "HOME": str(folder), "PI_OFFLINE": "1", "PI_TELEMETRY": "0"},
         stdin=subprocess.DEVNULL,
