@@ -15,6 +15,8 @@ CALL = 4  # steps for a division, or for a function such as exp at an exact argu
 HALF = 2.0**-11  # rounding to float16
 HALF_FLOOR = 2.0**-25  # the same among its subnormals, as an absolute error
 SCALED_FLOOR = HALF_FLOOR / 2**14  # and as a share of the largest value, once a scale has put that above 2 ** 14
+ROUNDED_BLOCK = 32  # values that share a power of two as 16-bit integers
+INTEGER = 2.0**-15 * (1 + 2.0**-13)  # rounding to those, as a share of the block's largest value
 FLUSHED = 2.0**-120  # what float32 can lose near its own subnormals
 
 
@@ -49,6 +51,12 @@ def operand(rig: Rig, values: Tensor, count: Tensor | float = 0.0) -> Expected:
     if rig.halves:
         errors += (values.abs() + errors) * HALF + values.abs().amax(1, keepdim=True) * SCALED_FLOOR
     return Expected(values, errors)
+
+
+def as_integers(rows: Tensor, parts: int) -> Tensor:
+    """The errors of rows that are kept as the sum of so many parts, each of 16-bit integers."""
+    peaks = rows.abs().unflatten(1, (-1, ROUNDED_BLOCK)).amax(2).repeat_interleave(ROUNDED_BLOCK, 1)
+    return torch.minimum(rows.abs(), peaks * INTEGER**parts)
 
 
 def exact(values: Tensor) -> Expected:

@@ -9,7 +9,7 @@ from lanewise.core.contract.shared.convolution import CONVOLVE, Convolve
 from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
 from lanewise.core.contract.shared.draws import DRAW, Draw
 from lanewise.core.contract.shared.experts import COMBINE, EXPERT_MATMUL, ROUTE, Combine, ExpertMatmul, Route
-from lanewise.core.contract.shared.matmul import MATMUL, Matmul
+from lanewise.core.contract.shared.matmul import FLOAT_MATMUL, MATMUL, Matmul
 from lanewise.core.contract.shared.packed import ATTEND_PACKED, AttendPacked
 from lanewise.core.contract.shared.rows import (
     CLAMPED_SWIGLU,
@@ -23,7 +23,7 @@ from lanewise.core.contract.shared.rows import (
     Swiglu,
 )
 from lanewise.core.contract.shared.streamed import NORMED_MATMUL, STREAMED_MATMUL
-from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, Embed
+from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, FLOAT_EMBED, Embed
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.dflash2 import Sizes as Sizes2
 from lanewise.core.weights.formats import F32, Format
@@ -44,6 +44,7 @@ __all__ = [
 SHARED = (
     *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
     *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE, STREAMED_MATMUL, NORMED_MATMUL),
+    *(FLOAT_MATMUL, FLOAT_EMBED),
 )
 
 

@@ -11,7 +11,7 @@ from lanewise.core.contract.bounds import CALL, FLUSHED, Expected
 from lanewise.core.contract.cases import Case, Inputs, Rowwise
 from lanewise.core.contract.registry import Control, Operation, kernel
 from lanewise.core.contract.rigs import Rig
-from lanewise.core.contract.shared.matmul import CPU_MATMUL, expected_product, integer_matrix
+from lanewise.core.contract.shared.matmul import CPU_PRODUCTS, expected_product, integer_matrix
 from lanewise.core.contract.shared.weights import Weights, formats_on, random_weights, weights_of
 from lanewise.core.contract.values import Diet, Values
 from lanewise.core.contract.verdicts import Gate
@@ -118,7 +118,7 @@ class ExpertMatmul(Rowwise):
             zip(weights.values.chunk(self.count), weights.errors.chunk(self.count), strict=True)
         ):
             pairs = experts == expert
-            values[pairs], errors[pairs] = expected_product(rig, x[pairs], *own, x.new_zeros(1), inputs.exact)
+            values[pairs], errors[pairs] = expected_product(rig, x[pairs], *own, x.new_zeros(1), inputs)
         columns = (torch.arange(self.used, device=x.device)[:, None] * self.outputs + weights.picked).flatten()
         return Expected(values.flatten(1), errors.flatten(1), loose=True, columns=columns)
 
@@ -182,7 +182,11 @@ EXPERT_MATMUL = Operation(
     ],
     dots=True,
     cpu=[
-        kernel(CPU_MATMUL, "_matmul", Control(Gate.BOUND, "reads the first expert only", "[expert * each + ", "[")),
+        kernel(
+            f"{CPU_PRODUCTS}.tasks",
+            "over_panels",
+            Control(Gate.BOUND, "reads the first expert only", "[expert * each + ", "["),
+        ),
         kernel(_CPU, "group", Control(Gate.MEMORY, "leaves out a group", "0, 0] = groups", "0, 0] = groups - 1")),
     ],
     gpu=[

@@ -15,7 +15,7 @@ from lanewise.core.contract.shared.weights import HOST_ROWS, Weights, formats_on
 from lanewise.core.contract.values import Values
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.kernels.ops import Ops
-from lanewise.core.weights.formats import F32, FLOAT_TYPES, FORMATS, Q4_K, Q8_0, Format, Stored
+from lanewise.core.weights.formats import F16, F32, FLOAT_TYPES, FORMATS, Q4_K, Q8_0, Format, Stored
 
 _MOST_RESULTS = 1 << 27  # in one product; a head never meets a whole prompt chunk
 
@@ -67,18 +67,20 @@ class Matmul(Rowwise):
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
         weights: Weights = inputs.shared
         x, residual = inputs.rows[0].double(), inputs.rows[1][:, weights.picked].double()
-        product, errors = expected_product(rig, x, weights.values, weights.errors, residual, inputs.exact)
+        product, errors = expected_product(rig, x, weights.values, weights.errors, residual, inputs)
         return Expected(product, errors, loose=not inputs.exact, columns=weights.picked)
 
 
 def expected_product(
-    rig: Rig, x: Tensor, weights: Tensor, weight_errors: Tensor, residual: Tensor, exact: bool
+    rig: Rig, x: Tensor, weights: Tensor, weight_errors: Tensor, residual: Tensor, inputs: Inputs
 ) -> tuple[Tensor, Tensor]:
     """x @ weights.T + residual, and its bounds."""
     product = x @ weights.T + residual
-    if exact:
+    if inputs.exact:
         return product, torch.zeros_like(product)
     reach, sizes = x.abs() + bounds.operand(rig, x).errors, weights.abs()
+    if parts := inputs.shared.row_parts:
+        reach += bounds.as_integers(x, parts)
     largest = reach @ (sizes + weight_errors).T
     terms = (x != 0).sum(1, keepdim=True).double()
     return product, largest - x.abs() @ sizes.T + bounds.steps(terms + 3) * (largest + residual.abs())
@@ -97,11 +99,21 @@ def _edge(form: Format) -> Matmul:
     return Matmul(form, 80, 1184 if form.block <= 32 else 1280)
 
 
-CPU_MATMUL = "lanewise.core.kernels.cpu.matmul"
+@dataclass(frozen=True, repr=False)
+class FloatMatmul(Matmul):
+    """The CPU multiplies most formats as integers. This case reaches the controls of its other kernel."""
+
+
+CPU_PRODUCTS = "lanewise.core.kernels.cpu.products"
 _RICHEST = _edge(Q8_0)
-_SUM = "load(sums[row], 0, lanes)"
-_EIGHT_BITS = f"{_SUM} * 65537.0 - ({_SUM} * 65537.0 - {_SUM})"  # Veltkamp's split
-_GROUPS = "range(columns // group_size)"
+_GROUPS = "range(x.shape[1] // group_size)"
+_STEPS = "range(2 * x.pairs.shape[1] // (together * group_size))"
+
+
+def _eight_bits(value: str) -> str:
+    """By Veltkamp's split."""
+    return f"({value} * 65537.0 - ({value} * 65537.0 - {value}))"
+
 
 MATMUL = Operation(
     "matmul",
@@ -109,16 +121,19 @@ MATMUL = Operation(
     dots=True,
     cpu=[
         kernel(
-            CPU_MATMUL,
-            "_matmul",
-            Control(Gate.SUMS, "keeps 8 bits of each sum", f"{_SUM}))", f"{_EIGHT_BITS}))"),
+            f"{CPU_PRODUCTS}.integers",
+            "product",
+            Control(Gate.SUMS, "keeps 8 bits of each sum", "to_float(total)", _eight_bits("to_float(total)")),
             Control(
                 Gate.ROWS,
-                "sums a lone row backwards",
-                _GROUPS,
-                f"{_GROUPS} if height > 1 else range(columns // group_size - 1, -1, -1)",
+                "sums few rows backwards",
+                _STEPS,
+                "range(2 * x.pairs.shape[1] // (together * group_size) - 1, -1, -1)",
             ),
-        )
+        ),
+        kernel(
+            f"{CPU_PRODUCTS}.rounding", "round_rows", Control(Gate.BOUND, "keeps 9 bits", "_BITS = 14", "_BITS = 7")
+        ),
     ],
     gpu=[
         kernel(
@@ -140,6 +155,29 @@ MATMUL = Operation(
                 '"wgmma.wait_group.sync.aligned 0;"',
                 '"mov.u32 $0, 0;"',
                 chip="sm_90",
+            ),
+        )
+    ],
+)
+
+FLOAT_MATMUL = Operation(
+    "float_matmul",
+    edges=[FloatMatmul(F16, 80, 1184)],
+    cpu=[
+        kernel(
+            f"{CPU_PRODUCTS}.floats",
+            "product",
+            Control(
+                Gate.SUMS,
+                "keeps 8 bits of each sum",
+                "load(sums[row], 0, lanes)))",
+                f"{_eight_bits('load(sums[row], 0, lanes)')}))",
+            ),
+            Control(
+                Gate.ROWS,
+                "sums a lone row backwards",
+                _GROUPS,
+                f"{_GROUPS} if height > 1 else range(x.shape[1] // group_size - 1, -1, -1)",
             ),
         )
     ],

@@ -11,11 +11,12 @@ from lanewise.core.contract.bounds import Expected
 from lanewise.core.contract.cases import Case, Inputs, Rowwise
 from lanewise.core.contract.registry import Control, Operation, kernel
 from lanewise.core.contract.rigs import Rig
+from lanewise.core.contract.shared.matmul import CPU_PRODUCTS
 from lanewise.core.contract.shared.weights import HOST_ROWS, Weights, formats_on, random_weights
 from lanewise.core.contract.values import Values
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.kernels.ops import Ops
-from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, Q8_0, Format
+from lanewise.core.weights.formats import F16, FLOAT_TYPES, FORMATS, Q8_0, Format
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +54,11 @@ class Embed(Rowwise):
 
 
 @dataclass(frozen=True, repr=False)
+class FloatEmbed(Embed):
+    """The CPU reads the formats that it does not multiply as integers with another kernel."""
+
+
+@dataclass(frozen=True, repr=False)
 class Dequantise(Embed):
     def launch(self, ops: Any, table: Weights, tokens: Tensor) -> Tensor:
         from lanewise.core.kernels.gpu import matmul
@@ -70,16 +76,12 @@ def _edges(case: type[Embed], formats: Sequence[Format]) -> list[Embed]:
     return [case(form, 130, 160 if form.block <= 32 else 512) for form in (Q8_0, *formats)]
 
 
+_EVEN_ROWS = Control(Gate.BOUND, "reads only even rows", "divmod(tokens[row], ", "divmod(tokens[row] // 2 * 2, ")
+
 EMBED = Operation(
     "embed",
     edges=_edges(Embed, FORMATS),
-    cpu=[
-        kernel(
-            "lanewise.core.kernels.cpu.matmul",
-            "_embed",
-            Control(Gate.BOUND, "reads only even rows", "divmod(tokens[row], ", "divmod(tokens[row] // 2 * 2, "),
-        )
-    ],
+    cpu=[kernel(f"{CPU_PRODUCTS}.integers", "embed", _EVEN_ROWS)],
     gpu=[
         kernel(
             "lanewise.core.kernels.gpu.matmul",
@@ -87,6 +89,10 @@ EMBED = Operation(
             Control(Gate.BOUND, "reads only half of a tile", "token % TILE", "token % (TILE // 2)"),
         )
     ],
+)
+
+FLOAT_EMBED = Operation(
+    "float_embed", edges=[FloatEmbed(F16, 130, 160)], cpu=[kernel(f"{CPU_PRODUCTS}.floats", "embed", _EVEN_ROWS)]
 )
 
 DEQUANTISE = Operation(

@@ -26,6 +26,7 @@ class Weights:
     picked: Tensor  # the rows that the reference reads: the last, and others spread evenly
     values: Tensor  # float64 [picked, columns], of one expert after another
     errors: Tensor
+    row_parts: int = 0  # of 16-bit integers, if a row is rounded to those
 
 
 def formats_on(rig: Rig) -> list[Format]:
@@ -60,7 +61,16 @@ def weights_of(rig: Rig, stored: Stored, experts: Stack | None = None) -> Weight
         errors = HALF * values.abs() + floor if rig.halves else 0 * values
     else:
         errors = _decoding_errors(rig, sample, values, floor)
-    return Weights(packed, picked, values, errors)
+    return Weights(packed, picked, values, errors, _row_parts(rig, stored.format, rows * stored.columns))
+
+
+def _row_parts(rig: Rig, form: Format, weights: int) -> int:
+    if rig.kind != "cpu":
+        return 0
+    from lanewise.core.kernels.cpu.decoders import LINEAR_DECODERS
+    from lanewise.core.kernels.cpu.products.rounding import part_count
+
+    return part_count(weights) if form in LINEAR_DECODERS else 0
 
 
 def _decoding_errors(rig: Rig, stored: Stored, values: Tensor, floor: float) -> Tensor:

@@ -1,6 +1,7 @@
 """Constant tables that a vector indexes, each lane by itself. An index outside its table is undefined."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -9,7 +10,7 @@ from numba.core import cgutils
 
 from lanewise.core.kernels.cpu.host import has_feature
 from lanewise.core.kernels.cpu.jit import Emitter, Value, like_first, primitive
-from lanewise.core.kernels.cpu.vectors import Vector, VectorType, integers
+from lanewise.core.kernels.cpu.vectors import Vector, VectorType, in_pieces, integers
 
 _LEVELS = 16
 
@@ -21,14 +22,8 @@ def level_table(levels: Sequence[int]) -> Callable[[Vector], Vector]:
     def level(emitter: Emitter, codes: Value) -> Any:
         builder, lanes = emitter.builder, codes.type.lanes
         pick = _permute if has_feature("avx512f") else _shuffle
-        parts = [
-            pick(emitter, levels, builder.shuffle_vector(codes.llvm, codes.llvm, _window(first, lanes)))
-            for first in range(0, lanes, _LEVELS)
-        ]
-        while len(parts) > 1:
-            both = integers(range(2 * parts[0].type.count))
-            parts = [builder.shuffle_vector(a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-        return builder.shuffle_vector(parts[0], parts[0], integers(range(lanes)))
+        picked = in_pieces(builder, _LEVELS, partial(pick, emitter, levels), codes.llvm)
+        return builder.shuffle_vector(picked, picked, integers(range(lanes)))
 
     return level
 
@@ -43,11 +38,6 @@ def word_table(words: Sequence[int]) -> Callable[[Vector], Vector]:
         return _each(builder, indices.llvm, lambda index: builder.load(builder.gep(table, [index.type(0), index])))
 
     return word
-
-
-def _window(first: int, lanes: int) -> Any:
-    """16 lanes from the first on; a shorter vector repeats."""
-    return integers([lane % lanes for lane in range(first, first + _LEVELS)])
 
 
 def _permute(emitter: Emitter, levels: Sequence[int], codes: Any) -> Any:

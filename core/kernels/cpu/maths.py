@@ -24,7 +24,7 @@ _HALVINGS = LANES.bit_length() - 1
 _LOG2_E = math.log2(math.e)
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
 
 
@@ -90,8 +90,8 @@ def lane_max(x: Vector) -> np.float32:
 @inline
 def exp(x: Vector) -> Vector:
     """Within about an ulp from -87 to 88; zero below, so that nothing is subnormal, and infinite above."""
-    shifted = fma(x, _LOG2_E, _ROUNDER)
-    twos = shifted - _ROUNDER
+    shifted = fma(x, _LOG2_E, ROUNDER)
+    twos = shifted - ROUNDER
     rest = fma(twos, -_LN2_LOW, fma(twos, -_LN2_HIGH, x))
     series = fma(rest, _TAYLOR[0], _TAYLOR[1])
     for term in range(2, len(_TAYLOR)):

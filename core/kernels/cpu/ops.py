@@ -4,25 +4,32 @@ import platform
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lanewise.core.kernels.cpu import experts, matmul, panels, rowwise, sampler
+from lanewise.core.kernels.cpu import experts, panels, rowwise, sampler
 from lanewise.core.kernels.cpu.attention import attend, rotate
+from lanewise.core.kernels.cpu.decoders import LINEAR_DECODERS
+from lanewise.core.kernels.cpu.products import floats, integers
+from lanewise.core.kernels.cpu.products.rounding import BLOCK, Rounded, part_count, round_rows
+from lanewise.core.kernels.cpu.products.tasks import Groups, one_group, over_panels
 from lanewise.core.kernels.cpu.team import Launch, shared_team
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Router, Routes
 from lanewise.core.kernels.spill import host_bytes
 from lanewise.core.kernels.threads import default_threads
 from lanewise.core.state.kinds import Pool
-from lanewise.core.weights.formats import Stored
+from lanewise.core.weights.formats import Format, Stored
 from lanewise.core.weights.matrices import Packed
 
 T = TypeVar("T")
 
 _SLOW_CORE_BYTES_S = 5e9  # of weights, that one slow core applies to a row in a second
+_TASKS_PER_THREAD = 8
+_ROW_GAP = 16  # int32s after each rounded row, so that a tile's rows do not compete for one place in the cache
 
 _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
 
@@ -81,15 +88,36 @@ class CpuOps(Ops):
         return result, self._team.prepare(launches)
 
     def _pack(self, stored: Stored, experts: int = 1) -> Packed:
-        return Packed(stored.format, stored.rows, stored.columns, (panels.transpose(stored),))
+        transposed = panels.transpose(stored, _products(stored.format).unit_bytes(stored.format))
+        return Packed(stored.format, stored.rows, stored.columns, (transposed,))
 
     def _matmul(self, x: Operand, weights: Packed, residual: Tensor | None, out: Tensor) -> None:
-        self.launch(matmul.matmul(x.values, weights, residual, out, matmul.tile_for(len(out)), self.threads))
+        self._multiply(x.values, weights, residual, one_group(len(out)), out)
 
     def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
-        groups = matmul.Groups(*routes.groups)
-        tile = matmul.tile_for(-(-len(out) // (len(groups.table) - 1)))
-        self.launch(matmul.matmul(x.values, weights, None, out, tile, self.threads, groups))
+        self._multiply(x.values, weights, None, Groups(*routes.groups), out)
+
+    def _multiply(self, x: Tensor, weights: Packed, residual: Tensor | None, groups: Groups, out: Tensor) -> None:
+        (packed,), form, products = weights.tensors, weights.format, _products(weights.format)
+        tile = products.tile_for(form, -(-len(out) // (len(groups.table) - 1)))
+        kernel, fan = over_panels(products.product(form, tile)), len(out) // len(x)
+        tasks = min(len(packed), self.threads * _TASKS_PER_THREAD)
+        for rows in self._rounded(x, weights) if form in LINEAR_DECODERS else [x]:
+            added = (False, out) if residual is None else (True, residual)
+            self.launch(Launch(kernel(tasks, rows, fan, packed, weights.scale, *added, groups, out), tasks))
+            residual = out
+
+    def _rounded(self, x: Tensor, weights: Packed) -> list[Rounded]:
+        """The parts that add up to the rows, smallest first."""
+        (rows, columns), parts = x.shape, list[Rounded]()
+        group_size = LINEAR_DECODERS[weights.format].group_size
+        for left in reversed(range(part_count(weights.rows * columns))):
+            pairs = self.empty(rows, columns // 2 + _ROW_GAP, dtype=torch.int32)[:, :-_ROW_GAP]
+            parts.insert(0, Rounded(pairs, self.empty(rows, columns // BLOCK), self.empty(rows, columns // group_size)))
+            rest = self.empty(rows if left else 0, columns)
+            self.launch(Launch(round_rows(x, parts[0], rest), rows))
+            x = rest
+        return parts
 
     def route(self, logits: Tensor, router: Router, slots: Tensor, tokens: Tensor | None = None) -> Routes:
         (rows, count), bias = logits.shape, self.empty(0) if router.bias is None else router.bias
@@ -112,7 +140,8 @@ class CpuOps(Ops):
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         (part,) = table.parts
         out = self.empty(len(tokens), table.columns)
-        self.launch(matmul.embed(part, tokens, out))
+        kernel = _products(part.format).embed(part.format)
+        self.launch(Launch(kernel(*part.tensors, part.scale, tokens, out), len(out)))
         return out
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -172,3 +201,7 @@ class CpuOps(Ops):
 
     def free_bytes(self) -> int:
         return host_bytes()
+
+
+def _products(form: Format) -> ModuleType:
+    return integers if form in LINEAR_DECODERS else floats

@@ -1,7 +1,8 @@
 """How weights lie in memory: as the file's own bytes, with each panel of rows transposed.
 
 Byte i of a panel's rows is one cache line, so one load gives a decoder that byte for many rows, one in each lane.
-Float formats are transposed by whole values. No format needs a packer of its own, and none grows.
+Formats that are multiplied as integers are transposed by 16-bit words, and float formats by whole values.
+No format needs a packer of its own, and none grows.
 """
 
 import operator
@@ -15,7 +16,7 @@ from torch import Tensor
 from lanewise.core.kernels.cpu.arrays import address
 from lanewise.core.kernels.cpu.jit import Emitter, Value, primitive
 from lanewise.core.kernels.cpu.vectors import VectorType
-from lanewise.core.weights.formats import Format, Stored
+from lanewise.core.weights.formats import Stored
 
 Block: TypeAlias = Any  # one block of several rows; item i is the int32 vector of their unsigned bytes at i
 
@@ -24,13 +25,9 @@ PANEL = 64  # rows
 _UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def unit_bytes(form: Format) -> int:
-    return form.block_bytes if form.block == 1 else 1
-
-
-def transpose(stored: Stored) -> Tensor:
+def transpose(stored: Stored, unit_bytes: int) -> Tensor:
     """[panels, units in a row, PANEL], with zeros for the rows that the last panel lacks."""
-    units = stored.data.view(_UNITS[unit_bytes(stored.format)])
+    units = stored.data.view(_UNITS[unit_bytes])
     whole, rest = divmod(stored.rows, PANEL)
     panels = torch.empty(whole + bool(rest), units.shape[1], PANEL, dtype=units.dtype)
     panels[:whole] = units[: whole * PANEL].reshape(whole, PANEL, units.shape[1]).mT

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from lanewise.core.kernels.cpu.arrays import address
 from lanewise.core.kernels.cpu.jit import Emitter, Value, like_first, primitive, void
 
-Vector: TypeAlias = Any  # of float32, int32 or truth values
+Vector: TypeAlias = Any  # of float32, int32, int16 or truth values
 
 LANES = 16  # of every sum across a row: part of the arithmetic, whatever the host's registers hold
 
@@ -46,7 +46,7 @@ def integers(values: Any) -> Any:
     return ir.Constant(ir.VectorType(cgutils.int32_t, len(values)), list(values))
 
 
-def _spread(emitter: Emitter, value: Value, vector: VectorType) -> Any:
+def spread(emitter: Emitter, value: Value, vector: VectorType) -> Any:
     if isinstance(value.type, VectorType):
         return value.llvm
     blank = ir.Constant(emitter.llvm_type(vector), ir.Undefined)
@@ -54,11 +54,22 @@ def _spread(emitter: Emitter, value: Value, vector: VectorType) -> Any:
     return emitter.builder.shuffle_vector(first, blank, integers([0] * vector.lanes))
 
 
+def in_pieces(builder: Any, lanes: int, function: Callable[..., Any], *vectors: Any) -> Any:
+    """Apply a function to so many lanes of the vectors at a time, and join its results. A shorter vector repeats."""
+    count = vectors[0].type.count
+    windows = [integers([lane % count for lane in range(first, first + lanes)]) for first in range(0, count, lanes)]
+    parts = [function(*(builder.shuffle_vector(vector, vector, window) for vector in vectors)) for window in windows]
+    while len(parts) > 1:
+        both = integers(range(2 * parts[0].type.count))
+        parts = [builder.shuffle_vector(a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
 def _define(functions: tuple[Any, ...], typer: Callable[..., Any], floats: str, whole: str, *leading: str) -> None:
     def emit(emitter: Emitter, *operands: Value) -> Any:
         vector = _vector_among(*(operand.type for operand in operands))
         instruction = getattr(emitter.builder, floats if vector.dtype == types.float32 else whole)
-        return instruction(*leading, *(_spread(emitter, operand, vector) for operand in operands))
+        return instruction(*leading, *(spread(emitter, operand, vector) for operand in operands))
 
     for function in functions:
         primitive(typer, function, on=(VectorType,))(emit)
@@ -88,9 +99,14 @@ def _lane(emitter: Emitter, vector: Value, index: Value) -> Any:
     return emitter.builder.extract_element(vector.llvm, index.llvm)
 
 
+@primitive(lambda lanes: VectorType(types.int32, lanes.literal_value))
+def zeros(emitter: Emitter, lanes: Value) -> Any:
+    return integers([0] * emitter.result.lanes)
+
+
 @primitive(lambda value, lanes: VectorType(types.float32, lanes.literal_value))
 def splat(emitter: Emitter, value: Value, lanes: Value) -> Any:
-    return _spread(emitter, value, emitter.result)
+    return spread(emitter, value, emitter.result)
 
 
 @primitive(lambda lanes: VectorType(types.int32, lanes.literal_value))
@@ -101,13 +117,13 @@ def iota(emitter: Emitter, lanes: Value) -> Any:
 @primitive(_vector_among)
 def fma(emitter: Emitter, *operands: Value) -> Any:
     """a * b + c, rounded once."""
-    a, b, c = (_spread(emitter, operand, emitter.result) for operand in operands)
+    a, b, c = (spread(emitter, operand, emitter.result) for operand in operands)
     return emitter.call(f"llvm.fma.v{emitter.result.lanes}f32", a.type, a, b, c)
 
 
 @primitive(lambda mask, *choices: _vector_among(*choices))
 def where(emitter: Emitter, mask: Value, *choices: Value) -> Any:
-    return emitter.builder.select(mask.llvm, *(_spread(emitter, choice, emitter.result) for choice in choices))
+    return emitter.builder.select(mask.llvm, *(spread(emitter, choice, emitter.result) for choice in choices))
 
 
 @primitive(_of(types.float32))

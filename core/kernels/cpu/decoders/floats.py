@@ -1,6 +1,6 @@
 """Formats that hold each weight as a float."""
 
-from lanewise.core.kernels.cpu.decoders.parts import NO_OFFSET, Decoder
+from lanewise.core.kernels.cpu.decoders.parts import Decoder
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.panels import Block
 from lanewise.core.kernels.cpu.vectors import Vector, from_bits, from_half_bits
@@ -8,8 +8,8 @@ from lanewise.core.weights.formats import BF16, F16, F32
 
 
 @inline
-def _unscaled(block: Block, group: int) -> tuple[Vector, Vector]:
-    return 1.0, NO_OFFSET
+def _unscaled(block: Block, group: int) -> Vector:
+    return 1.0
 
 
 @inline

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from lanewise.core.kernels.cpu.decoders.parts import NO_OFFSET, Decoder, field, half, word
+from lanewise.core.kernels.cpu.decoders.parts import Decoder, field, half, word
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.lookups import level_table, word_table
 from lanewise.core.kernels.cpu.panels import Block
@@ -25,15 +25,15 @@ def _decoder(form: Format, unit: float, read: Callable[[Block, int], Point]) -> 
     level_of = level_table(grid_levels(form))
 
     @inline
-    def scaling(block: Block, group: int) -> tuple[Vector, Vector]:
-        return to_float(2 * read(block, group)[2] + 1) * unit * half(block, 0), NO_OFFSET
+    def scale(block: Block, group: int) -> Vector:
+        return to_float(2 * read(block, group)[2] + 1) * unit * half(block, 0)
 
     @inline
     def code(block: Block, group: int, i: int) -> Vector:
         index, signs, _ = read(block, group)
         return level_of(ranks_of(index) >> 4 * i & 7 | signs << SIGN_SHIFT >> i & 1 << SIGN_SHIFT)
 
-    return Decoder(width, scaling, code)
+    return Decoder(width, scale, code)
 
 
 @inline

@@ -2,7 +2,7 @@
 
 import math
 
-from lanewise.core.kernels.cpu.decoders.parts import NO_OFFSET, Decoder, block_scaling, field, half, nibble
+from lanewise.core.kernels.cpu.decoders.parts import Decoder, block_scale, field, half, nibble
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.lookups import level_table
 from lanewise.core.kernels.cpu.panels import Block
@@ -20,9 +20,9 @@ def _iq4_nl(block: Block, group: int, i: int) -> Vector:
 
 
 @inline
-def _iq4_xs_scaling(block: Block, group: int) -> tuple[Vector, Vector]:
+def _iq4_xs_scale(block: Block, group: int) -> Vector:
     scale = field(block, 4, 4, group >> 1) | field(block, 2, 2, group >> 1) << 4
-    return to_float(scale - 32) * half(block, 0), NO_OFFSET
+    return to_float(scale - 32) * half(block, 0)
 
 
 @inline
@@ -31,10 +31,10 @@ def _iq4_xs(block: Block, group: int, i: int) -> Vector:
 
 
 @inline
-def _mxfp4_scaling(block: Block, group: int) -> tuple[Vector, Vector]:
+def _mxfp4_scale(block: Block, group: int) -> Vector:
     """2 ** (byte - 128), built from its bits: the two smallest are subnormal."""
     exponent = block[0]
-    return from_bits(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23)), NO_OFFSET
+    return from_bits(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
 
 
 @inline
@@ -49,8 +49,8 @@ def _half_e4m3(byte: Vector) -> Vector:
 
 
 @inline
-def _nvfp4_scaling(block: Block, group: int) -> tuple[Vector, Vector]:
-    return where(block[group] ^ 0x7F > 0, _half_e4m3(block[group]), 0.0), NO_OFFSET
+def _nvfp4_scale(block: Block, group: int) -> Vector:
+    return where(block[group] ^ 0x7F > 0, _half_e4m3(block[group]), 0.0)
 
 
 @inline
@@ -59,9 +59,9 @@ def _nvfp4(block: Block, group: int, i: int) -> Vector:
 
 
 @inline
-def _modelopt_scaling(block: Block, group: int) -> tuple[Vector, Vector]:
+def _modelopt_scale(block: Block, group: int) -> Vector:
     size = where(block[0] & 0x7F < 0x7F, _half_e4m3(block[0]), math.nan)
-    return where(block[0] > 0x7F, -size, size), NO_OFFSET
+    return where(block[0] > 0x7F, -size, size)
 
 
 @inline
@@ -70,9 +70,9 @@ def _modelopt(block: Block, group: int, i: int) -> Vector:
 
 
 DECODERS = {
-    IQ4_NL: Decoder(16, block_scaling, _iq4_nl),
-    IQ4_XS: Decoder(16, _iq4_xs_scaling, _iq4_xs),
-    MXFP4: Decoder(16, _mxfp4_scaling, _mxfp4),
-    NVFP4: Decoder(16, _nvfp4_scaling, _nvfp4),
-    NVFP4_MODELOPT: Decoder(16, _modelopt_scaling, _modelopt),
+    IQ4_NL: Decoder(16, block_scale, _iq4_nl),
+    IQ4_XS: Decoder(16, _iq4_xs_scale, _iq4_xs),
+    MXFP4: Decoder(16, _mxfp4_scale, _mxfp4),
+    NVFP4: Decoder(16, _nvfp4_scale, _nvfp4),
+    NVFP4_MODELOPT: Decoder(16, _modelopt_scale, _modelopt),
 }

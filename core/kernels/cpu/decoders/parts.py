@@ -7,14 +7,12 @@ from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.panels import Block
 from lanewise.core.kernels.cpu.vectors import Vector, from_half_bits
 
-NO_OFFSET = -0.0  # unlike 0.0, adding it changes nothing, so the compiler drops the addition
-
 
 class Decoder(NamedTuple):
-    """A weight is `code * scale + offset`, which is exact in float32 or rounds once, as its format defines it."""
+    """A weight is `code * scale`, which is exact in float32 or rounds once, as its format defines it."""
 
-    group_size: int  # columns that share a scale and an offset
-    scaling: Callable[[Block, int], tuple[Vector, Vector]]  # those two, for a group of a block
+    group_size: int  # columns that share a scale
+    scale: Callable[[Block, int], Vector]  # of a group of a block
     code: Callable[[Block, int, int], Vector]  # as a float, for a column of a group
 
 
@@ -41,5 +39,5 @@ def nibble(block: Block, start: int, group: int, i: int) -> Vector:
 
 
 @inline
-def block_scaling(block: Block, group: int) -> tuple[Vector, Vector]:
-    return half(block, 0), NO_OFFSET
+def block_scale(block: Block, group: int) -> Vector:
+    return half(block, 0)

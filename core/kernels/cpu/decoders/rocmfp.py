@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lanewise.core.kernels.cpu.decoders.parts import NO_OFFSET, Decoder, field, nibble, word
+from lanewise.core.kernels.cpu.decoders.parts import Decoder, field, nibble, word
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.lookups import level_table
 from lanewise.core.kernels.cpu.panels import Block
@@ -16,12 +16,12 @@ _fp3_level = level_table(FP3_LEVELS)
 
 def _decoder(code: Callable[[Block, int, int], Vector], at: int, scales: int) -> Decoder:
     @inline
-    def scaling(block: Block, group: int) -> tuple[Vector, Vector]:
+    def scale(block: Block, group: int) -> Vector:
         """A scale byte is the middle of a float16 that is 128 times too small."""
         byte = block[at + group * (scales - 1)]
-        return where(byte > LARGEST_SCALE, 0.0, from_half_bits(byte << 7) * 128.0), NO_OFFSET
+        return where(byte > LARGEST_SCALE, 0.0, from_half_bits(byte << 7) * 128.0)
 
-    return Decoder(16, scaling, code)
+    return Decoder(16, scale, code)
 
 
 @inline
