@@ -53,8 +53,9 @@ def breakdown(work: Callable[[], object], repeats: int, grids: bool) -> str:
 
 
 def decoding(lanes: Lanes, streams: int, depth: int, grids: bool) -> str:
-    with Workloads(lanes, 1).decoding(streams, ROUNDS, depth):
-        return breakdown(lambda: advance(lanes), ROUNDS, grids)
+    workloads = Workloads(lanes, 1)
+    with workloads.decoding(streams, ROUNDS, depth):
+        return breakdown(lambda: advance(workloads.lanes), ROUNDS, grids)
 
 
 def prefilling(lanes: Lanes, tokens: int, grids: bool) -> str:

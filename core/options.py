@@ -41,7 +41,7 @@ class Options:
     drafter: str | None = None
     device: str = "auto"
     context: int | None = None  # tokens of prompt plus reply; by default the model's own, or the most that fits
-    parallel: int = 8  # streams in flight
+    parallel: int | None = None  # streams in flight; by default, as many as the device serves well
     no_drafts: bool = False
     synthetic_drafter: str | None = None
     budget: int = DEFAULT_BUDGET  # the most nodes in a drafter's tree
@@ -50,7 +50,8 @@ class Options:
     drafter_rope_base: float | None = None
     drafter_mask_token: int | None = None
     no_prefix_cache: bool = False
-    snapshot_memory: float | None = None  # GiB on the host; by default up to 4
+    snapshot_memory: float | None = None  # GiB on the host; by default, up to an eighth of what is free
+    offload_memory: float | None = None  # the same for pages that a GPU gives up; by default, up to a quarter
     kv_cache_dir: str | None = None
     kv_cache_budget: int = DEFAULT_DISK_MIB
     cache_rounding: bool = False  # changes the output, as do the next four
@@ -105,6 +106,8 @@ class Options:
         for name, floor in {"snapshot_memory": 0, "gpu_memory": 0, "drafter_rope_base": 1}.items():
             if (value := getattr(self, name)) is not None and not floor < value < math.inf:
                 raise SetupError(f"{_flag(name)} must be above {floor}, not {value}")
+        if self.offload_memory is not None and not 0 <= self.offload_memory < math.inf:
+            raise SetupError(f"--offload-memory must be at least 0, not {self.offload_memory}")
         for name, (*others, last) in _CHOICES.items():
             if (value := getattr(self, name)) not in (None, *others, last):
                 raise SetupError(f"{_flag(name)} must be {', '.join(map(str, others))} or {last}, not {value!r}")

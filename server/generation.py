@@ -11,7 +11,7 @@ from typing import Self
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import GenerationError, RequestError
 from lanewise.core.messages.request import Request, Update
-from lanewise.core.text.replies.parts import Part
+from lanewise.core.text.replies.parts import CallStart, Part
 from lanewise.server.exchange import Done, Event, Job, Start, Text, Token
 from lanewise.server.ledger import Ledger
 from lanewise.server.protocols.fields import renamed
@@ -42,12 +42,12 @@ class Generation:
 
     def __init__(self, engine: EngineClient, job: Job, request: Request, ledger: Ledger, owner: str) -> None:
         self._engine, self._ledger, self._owner = engine, ledger, owner
-        self._request = request
+        self._job, self._request = job, request
         self._parser = engine.parser(job.prompt, request)
         self._logprobs = job.logprobs is not None
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._ready: deque[Event] = deque()
-        self._started = self._finished = False
+        self._started = self._finished = self._called = False
         self._prompt_tokens, self._cached_tokens, self._reply_tokens = len(request.prompt), 0, 0
         self._outcome = "cancelled"
 
@@ -92,6 +92,7 @@ class Generation:
             yield Start(self._prompt_tokens, self._cached_tokens)
         self._reply_tokens += len(update.tokens)
         parts, tokens = self._parts(update), self._tokens(update) if self._logprobs else []
+        self._called |= any(isinstance(part, CallStart) for part in parts)
         if parts or tokens:
             yield Text(parts, tokens, self._reply_tokens)
         if finish := update.finish:
@@ -99,6 +100,8 @@ class Generation:
             self._outcome = (
                 f"{finish.reason}, {finish.rounds} rounds, {finish.accepted} of {finish.drafted} drafts accepted"
             )
+            if not self._called:
+                self._engine.expect_question(self._job.prompt, self._request, self._job.special_tokens)
             yield Done(finish, self._prompt_tokens, self._reply_tokens, self._request.sampling.seed, update.compression)
 
     def _parts(self, update: Update) -> list[Part]:

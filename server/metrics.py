@@ -21,6 +21,10 @@ _TOTALS = {
     "reply_tokens": "Tokens generated",
     "drafted": "Drafts that ran",
     "accepted": "Drafts that were right",
+    "streams_started": "Requests that were given a stream",
+    "waiting_seconds": "Time that requests waited for a stream, at first or while paused",
+    "pauses": "Times that a stream gave up its pages to older ones",
+    "evictions": "Prefixes that were dropped or cut short for lack of room",
 }
 
 
@@ -65,5 +69,6 @@ class Metrics(Collector):
             ("cache_tokens_limit", "Tokens that the cache can hold", summary.cache_tokens),
             ("cache_prefixes", "Prefixes kept", stats.cache.prefixes),
             ("cache_disk_bytes", "Size of the prefixes on disk", stats.cache.disk_bytes),
+            ("cache_host_bytes", "Size of the pages that have moved to host memory", stats.cache.host_bytes),
         ):
             yield GaugeMetricFamily(f"lanewise_{name}", meaning, value)

@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -20,13 +21,16 @@ from lanewise.core.errors import GenerationError, LanewiseError, RequestError
 from lanewise.core.messages.controls import Controls, make_request
 from lanewise.core.messages.defaults import Defaults
 from lanewise.core.messages.protocol import Cancel, Command, Notice, Report, Submit
-from lanewise.core.messages.request import Compression, Request, Update
+from lanewise.core.messages.request import Compression, Request, Sampling, Update
 from lanewise.core.messages.stats import Stats
 from lanewise.core.messages.summary import Summary
 from lanewise.core.options import Options
+from lanewise.core.state.kinds import PAGE
 from lanewise.core.text.chat import Chat, Prompt
 from lanewise.core.text.grammars.constraints import Constraint
 from lanewise.core.text.grammars.enforcement import text_grammar
+from lanewise.core.text.prompts.caps import common_length
+from lanewise.core.text.prompts.next_question import before_next_question, is_tool_loop
 from lanewise.core.text.prompts.prompt import encode_prompt, required, whole_characters
 from lanewise.core.text.replies.parser import ReplyParser
 from lanewise.core.text.tokenizer import Tokenizer
@@ -54,7 +58,7 @@ class EngineClient(ABC):
         self._stream_ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._compressor: Compressor | None = None
-        self._cutter = ThreadPoolExecutor(1, "lanewise cuts")
+        self._helper = ThreadPoolExecutor(1, "lanewise prompts")  # for work on them that no caller's thread should do
         self._lock = threading.RLock()  # the garbage collector may cancel a stream on a thread that holds it
 
     @property
@@ -125,6 +129,14 @@ class EngineClient(ABC):
         self._send(Submit(stream_id, request))
         return stream_id
 
+    def expect_question(self, prompt: Prompt, request: Request, special_tokens: bool | None = None) -> None:
+        """After a tool loop's last reply, have idle time compute the form that the next question will give it."""
+        cached = self.summary.keeps_prefixes and request.cache and not isinstance(request, LongRequest)
+        if cached and isinstance(prompt, Chat) and is_tool_loop(prompt):
+            with self._lock:
+                if not self.failure:
+                    self._helper.submit(self._expect, self._completed(prompt, special_tokens), request)
+
     def cancel(self, stream_id: int) -> None:
         """Free a stream, unless it has ended."""
         with self._lock:
@@ -136,7 +148,7 @@ class EngineClient(ABC):
         """Fail the open streams and free the model."""
         self._fail(GenerationError("the engine was closed"))
         self._send(None)
-        self._cutter.shutdown(wait=False, cancel_futures=True)
+        self._helper.shutdown(wait=False, cancel_futures=True)
         self._join()
 
     def __enter__(self) -> Self:
@@ -156,6 +168,15 @@ class EngineClient(ABC):
     def _completed(self, chat: Chat, special_tokens: bool | None) -> Chat:
         """The chat with the server's defaults for what it leaves out."""
         return self._defaults.chat(chat if special_tokens is None else replace(chat, special_tokens=special_tokens))
+
+    def _expect(self, chat: Chat, request: Request) -> None:
+        with suppress(LanewiseError):  # the question itself will be told
+            tokens = before_next_question(required(self.tokenizer, "messages"), chat, self.summary.context)
+            shared = common_length(tokens, request.prompt)
+            if shared + PAGE <= len(tokens) < self.summary.context:
+                checkpoints = (*(length for length in request.checkpoints if length <= shared), len(tokens) - 1)
+                filling = Request(tokens, Sampling(0), 0, draft=request.draft, namespace=request.namespace)
+                self.submit(replace(filling, checkpoints=checkpoints, expected=True), lambda update: None)
 
     def _constrained(self, request: Request, constraint: Constraint) -> Request:
         if self.tokenizer is None:
@@ -207,7 +228,7 @@ class EngineClient(ABC):
 
         if isinstance(answer, Scores):
             self._listeners[stream_id] = listener
-            self._cutter.submit(go_on, answer.scores)
+            self._helper.submit(go_on, answer.scores)
         else:
             listener(answer)
 

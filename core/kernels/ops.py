@@ -142,6 +142,7 @@ class Ops(ABC):
     prompt_rows: int  # the most rows in a round
     mixed_rows: int  # the most prompt rows in a round that streams are decoding in
     draft_rows: int  # the most drafts in a round
+    streams = 8  # the most that it serves well: beyond them, a round's time grows as fast as its tokens
     runtime_bytes = 0  # what the back end takes for itself, whatever the model
     in_host_memory = True  # the device has none of its own
 

@@ -1,5 +1,6 @@
 """Requests that wait for a stream, and where in its prompt each one starts."""
 
+import time
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class WaitingRequest:
     leaders: dict[Stream, int] = field(default_factory=dict)  # that it has waited for, each up to a length
     fetching: Future[Fetched | None] | None = None
     fetches: bool = True  # until a prefix from disk finds no memory to pass through
+    since: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         tokens = self.paused.tokens if self.paused else [*self.request.prompt, *self.request.given]

@@ -11,6 +11,7 @@ class DraftBackoff:
     def __init__(self) -> None:
         self._profit = 0.0
         self._interval = 0  # while resting
+        self._drafted_in = 0  # the latest round that drafted
 
     @property
     def resting(self) -> bool:
@@ -21,14 +22,15 @@ class DraftBackoff:
 
         Intervals are powers of two on a common count, so that resting streams share their probes.
         """
-        return not self.resting or round_index % self._interval == 0
+        return not self.resting or round_index // self._interval > self._drafted_in // self._interval
 
-    def learn(self, profit: float, cost: float) -> None:
+    def learn(self, round_index: int, profit: float, cost: float) -> None:
         """Learn from a round that drafted.
 
         `profit` is the tokens that a round's drafts should add, less those that plain rounds make in their time.
         `cost` is the time that drafting took, in plain rounds.
         """
+        self._drafted_in = round_index
         shortest = max(_SHORTEST, 1 << int(cost / _PROBE_SHARE).bit_length())
         if not self.resting:
             self._profit = _MEMORY * self._profit + (1 - _MEMORY) * profit

@@ -1,6 +1,7 @@
 """The round loop. Every token of every request comes from `Lanes.advance`."""
 
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -108,6 +109,7 @@ class Lanes:
         stream = self._streams[stream_id]
         self._keep(stream, stream.allocation.length)
         self._requeue([stream])
+        self._totals.pauses += 1
 
     def close(self) -> None:
         """Cancel all streams, and finish writing prefixes to disk."""
@@ -121,10 +123,11 @@ class Lanes:
         """The loop's load at this moment, and its totals."""
         held = max((allocator.held_tokens for allocator in self.runner.pool.allocators.values()), default=0)
         prefixes, on_disk = self.cache.count if self.cache else 0, self._disk.file_store.nbytes if self._disk else 0
-        use = CacheUse(min(held, self.summary.cache_tokens), prefixes, on_disk)
+        on_host, evictions = (self.cache.offload.nbytes, self.cache.evictions) if self.cache else (0, 0)
+        use = CacheUse(min(held, self.summary.cache_tokens), prefixes, on_disk, on_host)
         lanes = tuple(stream.lane for stream in self._streams.values())
         costs = self.scheduler.costs.table() if self.summary.costs else None
-        return Stats(lanes, len(self._admission), replace(self._totals), use, costs)
+        return Stats(lanes, len(self._admission), replace(self._totals, evictions=evictions), use, costs)
 
     def _waiting(self, stream_id: int, request: Request, paused: Stream | None = None) -> WaitingRequest:
         pools = [self.runner.pool, *(drafter.pool for drafter in self._drafters_of(request) if drafter.pool)]
@@ -168,14 +171,19 @@ class Lanes:
             self.runner.sampler.open(stream.allocation.slot, request.sampling, request.prompt)
             self.runner.sampler.count(stream.allocation.slot, stream.tokens[len(request.prompt) :])
             self._tell_drafters(stream, lambda drafter, stream: drafter.open(stream))
-            if not waiting.paused:
+            if not request.expected:
+                self._totals.waiting_seconds += time.monotonic() - waiting.since
+            if not (waiting.paused or request.expected):
+                self._totals.streams_started += 1
                 self._totals.prompt_tokens += len(request.prompt)
                 self._totals.cached_tokens += stream.lane.cached_tokens
         return refusals
 
     def _new_stream(self, waiting: WaitingRequest) -> Stream:
         guide = waiting.guide.result() if waiting.guide else Guide(waiting.request, self.tokenizer)
-        return Stream(waiting.stream_id, waiting.request, waiting.limit, guide, self.tokenizer)
+        stream = Stream(waiting.stream_id, waiting.request, waiting.limit, guide, self.tokenizer)
+        self.scheduler.open(stream)
+        return stream
 
     def _plan(self) -> dict[Stream, Window]:
         try:

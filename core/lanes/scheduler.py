@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 
 import numpy as np
 
+from lanewise.core.lanes.backoff import DraftBackoff
+from lanewise.core.lanes.chunks import ChunkSizer
 from lanewise.core.lanes.costs import Costs
 from lanewise.core.lanes.drafts import Drafter, Node, Prices, merge, walk
 from lanewise.core.lanes.stream import Stream
@@ -13,6 +16,8 @@ from lanewise.core.state.limits import Limits
 
 Forests = Mapping[Stream, list[Node]]
 
+_MOST_PASSES = 7  # rounds in a row in which shorter prompts may take all the rows
+_MOST_LOSSES = 4
 _NO_PRICES = Prices(0.0, 0.0)  # a drafter that takes no time has nothing to weigh
 
 
@@ -20,38 +25,48 @@ class Scheduler:
     """Shares a round's rows between decoding, drafts and prompts, by what each costs and is likely to give."""
 
     def __init__(
-        self, limits: Limits, drafters: Sequence[Drafter], costs: Costs, clock: Callable[[], float] = time.perf_counter
+        self,
+        limits: Limits,
+        drafters: Sequence[Drafter],
+        costs: Costs,
+        clock: Callable[[], float] = time.perf_counter,
+        chunks: ChunkSizer | None = None,
     ) -> None:
+        """Without `chunks`, prompts take all the rows that the limits allow."""
         self.drafters, self.costs = drafters, costs
-        self._limits, self._clock = limits, clock
-        self._round = 0
+        self._limits, self._clock, self._chunks = limits, clock, chunks
+        self._round = self._passed_over = self._decoding_rows = self._prompt_rows = 0
         self._started = self._draft_ms = 0.0
         self._unlearned: tuple[int, int, float] | None = None  # a round's streams, rows and milliseconds
+        self._backoff, self._losses = DraftBackoff(), 0  # of the stream that drafted last; drafts in a row that lost
+
+    def open(self, stream: Stream) -> None:
+        """While drafting loses for everyone, a new stream starts at rest, so that short replies pay for no trial."""
+        if self._losses >= _MOST_LOSSES:
+            stream.backoff = copy(self._backoff)
 
     def plan(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
-        """A row for every decoding stream, the drafts that pay, and a share of the oldest prompts."""
+        """A row for every decoding stream, the drafts that pay, and a share for prompts."""
         self._round += 1
         self._started, self._draft_ms = self._clock(), 0.0
         windows = self._draft([stream for stream in streams if stream.decoding])
-
-        rows = self._limits.mixed_rows if windows else self._limits.rows
-        scored = self._limits.outputs - len(streams) - sum(len(window.draft_parents) for window in windows.values())
-        for stream in streams:
-            share = min(rows, scored) if stream.request.score else rows
-            if not stream.decoding and share:
-                window = windows[stream] = stream.chunk(share)
-                rows -= window.certain
-                scored -= window.certain if stream.request.score else 0
-        return windows
+        self._decoding_rows = sum(len(window.tokens) for window in windows.values())
+        drafts = self._decoding_rows - len(windows)
+        prompts = [stream for stream in streams if not stream.decoding]
+        chunks = self._read(prompts, self._limits.outputs - len(streams) - drafts) if prompts else {}
+        self._prompt_rows = sum(window.certain for window in chunks.values())
+        return windows | chunks
 
     def stop_drafting(self) -> None:
         self.drafters = ()
 
     def finish(self, windows: Mapping[Stream, Window]) -> None:
         """Note a round's time, which will correct the costs unless it read prompts."""
-        if all(window.allocation.length > stream.preset for stream, window in windows.items()):
-            elapsed_ms = 1e3 * (self._clock() - self._started) - self._draft_ms
-            self._unlearned = len(windows), sum(len(window.tokens) for window in windows.values()), elapsed_ms
+        elapsed_ms = 1e3 * (self._clock() - self._started)
+        if self._chunks:
+            self._chunks.learn(self._decoding_rows, self._prompt_rows, elapsed_ms)
+        if not self._prompt_rows:
+            self._unlearned = len(windows), self._decoding_rows, elapsed_ms - self._draft_ms
 
     def learn(self) -> None:
         """Correct the costs, and price a round of as many streams. This is for when the device is busy."""
@@ -60,10 +75,39 @@ class Scheduler:
             self.costs.learn_round(streams, rows, ms)
             self.costs.by_drafts_ms(streams, self._limits.drafts)
 
+    def _read(self, prompts: Sequence[Stream], scored: int) -> dict[Stream, Window]:
+        """Chunks of the prompts that are nearest their ends. The oldest goes first when it has long been passed over.
+
+        `scored` is the most rows whose logits may be asked for.
+        """
+        oldest, windows = prompts[0], dict[Stream, Window]()
+        order = sorted(prompts, key=lambda stream: -1 if stream is oldest and self._is_starving else stream.pending)
+        rows = self._rows_for(order[0])
+        for stream in order:
+            if windows and not self._decoding_rows and stream.pending > rows:
+                break  # it would only hold up those that can end here
+            if share := min(rows, scored) if stream.request.score else rows:
+                window = windows[stream] = stream.chunk(share)
+                rows -= window.certain
+                scored -= window.certain if stream.request.score else 0
+        self._passed_over = 0 if oldest in windows else self._passed_over + 1
+        return windows
+
+    @property
+    def _is_starving(self) -> bool:
+        return self._passed_over >= _MOST_PASSES
+
+    def _rows_for(self, first: Stream) -> int:
+        """The prompt rows of a round in which this prompt comes first."""
+        if self._decoding_rows:
+            return self._chunks.beside(self._decoding_rows) if self._chunks else self._limits.mixed_rows
+        if self._chunks and first.request.expected:
+            return self._chunks.in_passing()
+        long = first.preset - first.resumed > self._limits.rows
+        return self._chunks.alone() if self._chunks and long else self._limits.rows
+
     def _draft(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
-        drafting = [
-            stream for stream in streams if stream.drafting and stream.max_tokens_left > 1
-        ]  # a last token needs no row
+        drafting = [each for each in streams if each.drafting and each.max_tokens_left > 1]  # a last token needs no row
         depths = {stream: min(self._limits.depth, stream.max_tokens_left - 1) for stream in drafting}
         free = [drafter.propose(depths, _NO_PRICES) for drafter in self.drafters if depths and not drafter.costly]
         costly = [drafter for drafter in self.drafters if drafter.costly]
@@ -85,7 +129,9 @@ class Scheduler:
         for stream in due:
             chances = [node.chance for node, _ in walk(forests.get(stream, [])) if node in chosen]
             spent_ms = draft_ms / len(due) + ms_per_row * len(chances)
-            stream.backoff.learn(sum(chances) - spent_ms * len(streams) / ms[0], draft_ms / ms[0])
+            profit = sum(chances) - spent_ms * len(streams) / ms[0]
+            stream.backoff.learn(self._round, profit, draft_ms / ms[0])
+            self._backoff, self._losses = stream.backoff, 0 if profit > 0 else self._losses + 1
         return {stream: window_of(stream, forests.get(stream, []), chosen) for stream in streams}
 
     def _timed(self, drafters: Sequence[Drafter], due: Mapping[Stream, int], prices: Prices) -> list[Forests]:

@@ -1,7 +1,10 @@
-"""Allocates the pages of one kind of state. A page is known by its first entry."""
+"""Allocates the pages of one kind of state. A page is known by its first entry, or on the host by a negative number."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+
+from torch import Tensor
 
 from lanewise.core.state.kinds import PAGE, Pages
 
@@ -16,13 +19,15 @@ class PageAllocator:
 
     def __init__(self, kind: Pages, pages: range) -> None:
         self.page_tokens = kind.stride * PAGE
+        self.on_host: dict[int, Tensor] = {}  # the entries of the pages that have left the device
+        self._host_pages = count(-1, -1)
         self._free = list(reversed(pages))
         self._holders: Counter[int] = Counter()
         self._allocated: Counter[int] = Counter()
 
     @property
     def held_tokens(self) -> int:
-        return len(self._holders) * self.page_tokens
+        return (len(self._holders) - len(self.on_host)) * self.page_tokens
 
     def shared_tokens(self, joining: Sequence[int]) -> int:
         """The tokens that sharing saves, once one more allocation has joined the others with these pages."""
@@ -32,11 +37,15 @@ class PageAllocator:
     def holders(self, page: int) -> int:
         return self._holders[page]
 
-    def take(self, count: int, reclaim: Callable[[int], None]) -> list[int]:
-        """Take free pages for an allocation. `reclaim` is told how many tokens are missing, and must free some."""
-        while (missing := count - len(self._free)) > 0:
-            reclaim(missing * self.page_tokens)
-        pages = [self._free.pop() for _ in range(count)]
+    def is_idle(self, page: int) -> bool:
+        """Whether a page takes room on the device, though no stream uses it."""
+        return page >= 0 and page not in self._allocated
+
+    def take(self, wanted: int, reclaim: Callable[[int], None]) -> list[int]:
+        """Take free pages for an allocation. `reclaim` is told how many are missing, and must free some."""
+        while (missing := wanted - len(self._free)) > 0:
+            reclaim(missing)
+        pages = [self._free.pop() for _ in range(wanted)]
         self.hold(pages, allocated=True)
         return pages
 
@@ -46,7 +55,24 @@ class PageAllocator:
 
     def release(self, pages: Sequence[int], allocated: bool = False) -> None:
         _count_down(self._allocated, pages if allocated else ())
-        self._free += _count_down(self._holders, reversed(pages))
+        for page in _count_down(self._holders, reversed(pages)):
+            if page < 0:
+                del self.on_host[page]
+            else:
+                self._free.append(page)
+
+    def to_host(self, page: int, entries: Tensor) -> int:
+        """Free an idle page, whose holders now hold this copy. Returns the copy's number."""
+        copy = next(self._host_pages)
+        self.on_host[copy], self._holders[copy] = entries, self._holders.pop(page)
+        self._free.append(page)
+        return copy
+
+    def from_host(self, copy: int, page: int) -> Tensor:
+        """The holders of a copy now hold a page that one of them has taken. Returns the entries to fill it with."""
+        self._holders[page] = self._holders.pop(copy)
+        del self._allocated[copy]
+        return self.on_host.pop(copy)
 
 
 def _count_down(counts: Counter[int], pages: Iterable[int]) -> list[int]:

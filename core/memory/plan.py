@@ -15,6 +15,8 @@ from lanewise.core.state.limits import Limits
 DEPTH = 31
 _SCORED_ROWS = 64
 _KEPT_CONTEXTS = 4
+_LEAST_STREAMS = 8
+_STREAMS_SHARE = 0.15  # of the memory that one full context leaves, for the state of streams beyond those
 _CONTEXT_STEP = 256  # a context that is chosen or suggested is a multiple of this, unless it is the model's own
 _AGENT_CONTEXT = 32768  # a coding agent's first request alone can have 20,000 tokens
 _SHARED_SHARE = 0.8  # of the host's free memory that a chosen context may take; snapshots and the server need the rest
@@ -74,6 +76,24 @@ def limits_for(
     rows = max(rows, streams + drafts + mixed)
     outputs = max(streams + drafts + _SCORED_ROWS, *(min(ops.buckets[-1], recorded) for ops in backends))
     return Limits(streams, context, streams * context, rows, drafts, min(DEPTH, drafts), outputs, mixed, recorded)
+
+
+def choose_streams(backends: Collection[Ops], capacities: Sequence[Capacity], context: int, stream_drafts: int) -> int:
+    """As many streams as the devices serve well, if their own state takes little from the cache and the context."""
+
+    def demand(capacity: Capacity, streams: int) -> int:
+        return capacity.demand(
+            replace(limits_for(backends, streams, context, stream_drafts), cache_tokens=context)
+        ).nbytes
+
+    def affordable(streams: int) -> bool:
+        return all(
+            demand(each, streams) - demand(each, _LEAST_STREAMS) <= _STREAMS_SHARE * (each.free_bytes - demand(each, 1))
+            for each in capacities
+        )
+
+    most = min(ops.streams for ops in backends)
+    return _largest(range(_LEAST_STREAMS, most + 1, _LEAST_STREAMS), affordable) or _LEAST_STREAMS
 
 
 def choose_context(

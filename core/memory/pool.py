@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +16,6 @@ from lanewise.core.state.limits import Limits
 
 _ALIGNMENT = 16  # bytes, of each kind's part of a snapshot
 
-Evict = Callable[["StatePool", Pages, int], None]  # is told how many tokens are missing
 _Moved = dict[str, Pages | Ring | Trail]  # the kinds whose entries a commit copies, by the names of their moves
 
 
@@ -58,9 +58,25 @@ class SavedState:
         """The same for fewer tokens, which is right only where the snapshot is empty."""
         return replace(self, length=length, pages={k: p[: pages_for(k, length)] for k, p in self.pages.items()})
 
+    def moved(self, kind: Pages, moves: Mapping[int, int]) -> "SavedState":
+        """The same, after some pages have moved to or from the host."""
+        if moves.keys().isdisjoint(pages := self.pages[kind]):
+            return self
+        return replace(self, pages={**self.pages, kind: tuple(moves.get(page, page) for page in pages)})
+
     def full_pages(self, kind: Pages) -> Sequence[int]:
         """The pages that are never written again, so that allocations can share them."""
         return self.pages[kind][: self.length // (kind.stride * PAGE)]
+
+
+class Keeper(Protocol):
+    """The one who holds a pool's pages beside its allocations."""
+
+    def reclaim(self, pool: "StatePool", kind: Pages, count: int) -> None:
+        """Free some of the pages that an allocation lacks."""
+
+    def follow(self, pool: "StatePool", kind: Pages, moves: Mapping[int, int]) -> None:
+        """Learn the new numbers of pages that have moved to or from the host."""
 
 
 class StatePool:
@@ -75,7 +91,7 @@ class StatePool:
         self.allocators: dict[Pages, PageAllocator] = {}
         self.layer_pools: dict[tuple[Kind, int], Pool] = {}
         self.snapshot_bytes = 0  # without any, a saved allocation can be resumed at any length
-        self._evict: Evict | None = None
+        self._keeper: Keeper | None = None
         self._data, self._tables, self._snapshot_parts = {}, {}, {}
         for kind, extent in self.extents.items():
             device = homes[kind].device
@@ -101,9 +117,11 @@ class StatePool:
                 moved.setdefault(homes[kind], {})[str(index)] = kind
         self._movers = [self._mover(*device_and_kinds) for device_and_kinds in moved.items()]
 
-    def evict_with(self, evict: Evict) -> None:
-        """Register the one who holds pages beside the allocations, and must free some when those need them."""
-        self._evict = evict
+    def share_with(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+
+    def page_bytes(self, kind: Pages) -> int:
+        return self._data[kind][:, :PAGE].nbytes
 
     def pools_as(self, kinds: Mapping[Kind, Kind]) -> Pools:
         """The layers' pools under the kinds that a forward declared. `kinds` maps those to the ones kept here."""
@@ -128,7 +146,7 @@ class StatePool:
     def open(self, tokens: int, start: SavedState | None = None) -> Allocation:
         """Take a slot, and reserve so many tokens for it. The allocation takes their pages as it grows.
 
-        An allocation that starts from a saved one is not whole until `copy_tail`.
+        An allocation that starts from a saved one is not whole until `complete`.
         """
         allocation = Allocation(self._free_slots.pop(), tokens, {kind: [] for kind in self.allocators})
         self._free_tokens -= tokens
@@ -141,15 +159,34 @@ class StatePool:
         self.restore(allocation, start.length, start.snapshot, start.behind)
         for kind, allocator in self.allocators.items():
             allocator.hold(start.full_pages(kind), allocated=True)
-            self._append(allocation, kind, start.full_pages(kind))
+            allocation.pages[kind] += start.full_pages(kind)
         return allocation
 
-    def copy_tail(self, allocation: Allocation, start: SavedState) -> None:
-        """Copy the start's last page if it is part full. Finding room may free that very page, but writes to none."""
-        self.grow(allocation, start.length)
-        for kind, pages in allocation.pages.items():
-            if pages and pages[-1] != (last := start.pages[kind][-1]):
-                self._data[kind][:, pages[-1] : pages[-1] + PAGE] = self._data[kind][:, last : last + PAGE]
+    def tails_of(self, start: SavedState) -> dict[Pages, Tensor]:
+        """The entries of each last page that is part full. Finding room may free that very page, but writes to none."""
+        return {
+            k: self._page(k, pages[-1]) for k, pages in start.pages.items() if len(pages) > len(start.full_pages(k))
+        }
+
+    def complete(self, allocation: Allocation, tails: Mapping[Pages, Tensor]) -> None:
+        """Give an allocation its own copy of these last pages, and bring its others back from the host."""
+        for kind, entries in tails.items():
+            allocation.pages[kind] += self._take(kind, 1)
+            self._page(kind, allocation.pages[kind][-1])[:] = entries
+        for kind, allocator in self.allocators.items():
+            pages, allocation.pages[kind] = allocation.pages[kind], []
+            away = [page for page in pages if page < 0]
+            if moves := dict(zip(away, self._take(kind, len(away)), strict=True)):
+                for copy, page in moves.items():
+                    self._page(kind, page)[:] = allocator.from_host(copy, page)
+                self._tell_keeper(kind, moves)
+            self._append(allocation, kind, [moves.get(page, page) for page in pages])
+
+    def offload(self, kind: Pages, pages: Sequence[int]) -> None:
+        """Move idle pages to the host."""
+        copies = [self._page(kind, page).to("cpu", copy=True) for page in pages]
+        allocator = self.allocators[kind]
+        self._tell_keeper(kind, {page: allocator.to_host(page, copy) for page, copy in zip(pages, copies, strict=True)})
 
     def close(self, allocation: Allocation) -> None:
         self._free_slots.append(allocation.slot)
@@ -206,7 +243,10 @@ class StatePool:
 
     def read(self, kind: Pages, pages: Sequence[int], tokens: range) -> Tensor:
         """A copy on the host of the entries that these tokens wrote: [layers, entries, width]."""
-        return self._data[kind][:, self._entries(kind, pages, tokens)].cpu()
+        start, stop = tokens.start // kind.stride, tokens.stop // kind.stride
+        parts = [self._page(kind, page).cpu() for page in pages[start // PAGE : -(-stop // PAGE)]]
+        entries = torch.cat([self._data[kind][:, :0].cpu(), *parts], 1)
+        return entries[:, start % PAGE :][:, : stop - start].contiguous()
 
     def write(self, kind: Pages, pages: Sequence[int], tokens: range, entries: Tensor) -> None:
         self._data[kind][:, self._entries(kind, pages, tokens)] = entries.to(self._data[kind].device)
@@ -216,12 +256,20 @@ class StatePool:
         entries = [pages[index // PAGE] + index % PAGE for index in indices]
         return torch.tensor(entries, dtype=torch.int64, device=self._data[kind].device)
 
+    def _page(self, kind: Pages, page: int) -> Tensor:
+        """A view of its entries, wherever they are."""
+        return self.allocators[kind].on_host[page] if page < 0 else self._data[kind][:, page : page + PAGE]
+
     def _take(self, kind: Pages, count: int) -> list[int]:
-        def reclaim(tokens: int) -> None:
-            assert self._evict, "allocations have outgrown what they reserved"
-            self._evict(self, kind, tokens)
+        def reclaim(missing: int) -> None:
+            assert self._keeper, "allocations have outgrown what they reserved"
+            self._keeper.reclaim(self, kind, missing)
 
         return self.allocators[kind].take(count, reclaim)
+
+    def _tell_keeper(self, kind: Pages, moves: Mapping[int, int]) -> None:
+        assert self._keeper, "only a keeper's pages leave the device"
+        self._keeper.follow(self, kind, moves)
 
     def _append(self, allocation: Allocation, kind: Pages, pages: Sequence[int]) -> None:
         first = len(allocation.pages[kind])

@@ -1,39 +1,46 @@
 """The prefix cache: the state of streams at chosen lengths, kept for later prompts that start the same way."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lanewise.core.memory.disk_cache import DiskCache
+from lanewise.core.memory.eviction import Eviction
+from lanewise.core.memory.offload import Offload
 from lanewise.core.memory.pool import StatePool
-from lanewise.core.memory.prefixes import Allocations, Match, Prefix, Tokens, needs_snapshot, shared_length
-from lanewise.core.state.kinds import Pages
-
-MOST_PREFIXES = 256  # each request is compared with all
+from lanewise.core.memory.prefixes import (
+    MOST_PREFIXES,
+    Allocations,
+    Match,
+    Prefix,
+    Role,
+    Tokens,
+    needs_snapshot,
+    shared_length,
+)
+from lanewise.core.memory.snapshots import Snapshots
+from lanewise.core.state.kinds import PAGE, Pages
 
 
 class PrefixCache:
     """Keeps prefixes in memory, and hands them on to a disk cache if it has one.
 
-    Pages are shared with the streams, and given up only when one of those needs them.
-
-    The least worthy prefix goes first. A use makes a prefix worth its length more than the last one to go, so a long
-    conversation outlasts many short requests, but not for ever.
+    Pages are shared with the streams. When one of those needs them they move to the host, or else they are given up.
     """
 
-    def __init__(self, pools: Sequence[StatePool], snapshots: Sequence[Tensor], disk: DiskCache | None = None) -> None:
-        """`snapshots` are rows of uint8 on the host, one for each prefix, in which all the pools' lie side by side."""
-        self.disk = disk
+    def __init__(
+        self, pools: Sequence[StatePool], snapshots: Snapshots, disk: DiskCache | None = None, offload_bytes: int = 0
+    ) -> None:
+        self.disk, self.offload = disk, Offload(pools, offload_bytes)
+        self.evictions = 0  # of prefixes that were not outdated
         self._prefixes: list[Prefix] = []
-        self._free_snapshots = list(snapshots)[::-1]
+        self._snapshots, self._eviction = snapshots, Eviction(snapshots.capacity)
         self._offsets = dict(zip(pools, accumulate((s.snapshot_bytes for s in pools), initial=0), strict=False))
-        self._floor = 0
         for pool in pools:
-            pool.evict_with(self._reclaim)
+            pool.share_with(self)
 
     @property
     def count(self) -> int:
@@ -52,75 +59,105 @@ class PrefixCache:
 
     def use(self, namespace: bytes, match: Match, prompt: Tokens, checkpoints: Collection[int]) -> None:
         """Count a match as used, and with it the prefixes at the stream's checkpoints, which its next turns need."""
+        self._eviction.note_request(namespace, prompt, match.length)
         for prefix in self._within(namespace):
             if len(prefix.tokens) in checkpoints and np.array_equal(prefix.tokens, prompt[: len(prefix.tokens)]):
                 self._refresh(prefix)
         if match.prefix:
             match.prefix.uses += 1
-            self._value(match.prefix, match.length)
+            self._eviction.value(match.prefix, match.length)
 
     def keep(self, namespace: bytes, tokens: Tokens, allocations: Allocations, checkpoints: Collection[int]) -> None:
-        """Keep the allocations' state after these tokens.
+        """Keep the allocations' state after these tokens, and settle what that makes of the shorter prefixes of them.
 
-        Shorter prefixes of them become as worthy at a checkpoint, and worthless if they have served their turn.
+        A client may send a reply back in other tokens. So where state cannot be cut short, a conversation's latest
+        is that at its last checkpoint, and the one after its reply is spare.
         """
-        exact, twin = needs_snapshot(allocations), None
+        exact, last = needs_snapshot(allocations), min(max(checkpoints), len(tokens))
+        role, twin, returned = Role.SPARE if exact and len(tokens) > last else Role.LATEST, None, False
         for prefix in self._within(namespace):
             length, size = shared_length(prefix.tokens, tokens), len(prefix.tokens)
             if length == len(tokens) and prefix.saved.keys() >= allocations.keys() and (length == size or not exact):
                 twin = prefix
-            elif length == size and size in checkpoints:
-                self._value(prefix, len(tokens))
-            elif length == size and prefix.saved.keys() <= allocations.keys() and prefix.uses < 2:
-                prefix.worth = min(prefix.worth, self._floor)
-        self._refresh(twin or self._add(namespace, tokens, allocations))
+            elif length == size and exact and size in checkpoints:
+                self._eviction.value(prefix, len(tokens))
+                returned |= prefix.returned or (prefix.role is Role.LATEST and prefix.uses > 0)
+                prefix.role = Role.LATEST if size == last else Role.SPARE
+            elif length == size and prefix.saved.keys() <= allocations.keys():
+                returned |= prefix.returned or size < last
+                prefix.role = Role.SPARE if exact and prefix.uses > 1 else Role.OUTDATED
+        if twin or self._make_room(exact, role):
+            prefix = twin or self._add(namespace, tokens, allocations, last)
+            prefix.role, prefix.returned = max(prefix.role, role), prefix.returned or returned
+            self._refresh(prefix)
 
     def clear(self) -> None:
         for prefix in list(self._prefixes):
             self._drop(prefix)
+        self._eviction = Eviction(self._snapshots.capacity)
 
-    def _within(self, namespace: bytes) -> list[Prefix]:
-        return [prefix for prefix in self._prefixes if prefix.namespace == namespace]
-
-    def _refresh(self, prefix: Prefix) -> None:
-        self._value(prefix, len(prefix.tokens))
-        if self.disk:
-            self.disk.add(prefix)
-
-    def _value(self, prefix: Prefix, tokens: int) -> None:
-        prefix.worth = max(prefix.worth, self._floor + tokens)
-
-    def _add(self, namespace: bytes, tokens: Tokens, allocations: Allocations) -> Prefix:
-        if needs_snapshot(allocations) and not self._free_snapshots:
-            self._drop(self._least([prefix for prefix in self._prefixes if prefix.snapshots is not None]))
-        if len(self._prefixes) == MOST_PREFIXES:
-            self._drop(self._least(self._prefixes))
-        prefix = Prefix(namespace, tokens, {}, self._free_snapshots.pop() if needs_snapshot(allocations) else None)
-        row = torch.empty(0, dtype=torch.uint8) if prefix.snapshots is None else prefix.snapshots
-        for pool, allocation in allocations.items():
-            saved = pool.save(allocation, row[self._offsets[pool] :][: pool.snapshot_bytes])
-            prefix.saved[pool] = saved.cut(len(tokens))
-            pool.hold(prefix.saved[pool])
-        self._prefixes.append(prefix)
-        return prefix
-
-    def _reclaim(self, pool: StatePool, kind: Pages, tokens: int) -> None:
-        """Free some pages for a stream.
+    def reclaim(self, pool: StatePool, kind: Pages, count: int) -> None:
+        """Free some of the pages that a stream lacks.
 
         Letting go of a prefix helps only if no allocation and no longer prefix runs through its last page.
         """
         held = {prefix: prefix.saved[pool].pages[kind] for prefix in self._prefixes if pool in prefix.saved}
         lasts = {prefix: pages[-1] for prefix, pages in held.items() if pages}
         endings, allocator = Counter(lasts.values()), pool.allocators[kind]
-        prefix = self._least([prefix for prefix, page in lasts.items() if endings[page] == allocator.holders(page)])
-        if prefix.snapshots is None and len(prefix.tokens) > tokens:
+        candidates = [prefix for prefix, page in lasts.items() if endings[page] == allocator.holders(page)]
+        prefix, tokens = self._eviction.choose(candidates), count * kind.stride * PAGE
+        if prefix.role is not Role.OUTDATED and self.offload.move(self._prefixes, pool, kind, count):
+            return
+        self._note_loss(prefix, candidates)
+        if prefix.snapshots is None and prefix.role is not Role.OUTDATED and len(prefix.tokens) > tokens:
             self._shorten(prefix, len(prefix.tokens) - tokens)
         else:
             self._drop(prefix)
 
-    def _least(self, prefixes: Sequence[Prefix]) -> Prefix:
-        prefix = min(prefixes, key=lambda prefix: prefix.worth)
-        self._floor = max(self._floor, prefix.worth)
+    def follow(self, pool: StatePool, kind: Pages, moves: Mapping[int, int]) -> None:
+        for prefix in self._prefixes:
+            if pool in prefix.saved:
+                prefix.saved[pool] = prefix.saved[pool].moved(kind, moves)
+
+    def _within(self, namespace: bytes) -> list[Prefix]:
+        return [prefix for prefix in self._prefixes if prefix.namespace == namespace]
+
+    def _refresh(self, prefix: Prefix) -> None:
+        self._eviction.value(prefix, len(prefix.tokens))
+        if self.disk:
+            self.disk.add(prefix)
+
+    def _make_room(self, exact: bool, role: Role) -> bool:
+        """Drop a prefix if one more would not fit. False if a spare one would take a live conversation's place."""
+        if exact and not self._snapshots.free:
+            candidates = [prefix for prefix in self._prefixes if prefix.snapshots is not None]
+            outdated = any(prefix.role is Role.OUTDATED for prefix in candidates)
+            if not outdated and self.count < MOST_PREFIXES and self._snapshots.grow():
+                return True
+        elif self.count == MOST_PREFIXES:
+            candidates = self._prefixes
+        else:
+            return True
+        prefix = self._eviction.choose(candidates)
+        if role is Role.SPARE and self._eviction.is_live(prefix):
+            return False
+        self._note_loss(prefix, candidates)
+        self._drop(prefix)
+        return True
+
+    def _note_loss(self, prefix: Prefix, candidates: Sequence[Prefix]) -> None:
+        self.evictions += prefix.role is not Role.OUTDATED
+        self._eviction.note_loss(prefix, candidates)
+
+    def _add(self, namespace: bytes, tokens: Tokens, allocations: Allocations, prompt_length: int) -> Prefix:
+        snapshots = self._snapshots.free.pop() if needs_snapshot(allocations) else None
+        prefix = Prefix(namespace, tokens, {}, snapshots, prompt_length)
+        row = torch.empty(0, dtype=torch.uint8) if snapshots is None else snapshots
+        for pool, allocation in allocations.items():
+            saved = pool.save(allocation, row[self._offsets[pool] :][: pool.snapshot_bytes])
+            prefix.saved[pool] = saved.cut(len(tokens))
+            pool.hold(prefix.saved[pool])
+        self._prefixes.append(prefix)
         return prefix
 
     def _shorten(self, prefix: Prefix, length: int) -> None:
@@ -139,4 +176,4 @@ class PrefixCache:
         for pool, saved in prefix.saved.items():
             pool.release(saved)
         if prefix.snapshots is not None:
-            self._free_snapshots.append(prefix.snapshots)
+            self._snapshots.free.append(prefix.snapshots)

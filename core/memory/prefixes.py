@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from lanewise.core.memory.pool import Allocation, SavedState, StatePool
+
+MOST_PREFIXES = 256  # each request is compared with all
 
 Tokens = NDArray[np.int32]
 Allocations = Mapping[StatePool, Allocation]  # one stream's: in the target's pool, then in its drafter's
@@ -29,6 +32,14 @@ def close_allocations(allocations: Allocations) -> None:
         pool.close(allocation)
 
 
+class Role(IntEnum):
+    """What a prefix is to its conversation."""
+
+    OUTDATED = 0  # a later state has been kept
+    SPARE = 1  # it may save some tokens, but the next turn can do without
+    LATEST = 2  # the next turn needs it
+
+
 @dataclass(eq=False)
 class Prefix:
     """The state after some tokens, in each pool that its stream had an allocation in."""
@@ -37,7 +48,11 @@ class Prefix:
     tokens: Tokens
     saved: dict[StatePool, SavedState]
     snapshots: Tensor | None  # a row of the cache's, which its saved allocations point into
+    prompt_length: int  # of its tokens, those that the conversation's next turn is sure to start with
+    role: Role = Role.OUTDATED
+    returned: bool = False  # its conversation has had an earlier turn
     worth: int = 0
+    used: int = 0  # when, in requests
     uses: int = 0
 
 
@@ -60,8 +75,9 @@ class Match:
         """
         starts = self._starts(pools)
         allocations = {pool: pool.open(tokens, starts.get(pool)) for pool in pools}
-        for pool, start in starts.items():
-            pool.copy_tail(allocations[pool], start)
+        tails = {pool: pool.tails_of(start) for pool, start in starts.items()}
+        for pool, own in tails.items():
+            pool.complete(allocations[pool], own)
         return allocations
 
     def _starts(self, pools: Sequence[StatePool]) -> dict[StatePool, SavedState]:

@@ -3,32 +3,55 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from lanewise.core.errors import SetupError
 from lanewise.core.kernels.spill import host_bytes
 from lanewise.core.memory.plan import gib
 from lanewise.core.memory.pool import StatePool
-from lanewise.core.memory.prefix_cache import MOST_PREFIXES
+from lanewise.core.memory.prefixes import MOST_PREFIXES
 
-_DEFAULT_SNAPSHOTS = range(2, 65)
-_DEFAULT_SNAPSHOT_BYTES = 4 * 2**30
 _DEFAULT_SHARE = 1 / 8  # of the host's free memory
+_READY = range(2, 65)  # snapshots that are allocated at the start, by default
+_READY_BYTES = 4 * 2**30
+_HOST_RESERVE = 1 / 4  # of the memory that was free at the start; a cache stops growing where less is left
 
 
-def snapshot_rows(pools: Sequence[StatePool], budget_gib: float | None, pinned: bool) -> list[torch.Tensor]:
-    """A row for each snapshot that fits the budget, which holds those of all these pools side by side."""
-    size = sum(pool.snapshot_bytes for pool in pools)
-    return _host_rows(_snapshot_count(size, budget_gib) if size else 0, size, pinned)
+class Snapshots:
+    """Rows of bytes, each for one prefix, in which the snapshots of all its pools lie side by side.
+
+    A GPU's first rows are pinned, which is slow to do. Those beyond them are plain memory, taken when they are needed.
+    """
+
+    def __init__(self, pools: Sequence[StatePool], budget_gib: float | None, pinned: bool = False) -> None:
+        self._size = size = sum(pool.snapshot_bytes for pool in pools)
+        self.capacity = _snapshot_count(size, budget_gib) if size else 0
+        ready = self.capacity if budget_gib or not size else min(max(_READY_BYTES // size, _READY[0]), _READY[-1])
+        self.free = _host_rows(min(ready, self.capacity), size, pinned)[::-1]
+        self._unmade, self._reserve = self.capacity - len(self.free), host_reserve()
+
+    def grow(self) -> bool:
+        """Add a free row, if the budget and the host have room for one."""
+        if not self._unmade or host_bytes() - self._size < self._reserve:
+            return False
+        self._unmade -= 1
+        self.free.append(torch.empty(self._size, dtype=torch.uint8))
+        return True
+
+
+def host_reserve() -> int:
+    """The bytes that a cache leaves free as it grows, since other servers on the machine may be growing too."""
+    return int(_HOST_RESERVE * host_bytes())
 
 
 def snapshot_budget(budget_gib: float | None) -> int:
-    return int(budget_gib * 2**30 if budget_gib else min(_DEFAULT_SNAPSHOT_BYTES, _DEFAULT_SHARE * host_bytes()))
+    return int(budget_gib * 2**30 if budget_gib else _DEFAULT_SHARE * host_bytes())
 
 
 def _snapshot_count(size: int, budget_gib: float | None) -> int:
     free, count = host_bytes(), min(snapshot_budget(budget_gib) // size, MOST_PREFIXES)
     if budget_gib is None:
-        return min(max(count, _DEFAULT_SNAPSHOTS[0]), _DEFAULT_SNAPSHOTS[-1])
+        return max(count, _READY[0])
     if not count:
         raise SetupError(
             f"--snapshot-memory {budget_gib:g} holds no snapshot of this model, which takes {size:,} bytes"
@@ -38,16 +61,16 @@ def _snapshot_count(size: int, budget_gib: float | None) -> int:
     return count
 
 
-def _host_rows(count: int, size: int, pinned: bool) -> list[torch.Tensor]:
+def _host_rows(count: int, size: int, pinned: bool) -> list[Tensor]:
     """torch rounds pinned memory up to a power of two, so the rows come in slabs that all but fill one each."""
-    rows: list[torch.Tensor] = []
+    rows: list[Tensor] = []
     while left := count - len(rows):
         power = 1 << (left * size).bit_length() - 1
         rows += _slab(max(power // size, 1), size, pinned).unbind()
     return rows
 
 
-def _slab(count: int, size: int, pinned: bool) -> torch.Tensor:
+def _slab(count: int, size: int, pinned: bool) -> Tensor:
     """A GPU copies to pinned memory several times as fast, but a system may limit it."""
     try:
         return torch.empty(count, size, dtype=torch.uint8, pin_memory=pinned)

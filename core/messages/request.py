@@ -83,6 +83,7 @@ class Request:
     thinking: Thinking | None = None
     ends: tuple[str, ...] = ()  # texts with which the model ends its turn; they stop it, but are not the caller's stops
     given: tuple[int, ...] = ()  # the start of the reply, as another loop gave it; updates bring only the rest
+    expected: bool = False  # nobody has asked yet: it only fills the cache, when there is nothing else to do
 
     @property
     def drafting(self) -> bool:

@@ -30,6 +30,10 @@ class Totals:
     reply_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+    streams_started: int = 0
+    waiting_seconds: float = 0.0  # that requests spent without a stream, at first or while paused
+    pauses: int = 0
+    evictions: int = 0  # of prefixes that a later one had not replaced
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class CacheUse:
     tokens: int = 0  # of `Summary.cache_tokens`, in streams and kept prefixes together
     prefixes: int = 0
     disk_bytes: int = 0
+    host_bytes: int = 0  # of pages that have left the device
 
 
 @dataclass(frozen=True)

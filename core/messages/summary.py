@@ -52,3 +52,4 @@ class Summary:
     arithmetic: str = ""  # the build and the hardware; where they and the model agree, so do the logits
     scoring: Scoring | None = None  # if prompts are compressed
     longest_round_s: float = 0.0  # a generous bound, for telling a frozen loop from a slow one
+    keeps_prefixes: bool = False

@@ -15,18 +15,21 @@ from lanewise.core.drafters.models import DraftNetwork
 from lanewise.core.errors import SetupError
 from lanewise.core.family import family_of, open_synthetic, tokenizer_of
 from lanewise.core.lanes.calibration import SHORTEST_CONTEXT, calibrate
+from lanewise.core.lanes.chunks import ChunkSizer
 from lanewise.core.lanes.cost_cache import cached_costs
 from lanewise.core.lanes.costs import FREE_ROWS, Costs
 from lanewise.core.lanes.drafts import Drafter
+from lanewise.core.lanes.idle_work import IdleWork
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.scheduler import Scheduler
 from lanewise.core.memory.disk_cache import DiskCache
 from lanewise.core.memory.file_store import FileStore
+from lanewise.core.memory.offload import offload_budget
 from lanewise.core.memory.plan import DEPTH
 from lanewise.core.memory.pool import StatePool
 from lanewise.core.memory.prefix_cache import PrefixCache
-from lanewise.core.memory.snapshots import snapshot_rows
+from lanewise.core.memory.snapshots import Snapshots
 from lanewise.core.messages.protocol import Loop, Report
 from lanewise.core.messages.summary import CostTable, Summary
 from lanewise.core.model import Stage, matrices_of, weight_bytes
@@ -68,7 +71,7 @@ class _Loaded:
 def serving_loop(options: Options, report: Report) -> Loop:
     """The loop that answers users. It outlives the faults that it can, and has a scorer if prompts are compressed."""
     lanes, scorer = _assemble(options, report, serving=True)
-    return ScoringLoop(lanes, scorer) if scorer else lanes
+    return ScoringLoop(IdleWork(lanes), scorer) if scorer else IdleWork(lanes)
 
 
 def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
@@ -89,16 +92,20 @@ def _assemble(options: Options, report: Report, serving: bool) -> tuple[Lanes, S
     if loaded.tokenizer:
         loaded.tokenizer.warm_up()
 
-    summary = _summary(loaded, limits, drafters)
+    summary = replace(_summary(loaded, limits, drafters), keeps_prefixes=not options.no_prefix_cache)
     if drafters and min(limits.context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
         summary = replace(summary, costs=_costs(loaded, runner, drafters, summary, options, report))
-    cache = None
+    cache, backends = None, loaded.placement.backends
     if not options.no_prefix_cache:
         pools = [runner.pool, *(drafter.pool for drafter in drafters if drafter.pool)]
-        pinned = any(ops.has_card for ops in loaded.placement.backends)
+        snapshots = Snapshots(pools, options.snapshot_memory, pinned=any(ops.has_card for ops in backends))
+        offload_bytes = offload_budget(options.offload_memory, not all(ops.in_host_memory for ops in backends))
         disk = _disk_cache(file_store, pools, loaded, options, report) if file_store else None
-        cache = PrefixCache(pools, snapshot_rows(pools, options.snapshot_memory, pinned), disk)
-    scheduler = Scheduler(limits, drafters, Costs(summary.costs or FREE_ROWS))
+        cache = PrefixCache(pools, snapshots, disk, offload_bytes)
+    # With experts on the host, a narrow chunk reads nearly all of them over the bus, and takes as long as a wide one.
+    spilled = any(ops.spill.nbytes(moved=True)[1] for ops in backends)
+    chunks = None if spilled else ChunkSizer(limits, runner.buckets)
+    scheduler = Scheduler(limits, drafters, Costs(summary.costs or FREE_ROWS), chunks=chunks)
     return Lanes(runner, scheduler, loaded.tokenizer, summary, cache, serving), loaded.scorer
 
 

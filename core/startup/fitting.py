@@ -12,6 +12,7 @@ from lanewise.core.memory.plan import (
     Capacity,
     Memory,
     choose_context,
+    choose_streams,
     gib,
     in_proportion,
     limits_for,
@@ -57,11 +58,13 @@ def fit(
         capacities = list(own)
         if any(ops.in_host_memory and ops.has_card for ops in backends):
             capacities.append(_machine(demands, snapshot_budget(options.snapshot_memory) if keeps else 0))
-        context = options.context or choose_context(targets, capacities, options.parallel, most, stream_drafts)
-        limits = plan_memory(targets, capacities, options.parallel, context, stream_drafts, keeps)
+        context = options.context or choose_context(targets, capacities, streams, most, stream_drafts)
+        limits = plan_memory(targets, capacities, streams, context, stream_drafts, keeps)
         return limits if options.context else in_proportion(limits, own, weight_bytes)
 
     capacities = {ops: _capacity(ops, demands) for ops in backends}
+    longest = options.context or max_context
+    streams = options.parallel or choose_streams(targets, [*capacities.values()], longest, stream_drafts)
     limits = plan([*capacities.values()], max_context)
     if all(capacity.demand(limits).nbytes <= capacity.free_bytes for capacity in capacities.values()):
         return limits

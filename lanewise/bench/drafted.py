@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lanewise.bench.simulation import SimulatedDrafter
-from lanewise.bench.workloads import advance
+from lanewise.bench.workloads import advance, prompts_first
 from lanewise.core.drafters.blocks import MaskedDrafter
 from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.errors import GenerationError, SetupError
 from lanewise.core.lanes.loop import Lanes
-from lanewise.core.lanes.scheduler import Scheduler
 from lanewise.core.messages.request import Request
 
 Row = dict[str, Any]
@@ -73,13 +72,13 @@ def simulated(
         raise SetupError("--survival needs a block drafter, such as --synthetic-drafter qwen35-27b-dflash")
     for streams in counts:
         chosen = dict(enumerate(requests[:streams]))
-        plain = Tally().run(lanes, {stream_id: replace(request, draft=False) for stream_id, request in chosen.items()})
+        undrafted = {stream_id: replace(request, draft=False) for stream_id, request in chosen.items()}
+        plain = Tally().run(prompts_first(lanes, ()), undrafted)
         for survival in survivals:
             drafter = SimulatedDrafter(real, list(plain.replies.values()), survival, lanes.summary.vocab)
-            scheduler = Scheduler(lanes.runner.limits, [*free, drafter], lanes.scheduler.costs)
-            drafted = Tally()
+            together, drafted = prompts_first(lanes, [*free, drafter]), Tally()
             for _ in range(repeats):
-                drafted.run(Lanes(lanes.runner, scheduler, None, lanes.summary), chosen)
+                drafted.run(together, chosen)
             yield {"streams": streams, "survival": survival, **drafted.beside(plain)}
 
 

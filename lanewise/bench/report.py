@@ -108,7 +108,7 @@ def _peak_bytes(device: torch.device) -> int:
 
 
 def _check_room(lanes: Lanes, suite: Suite) -> None:
-    limits, tokens = lanes.runner.limits, Workloads.room_for(max(suite.streams), suite.tokens, suite.depth, lanes)
+    limits, tokens = lanes.runner.limits, Workloads.room_for(suite.tokens, suite.depth)
     if tokens > min(limits.context, limits.cache_tokens // max(suite.streams)):
         raise SetupError(f"there is no room for {max(suite.streams)} streams of {tokens} tokens; raise --context")
 

@@ -2,12 +2,16 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 
 from lanewise.core.errors import GenerationError
+from lanewise.core.lanes.chunks import ChunkSizer
+from lanewise.core.lanes.drafts import Drafter
 from lanewise.core.lanes.loop import Lanes, Observer
+from lanewise.core.lanes.scheduler import Scheduler
+from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
 from lanewise.core.messages.request import Request, Sampling, Update
 
@@ -23,22 +27,34 @@ def advance(lanes: Lanes, observer: Observer | None = None) -> list[Update]:
     return updates
 
 
+class _PromptsFirst(Scheduler):
+    """Holds streams back until all have read their prompts, so that they decode from the same depth."""
+
+    def plan(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
+        return super().plan([stream for stream in streams if not stream.decoding] or streams)
+
+
+def prompts_first(lanes: Lanes, drafters: Sequence[Drafter]) -> Lanes:
+    limits, runner = lanes.runner.limits, lanes.runner
+    scheduler = _PromptsFirst(limits, drafters, lanes.scheduler.costs, chunks=ChunkSizer(limits, runner.buckets))
+    return Lanes(runner, scheduler, lanes.tokenizer, lanes.summary, lanes.cache)
+
+
 class Workloads:
     def __init__(self, lanes: Lanes, repeats: int) -> None:
-        self._lanes, self._repeats, self._rng = lanes, repeats, random.Random(0)
+        self.lanes = prompts_first(lanes, lanes.scheduler.drafters)
+        self._repeats, self._rng = repeats, random.Random(0)
 
     @contextmanager
     def decoding(self, streams: int, tokens: int, depth: int) -> Iterator[None]:
         """Within this, all streams are past their prompts and have room for so many more tokens."""
         for stream_id in range(streams):
-            self._lanes.submit(
-                stream_id, self.request(depth, self.room_for(streams, tokens, depth, self._lanes) - depth)
-            )
-        while sum(bool(update.tokens) for update in advance(self._lanes)) < streams:
+            self.lanes.submit(stream_id, self.request(depth, self.room_for(tokens, depth) - depth))
+        while sum(bool(update.tokens) for update in advance(self.lanes)) < streams:
             pass
         yield
         for stream_id in range(streams):
-            self._lanes.cancel(stream_id)
+            self.lanes.cancel(stream_id)
 
     def decode_s(self, streams: int, tokens: int, depth: int = DEPTH) -> float:
         """The mean time of a round in which all streams decode; the median over repeats."""
@@ -47,7 +63,7 @@ class Workloads:
             with self.decoding(streams, tokens, depth):
                 start = time.perf_counter()
                 for _ in range(tokens):
-                    advance(self._lanes)
+                    advance(self.lanes)
                 return (time.perf_counter() - start) / tokens
 
         return median(seconds() for _ in range(self._repeats))
@@ -58,16 +74,16 @@ class Workloads:
         def seconds() -> float:
             request = self.request(tokens, 1)
             start = time.perf_counter()
-            self._lanes.submit(0, request)
-            while self._lanes.busy:
-                advance(self._lanes)
+            self.lanes.submit(0, request)
+            while self.lanes.busy:
+                advance(self.lanes)
             return time.perf_counter() - start
 
         return median(seconds() for _ in range(self._repeats))
 
     def round_s(self, rows: int) -> float:
         """A round with its draws and commit, in the dearest case: chains of drafts that are all kept."""
-        runner = self._lanes.runner
+        runner = self.lanes.runner
         streams = self._streams_for(rows)
         widths = [len(range(index, rows, streams)) for index in range(streams)]
 
@@ -90,20 +106,20 @@ class Workloads:
         return median(elapsed for _ in range(self._repeats) for elapsed in seconds())
 
     def admits(self, rows: int) -> bool:
-        limits, streams = self._lanes.runner.limits, self._streams_for(rows)
+        limits, streams = self.lanes.runner.limits, self._streams_for(rows)
         return streams <= limits.streams and rows - streams <= limits.drafts and DEPTH + 3 * rows <= limits.context
 
     @staticmethod
-    def room_for(streams: int, tokens: int, depth: int, lanes: Lanes) -> int:
-        """The tokens that a stream may come to hold: the first ones decode while the others' prompts are read."""
-        return depth + tokens + streams * depth // lanes.runner.limits.mixed_rows + 2
+    def room_for(tokens: int, depth: int) -> int:
+        """The tokens that a stream may come to hold: two of them come before those that are timed."""
+        return depth + tokens + 3
 
     def request(self, prompt: int, max_tokens: int, draft: bool = False) -> Request:
         sampling = Sampling(self._rng.getrandbits(63))
         return Request(self._tokens(prompt), sampling, max_tokens, ignore_eos=True, draft=draft)
 
     def _streams_for(self, rows: int) -> int:
-        return -(-rows // (self._lanes.runner.limits.depth + 1))
+        return -(-rows // (self.lanes.runner.limits.depth + 1))
 
     def _tokens(self, count: int) -> tuple[int, ...]:
-        return tuple(self._rng.choices(range(self._lanes.summary.vocab), k=count))
+        return tuple(self._rng.choices(range(self.lanes.summary.vocab), k=count))

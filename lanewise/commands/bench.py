@@ -8,7 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from lanewise.bench.agents import Script
 from lanewise.commands import flags
+from lanewise.commands.bench_agents import measure_agents
 from lanewise.commands.prompt_file import read_prompt
 from lanewise.commands.terminal import note
 from lanewise.core.errors import SetupError
@@ -23,9 +25,13 @@ def _option(description: str, metavar: str, **settings: Any) -> Any:
     return typer.Option(help=description, metavar=metavar, **settings)
 
 
-@flags.takes_model(parallel=8, no_drafts=False, budget=DEFAULT_BUDGET, **flags.NO_DISK)
+def _agents(description: str, metavar: str, **settings: Any) -> Any:
+    return _option(description, metavar, rich_help_panel="Agents", **settings)
+
+
+@flags.takes_model(optional=True, parallel=None, no_drafts=False, budget=DEFAULT_BUDGET, **flags.NO_DISK)
 def bench(
-    options: Options,
+    options: Options | None,
     streams: Annotated[str, _option("Stream counts to decode with.", "N,...")] = "1,8",
     rows: Annotated[str, _option("Round widths to time.", "N,...")] = "1,8,16,32",
     prefill: Annotated[str, _option("Prompt lengths to time.", "N,...")] = "2048",
@@ -35,9 +41,22 @@ def bench(
     prompts: Annotated[str | None, _option("Measure drafts on this file's prompts, or on 'default'.", "FILE")] = None,
     budget: Annotated[str, _option("Tree sizes to measure the prompts with.", "N,...")] = str(DEFAULT_BUDGET),
     survival: Annotated[str | None, _option("Measure drafts that are right with these chances.", "X,...")] = None,
+    agents: Annotated[int | None, _agents("Measure so many scripted agents, over HTTP.", "N", min=1, max=1024)] = None,
+    turns: Annotated[int, _agents("Turns of each.", "N", min=1)] = 8,
+    system_words: Annotated[int, _agents("Words of their system prompt.", "N", min=1, max=10**6)] = 4000,
+    url: Annotated[str | None, _agents("Instead of a target, an OpenAI server that is running.", "URL")] = None,
+    api_key: Annotated[str | None, _agents("Its key.", "KEY", envvar="LANEWISE_API_KEY")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Measure plain decoding, rounds, prefill and memory; or, given a drafter or prompts, what drafts gain."""
+    if agents:
+        if prompts or survival:
+            raise SetupError("--agents writes its own prompts, so it cannot go with --prompts or --survival")
+        _print_agents(options, url, api_key, Script(agents, turns, system_words, tokens), as_json)
+        return
+    if url:
+        raise SetupError("--url needs --agents")
+    options = options or Options()  # which refuses to be without a model
     counts = [_counts(flag, text) for flag, text in (("streams", streams), ("rows", rows), ("prefill", prefill))]
     budgets = _counts("budget", budget)
     survivals = _list("survival", survival, float, lambda x: 0 <= x <= 1, "chances from 0 to 1") if survival else None
@@ -72,6 +91,19 @@ def bench(
         print(json.dumps(figures, indent=2))
     else:
         Console(markup=False, highlight=False).print(as_tables(figures))
+
+
+def _print_agents(options: Options | None, url: str | None, key: str | None, script: Script, as_json: bool) -> None:
+    figures = measure_agents(options, url, key, script)
+    share = "not reported" if figures["cached_share"] is None else f"{figures['cached_share']:.1%}"
+    lines = (
+        f"{figures['agents']} agents on {figures['model']!r}",
+        f"Turns a minute: {figures['turns_per_minute']}",
+        f"First token, median: {figures['median_first_token_ms']:,} ms",
+        f"First token, 99th percentile: {figures['p99_first_token_ms']:,} ms",
+        f"Prompt tokens that were cached: {share}",
+    )
+    print(json.dumps(figures, indent=2) if as_json else "\n".join(lines))
 
 
 def _counts(flag: str, text: str) -> list[int]:

@@ -46,7 +46,7 @@ _MODEL_FLAGS = {
     "synthetic": _model("Instead of a target, random weights of a shape such as qwen35-27b.", "NAME"),
     "device": _model("auto, cpu, cuda or cuda:N.", "NAME"),
     "context": _model("Tokens of prompt plus reply. By default the model's own, or the most that fits.", "N"),
-    "parallel": _model("Streams in flight.", "N"),
+    "parallel": _model("Streams in flight. By default 8, or up to 32 on a GPU with room for them.", "N"),
     "chat_template_file": _model("A Jinja chat template, in place of the model's own.", "PATH"),
     "threads": _placement("CPU threads. By default, OMP_NUM_THREADS or the cores that may be used.", "N"),
     "gpu_memory": _placement("The most that Lanewise takes of each GPU. By default, all that is free.", "GIB"),
@@ -65,7 +65,8 @@ _MODEL_FLAGS = {
     "no_prefix_cache": _switch(
         "--no-prefix-cache", "Compute every prompt whole. Replies do not change.", "Prefix cache"
     ),
-    "snapshot_memory": _cache("Host memory for snapshots of recurrent and sliding layers. By default up to 4.", "GIB"),
+    "snapshot_memory": _cache("Host memory for snapshots of recurrent and sliding layers.", "GIB"),
+    "offload_memory": _cache("Host memory for the cached keys and values that a GPU has no room for.", "GIB"),
     "kv_cache_dir": _cache("Keep prefixes in this folder too, across restarts.", "DIR"),
     "kv_cache_budget": _cache("The most that the folder may hold.", "MIB"),
     "cache_type_k": _lossy(f"Keep keys as {', '.join(CACHE_TYPES)}.", "TYPE"),
@@ -77,7 +78,8 @@ _MODEL_FLAGS = {
     "prefill_keep_ratio": _lossy("The share of a prompt that is kept.", "X"),
     "prefill_drafter": _lossy("The small model that scores a prompt.", "MODEL"),
 }
-NO_DISK = {"kv_cache_dir": None, "kv_cache_budget": DEFAULT_DISK_MIB}  # for commands whose prompts nobody wants kept
+# For commands whose prompts nobody wants kept.
+NO_DISK: dict[str, Any] = {"kv_cache_dir": None, "kv_cache_budget": DEFAULT_DISK_MIB}
 
 _CONTROL_FLAGS = {
     "max_tokens": (int | None, None, _reply("The longest reply. By default, whatever the context has room for.", "N")),
@@ -103,12 +105,21 @@ System = Annotated[str | None, _reply("A system message.", "TEXT")]
 _Command = Callable[..., None]
 
 
-def takes_model(*more: Mapping[str, Any], **fixed: Any) -> Callable[[_Command], _Command]:
-    """Gives a command the model's flags and `more`, but for those fixed here, and passes them on as `options`."""
+def takes_model(*more: Mapping[str, Any], optional: bool = False, **fixed: Any) -> Callable[[_Command], _Command]:
+    """Gives a command the model's flags and `more`, but for those fixed here, and passes them on as `options`.
+
+    If a model is `optional`, they are None where no such flag is given.
+    """
     known: dict[str, tuple[Any, Any]] = {field.name: (field.type, field.default) for field in fields(Options)}
     known["chat_template_file"] = str | None, None
     flags = {name: (*known[name], option) for table in (_MODEL_FLAGS, *more) for name, option in table.items()}
-    return _gathering("options", flags, fixed, lambda values: resolved(Options.of_flags(**values | fixed)))
+
+    def options_of(values: Mapping[str, Any]) -> Options | None:
+        if optional and all(value == known[name][1] for name, value in values.items()):
+            return None
+        return resolved(Options.of_flags(**{**values, **fixed}))
+
+    return _gathering("options", flags, fixed, options_of)
 
 
 def takes_controls(*left_out: str) -> Callable[[_Command], _Command]:

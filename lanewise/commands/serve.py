@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lanewise.core.client.engine_client import EngineClient
     from lanewise.core.messages.protocol import Report
 
-_ASSEMBLE = "lanewise.core.startup.assembly:serving_loop"
+ASSEMBLE = "lanewise.core.startup.assembly:serving_loop"
 
 
 def _access(description: str, metavar: str, envvar: str | None = None) -> Any:
@@ -72,8 +72,8 @@ def _load(
     if replicas is None:
         from lanewise.core.client.process_client import ProcessClient
 
-        return ProcessClient(_ASSEMBLE, options, report)
+        return ProcessClient(ASSEMBLE, options, report)
     from lanewise.cluster.ray_serve import ray_client
 
     name = f"lanewise-{socket.gethostname()}-{listener.getsockname()[1]}"
-    return ray_client(_ASSEMBLE, options, replicas, ray_address, name, report)
+    return ray_client(ASSEMBLE, options, replicas, ray_address, name, report)

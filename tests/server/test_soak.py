@@ -1,4 +1,4 @@
-"""Many clients at once, well and badly behaved, against real rounds with a drafter and too little cache.
+"""Many clients, well and badly behaved, under two keys, against real rounds with a drafter and too little cache.
 
 SOAK_REQUESTS sets how many requests are sent. With `-s`, the process's memory is printed after each tenth of them.
 """
@@ -8,20 +8,26 @@ import json
 import logging
 import os
 import random
+import signal
+import subprocess
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from socket import create_connection
 
 import anthropic
+import httpx
 import openai
 import psutil
 import pytest
 
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
+from lanewise.server.access import Access
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.server.bodies import BODIES
 from tests.support.chat_models import CHAT_VOCAB, chat_model
@@ -32,6 +38,7 @@ from tests.support.wire import WIRES
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 200))
 CLIENTS, STREAMS, QUEUE, CONTEXT = 9, 3, 3, 768
+KEYS = ("local", "other")  # the SDKs have the first
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Bergen"]}}, "required": ["city"]}
 WORDS = ["Read", "the", "file", "and", "tell", "me", "what", "weather", "is", "中文", "é", "\n"]
 
@@ -45,7 +52,16 @@ class Clients:
         starts = [" ".join(rng.choices(WORDS, k=size)) for size in (0, 40, 90, 150)]
         texts = [rng.choice(starts) + " ".join(rng.choices(WORDS, k=rng.randrange(1, 30))) for _ in range(count)]
         chats = [self._chat(rng.choice(WIRES), text, rng) for text in texts]
-        prompts = [{"prompt": text, "max_tokens": 30, "logprobs": 2, **controls(rng)} for text in texts]
+        prompts = [
+            {
+                "prompt": text,
+                "max_tokens": rng.choice([30, 30, 300]),
+                "ignore_eos": True,
+                "logprobs": 2,
+                **controls(rng),
+            }
+            for text in texts
+        ]
         plain = {"draft": False, "cache": False}
         self._chats = [(kind, body, gist(self._wires[kind, False].send(body | plain))) for kind, body in chats]
         self._prompts = [(body, served.client.post(COMPLETIONS, json=body | plain).json()) for body in prompts]
@@ -68,7 +84,7 @@ class Clients:
 
     def reads_slowly(self, rng):
         body, plain = rng.choice(self._prompts)
-        with self._send(post(COMPLETIONS, body | {"stream": True})) as connection:
+        with self._send(post(COMPLETIONS, body | {"stream": True}, bearer(rng))) as connection:
             if (response := answer(connection)).status == 429:
                 return "turned away"
             text = b"".join(iter(lambda: time.sleep(0.002) or response.read(300), b"")).decode()
@@ -80,7 +96,9 @@ class Clients:
         return "read slowly"
 
     def leaves(self, rng):
-        data = post(COMPLETIONS, rng.choice(self._prompts)[0] | {"stream": rng.random() < 0.7, "max_tokens": 300})
+        data = post(
+            COMPLETIONS, rng.choice(self._prompts)[0] | {"stream": rng.random() < 0.7, "max_tokens": 300}, bearer(rng)
+        )
         with self._send(data[: rng.choice([None, None, None, rng.randrange(len(data))])]):
             time.sleep(rng.random() / 20)
         return "left"
@@ -96,6 +114,10 @@ class Clients:
         connection = create_connection(self._served.address, timeout=60)
         connection.sendall(data)
         return connection
+
+
+def bearer(rng):
+    return f"Authorization: Bearer {rng.choice(KEYS)}"
 
 
 def controls(rng):
@@ -120,17 +142,22 @@ def visit(clients, number):
 
 
 @pytest.fixture
-def lanes(tmp_path, device):
+def lanes(tmp_path, device, monkeypatch):
+    """All streams share the pages of one context, so they are paused now and then."""
+    monkeypatch.setattr("lanewise.core.memory.plan.bisect_left", lambda *_, **__: 1)
     target, drafter = chat_model(tmp_path / "target"), tiny_dflash(tmp_path / "drafter", vocab_size=CHAT_VOCAB)
     small = {"context": CONTEXT, "parallel": STREAMS, "kv_cache_dir": str(tmp_path / "prefixes"), "kv_cache_budget": 4}
-    return assemble(Options(str(target), drafter=str(drafter), device=device, snapshot_memory=0.002, **small))
+    return assemble(
+        Options(str(target), drafter=str(drafter), device=device, snapshot_memory=0.002, offload_memory=0.001, **small)
+    )
 
 
 @pytest.mark.timeout(max(900, REQUESTS))
 def test_every_finished_reply_is_the_solo_plain_one_and_nothing_leaks(lanes, caplog):
     outcomes, pools = Counter(), (lanes.runner.pool, lanes.scheduler.drafters[-1].pool)
     caplog.set_level(logging.ERROR)
-    with serving(lanes, queue=QUEUE) as served, ThreadPoolExecutor(CLIENTS) as threads:
+    with serving(lanes, Access(KEYS), queue=QUEUE) as served, ThreadPoolExecutor(CLIENTS) as threads:
+        served.client.headers["Authorization"] = f"Bearer {KEYS[1]}"
         clients = Clients(served, random.Random(0))
         for tenth in range(10):
             for some in threads.map(partial(visit, clients), range(tenth, REQUESTS, 10)):
@@ -142,7 +169,41 @@ def test_every_finished_reply_is_the_solo_plain_one_and_nothing_leaks(lanes, cap
     print(dict(outcomes))
     assert outcomes.keys() >= {"finished", "finished, cached", "read slowly", "left", "refused", "turned away"}
     assert caplog.records == []
+    assert min(lanes.stats().totals.pauses, lanes.stats().totals.evictions) > 0
     lanes.cache.clear()
+    assert lanes.cache.offload.nbytes == 0
     for pool in pools:
         assert {book.held_tokens for book in pool.allocators.values()} == {0}
         assert (sorted(pool._free_slots), pool._free_tokens) == ([*range(STREAMS)], lanes.summary.cache_tokens)
+
+
+@contextmanager
+def killed_server(target, folder, device):
+    """A function that completes a prompt. The server and its engine end by SIGKILL."""
+    flags = ["--target", target, "--device", device, "--port", "0", "--context", "1024", "--kv-cache-dir", folder]
+    command = [sys.executable, "-m", "lanewise", "serve", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
+
+            def complete(prompt, **controls):
+                body = {"prompt": prompt, "max_tokens": 8, "seed": 1, "logprobs": 1, **controls}
+                reply = httpx.post(f"{url}/completions", json=body, timeout=60, trust_env=False).json()
+                return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+            yield complete
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_after_a_kill_in_the_midst_of_traffic_the_disk_gives_only_fresh_replies(tmp_path, device):
+    target, folder, rng = chat_model(tmp_path / "target"), tmp_path / "prefixes", random.Random(0)
+    prompts = [rng.choices(range(500), k=600) for _ in range(24)]
+    with ThreadPoolExecutor(4) as threads, killed_server(target, folder, device) as complete:
+        sent = [threads.submit(complete, prompt) for prompt in prompts]
+        sent[8].result()
+        eventually(lambda: len(list(folder.glob("*.safetensors"))) > 8)
+    with killed_server(target, folder, device) as complete:
+        resumed = [complete(prompt) for prompt in prompts[:12]]
+        assert [reply for reply, _ in resumed] == [complete(prompt, cache=False)[0] for prompt in prompts[:12]]
+    assert any(cached for _, cached in resumed)

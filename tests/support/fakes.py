@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from lanewise.core.lanes.calibration import calibrate
+from lanewise.core.lanes.chunks import ChunkSizer
 from lanewise.core.lanes.costs import FREE_ROWS, Costs
 from lanewise.core.lanes.drafts import Drafter, chain
 from lanewise.core.lanes.loop import Lanes
@@ -90,7 +91,9 @@ class FakeDrafter(Drafter):
         }
 
 
-def fake_lanes(clock=None, drafters=(), curve=None, buckets=(1, 2, 4, 8, 16, 32, 64), tokenizer=None, **bounds):
+def fake_lanes(
+    clock=None, drafters=(), curve=None, buckets=(1, 2, 4, 8, 16, 32, 64), tokenizer=None, paced=False, **bounds
+):
     """Given a curve of (streams, rows) to milliseconds, they are calibrated. Otherwise rows are free."""
     clock = clock or Clock()
     defaults = {"streams": 8, "context": 4096, "cache_tokens": 1 << 15, "rows": 256, "mixed_rows": 32}
@@ -102,7 +105,12 @@ def fake_lanes(clock=None, drafters=(), curve=None, buckets=(1, 2, 4, 8, 16, 32,
         clock.ms, runner.rounds = 0.0, []
         for drafter in drafters:
             drafter.calls = []
-    return Lanes(runner, Scheduler(limits, drafters, Costs(table), clock), tokenizer, summary)
+    return Lanes(
+        runner,
+        Scheduler(limits, drafters, Costs(table), clock, ChunkSizer(limits, buckets) if paced else None),
+        tokenizer,
+        summary,
+    )
 
 
 def request(prompt=(1, 2, 3), max_tokens=40, **fields):

@@ -46,9 +46,9 @@ def head(path, *headers, method="POST"):
     return "\r\n".join([f"{method} {path} HTTP/1.1", "Host: localhost", *headers, "", ""]).encode()
 
 
-def post(path, body):
+def post(path, body, *headers):
     data = json.dumps(body).encode()
-    return head(path, f"Content-Length: {len(data)}") + data
+    return head(path, f"Content-Length: {len(data)}", *headers) + data
 
 
 def answer(connection):

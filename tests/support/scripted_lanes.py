@@ -41,7 +41,7 @@ class ScriptedLanes:
 
             self.tokenizer = tokenizer_of(open_checkpoint(options.target))
         vocab = len(self.tokenizer.pieces) if self.tokenizer else 100
-        self.summary = Summary("script", "none", "cpu", vocab, CONTEXT, options.parallel, (), 0, 0, 0, 0, CONTEXT)
+        self.summary = Summary("script", "none", "cpu", vocab, CONTEXT, options.parallel or 8, (), 0, 0, 0, 0, CONTEXT)
         self.streams: dict[int, Iterator[Update | None]] = {}
         self.requests: list[Request] = []
         self.threads = {threading.current_thread()}

@@ -42,6 +42,7 @@ class GpuOps(Ops):
     prompt_rows = 2048
     mixed_rows = 512
     draft_rows = 128
+    streams = 32
     runtime_bytes = KERNEL_BYTES + _ROUNDING_BYTES + 2 * attending.PARTIAL_BYTES
     in_host_memory = False
 

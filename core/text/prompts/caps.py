@@ -119,6 +119,19 @@ class TemplateCaps:
         content = f"{opener}{PROBE}{closer}{ANSWER['content']}"
         return content in self.attempt([ASK, ANSWER | {"content": content}, ASK])
 
+    @lru_cache  # noqa: B019
+    def passing_thought(self, opener: str, closer: str) -> tuple[str, str] | None:
+        """A reply's header and an empty thought, if with thinking off a call has one until the next question."""
+        asked = self.attempt([ASK], {"enable_thinking": False, "add_generation_prompt": False})
+        prompt = self.attempt([ASK], {"enable_thinking": False})
+        header, found, rest = prompt.removeprefix(asked).partition(opener.strip())
+        if not (header.strip() and found and rest.strip() == closer.strip()):
+            return None
+        loop = self.exchange(PROBE)
+        now, later = (self.with_tools(turns, enable_thinking=False) for turns in (loop, [*loop, ANSWER, ASK]))
+        call, later_call = (text.partition(header)[2].partition(PROBE)[0] for text in (now, later))
+        return (header, found + rest) if later_call and call == found + rest + later_call else None
+
     @cached_property
     def shows_system(self) -> bool:
         return PROBE in self.attempt([_SYSTEM, ASK])

@@ -31,9 +31,11 @@ def prompt_text(caps: TemplateCaps, markup: Markup, turns: list[Turn], variables
     try:
         shown = _with_calls(turns, caps) if caps.shows_calls and not foreign else _calls_in_content(turns, form)
         shown = shown if caps.shows_results else _results_from_user(shown)
-        shown = _with_reasoning(shown, caps, None if variables.get("enable_thinking") is False else markup.thought)
+        unthinking = variables.get("enable_thinking") is False
+        shown = _with_reasoning(shown, caps, None if unthinking else markup.thought)
         shown, asides = in_accepted_order(shown, caps)
-        return _with_asides_placed(caps.render(shown, variables), asides)
+        text = _with_asides_placed(caps.render(shown, variables), asides)
+        return _with_empty_thoughts(text, shown, caps, markup.thought) if unthinking and markup.thought else text
     except RequestError as refusal:
         if isinstance(refusal, Stopped) or len(turns) < 2:
             raise
@@ -184,6 +186,20 @@ def _with_asides_placed(text: str, asides: list[tuple[str, str]]) -> str:
         pieces += [text[done : closer.start() - len(aside)].removesuffix("\n\n"), closer[0], "\n\n", aside]
         done = closer.end()
     return "".join([*pieces, text[done:]])
+
+
+def _with_empty_thoughts(text: str, turns: list[Turn], caps: TemplateCaps, thought: Thought) -> str:
+    """Keeps the empty thought that each call was made after. To drop it would have a whole tool loop computed again."""
+    replies = [turn for turn in turns if turn["role"] == "assistant"]
+    calls = [i for i, turn in enumerate(replies, 1) if "tool_calls" in turn and not turn.get("reasoning_content")]
+    if not calls or not (passing := caps.passing_thought(thought.opener, thought.closer)):
+        return text
+    header, empty = passing
+    if len(pieces := text.split(header)) != len(replies) + 2:
+        return text
+    for index in calls:
+        pieces[index] = empty + pieces[index].removeprefix(empty)
+    return header.join(pieces)
 
 
 def _plainest(turns: list[Turn], caps: TemplateCaps, form: Calls) -> list[Turn]:

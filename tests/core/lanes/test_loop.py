@@ -128,7 +128,8 @@ def test_the_stats_count_what_rounds_did_and_show_who_runs_and_waits():
     assert (lanes.stats().lanes, lanes.stats().waiting) == ((Lane(7, 3, 0, 3, 0, 0),), 1)
     while lanes.busy:
         lanes.advance()
-    assert lanes.stats() == Stats(totals=Totals(5, 45, 6, 0, 41, 36, 36))
+    assert (waited := lanes.stats().totals.waiting_seconds) > 0
+    assert lanes.stats() == Stats(totals=Totals(5, 45, 6, 0, 41, 36, 36, 2, waited))
 
 
 def test_text_that_was_held_back_for_a_stop_is_neither_lost_nor_repeated_when_a_reply_moves():

@@ -69,7 +69,7 @@ def test_the_widest_request_fails_and_the_others_keep_their_replies(lanes, monke
 
 def test_a_request_that_scores_fails_rather_than_send_its_logits_twice(lanes, monkeypatch):
     fail_once(lanes, monkeypatch, on_the_device(lanes))
-    traces = trace(serving(lanes), [scoring(random_tokens(5)), LONG])
+    traces = trace(serving(lanes), [scoring(random_tokens(5)), Request(LONG.prompt[:99], Sampling(7), 4)])
     assert [each.error for each in traces] == [SHORTAGE] * 2
 
 

@@ -49,7 +49,7 @@ def test_a_paused_stream_can_be_cancelled():
     lanes.submit(0, request())
     lanes.advance()
     lanes.pause(0)
-    assert (lanes.stats().lanes, lanes.stats().waiting) == ((), 1)
+    assert (lanes.stats().lanes, lanes.stats().waiting, lanes.stats().totals.pauses) == ((), 1, 1)
     lanes.cancel(0)
     assert not lanes.busy
 

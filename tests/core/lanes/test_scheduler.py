@@ -68,6 +68,16 @@ def test_a_drafter_that_is_never_right_rests_and_costs_under_five_percent(stream
     assert {len(call) for call in drafter.calls} == {streams}
 
 
+def test_short_replies_do_not_each_pay_for_trying_a_drafter_that_is_never_right():
+    lanes, drafter, clock = drafting(0.0, ms=6.0)
+    for stream_id in range(60):
+        lanes.submit(stream_id, request((stream_id,), 16))
+        while lanes.busy:
+            lanes.advance()
+    assert 60 * 16 / clock.ms > 0.98 / stepped(1, 1)
+    assert len(drafter.calls) > 8
+
+
 def test_a_resting_drafter_is_taken_up_again_once_it_pays():
     lanes, drafter, _ = drafting(lambda stream: 0.9 * (len(stream.tokens) > 100), ms=3.0)
     serve(lanes, 1, 140)

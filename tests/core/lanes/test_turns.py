@@ -7,10 +7,11 @@ import pytest
 
 from lanewise.core.client.thread_client import ThreadClient
 from lanewise.core.options import Options
-from lanewise.core.startup.assembly import assemble
+from lanewise.core.startup.assembly import serving_loop
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.text.replies.parts import CallArguments, CallStart, Content, Reasoning
 from tests.support.chat_models import chat_model
+from tests.support.scripted_lanes import eventually
 
 SCHEMA = {
     "type": "object",
@@ -26,7 +27,7 @@ REPLY_START = "<|im_start|>assistant\n"
 @pytest.fixture(scope="module")
 def client(tmp_path_factory, device):
     options = Options(str(chat_model(tmp_path_factory.mktemp("model"))), device=device, context=2048)
-    with ThreadClient(assemble, options) as client:
+    with ThreadClient(serving_loop, options) as client:
         yield client
 
 
@@ -75,6 +76,37 @@ def test_a_tool_loop_resumes_in_its_last_turn_and_the_next_question_where_reason
         messages.append({"role": "tool", "tool_call_id": f"call{turn}", "content": "Rain"})
     _, cached = answer(client, Chat([*messages, user("And then?")], **controls), max_tokens=1)
     assert cached.endswith(f"What is the weather?<|im_end|>\n{REPLY_START}")
+
+
+def tool_loop(question, **reasoning):
+    """The messages of each request."""
+    messages, requests = [SYSTEM, user(question)], []
+    for turn in range(3):
+        requests.append(list(messages))
+        call = {"id": f"call{turn}", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+        messages.append({"role": "assistant", "tool_calls": [call], **reasoning})
+        messages.append({"role": "tool", "tool_call_id": f"call{turn}", "content": "Rain. " * 30})
+    return requests
+
+
+def test_without_thinking_the_next_question_resumes_at_the_end_of_a_tool_loop(client):
+    for messages in (requests := tool_loop("Is it raining?")):
+        answer(client, Chat(messages, tools=[WEATHER], thinking=False), max_tokens=1)
+    messages = [*requests[-1], {"role": "assistant", "content": "Yes."}, user("And then?")]
+    _, cached = answer(client, Chat(messages, tools=[WEATHER], thinking=False), max_tokens=1)
+    assert (cached.count("Rain."), cached.endswith(REPLY_START)) == (60, True)
+
+
+def test_idle_time_computes_a_tool_loop_without_the_reasoning_that_the_next_question_drops(client):
+    chat = Chat(tool_loop("Will it rain?", reasoning_content="Let me think.")[-1], tools=[WEATHER])
+    answer(client, chat, max_tokens=1)
+    eventually(lambda: not client.stats.lanes)
+    before = client.stats.cache.prefixes, client.stats.totals.rows
+    client.expect_question(chat, client.prepare(chat, {}))
+    eventually(lambda: client.stats.totals.rows > before[1] + 200 and client.stats.cache.prefixes > before[0])
+    messages = [*chat.messages, {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}, user("And then?")]
+    _, cached = answer(client, Chat(messages, tools=[WEATHER]), max_tokens=1)
+    assert (cached.count("Rain."), "think" in cached) == (60, False)
 
 
 @pytest.mark.parametrize("seed", range(4))

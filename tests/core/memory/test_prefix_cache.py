@@ -7,7 +7,7 @@ import pytest
 
 from lanewise.core.errors import SetupError
 from lanewise.core.memory.prefix_cache import PrefixCache
-from lanewise.core.memory.snapshots import _host_rows, snapshot_rows
+from lanewise.core.memory.snapshots import Snapshots, _host_rows
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
@@ -33,7 +33,7 @@ def loaded(request, tmp_path_factory, device):
 @pytest.fixture
 def lanes(loaded):
     pool = loaded.runner.pool
-    loaded.cache = PrefixCache([pool], snapshot_rows([pool], SNAPSHOTS * pool.snapshot_bytes / 2**30, pinned=False))
+    loaded.cache = PrefixCache([pool], Snapshots([pool], SNAPSHOTS * pool.snapshot_bytes / 2**30))
     lanes = rescheduled(loaded, rows=100, cached=True)
     yield lanes
     assert not lanes.busy
@@ -110,7 +110,8 @@ def test_side_requests_that_may_fill_the_context_do_not_evict_the_main_conversat
         updates = [update for _ in range(10) for update in lanes.advance()]
         lanes.cancel(0)
         assert updates[0].cached_tokens == 100
-    assert cached(lanes, ask(system + turn)) == [len(main.sequence) - 1]
+    latest = len(main.request.prompt) - 3 if lanes.runner.pool.snapshot_bytes else len(main.sequence) - 1
+    assert cached(lanes, ask(system + turn)) == [latest]
 
 
 def test_the_start_of_a_tool_loop_outlasts_its_many_turns(lanes):

@@ -7,7 +7,7 @@ import pytest
 from lanewise.core.memory.disk_cache import DiskCache
 from lanewise.core.memory.file_store import FileStore
 from lanewise.core.memory.prefix_cache import PrefixCache
-from lanewise.core.memory.snapshots import snapshot_rows
+from lanewise.core.memory.snapshots import Snapshots
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
@@ -84,11 +84,15 @@ def test_every_reply_is_the_fresh_one_and_nothing_is_left_held(loaded, seed, tmp
     drafter = loaded.scheduler.drafters[-1]
     pools = [loaded.runner.pool, drafter.pool]
     snapshot_bytes = sum(pool.snapshot_bytes for pool in pools)
-    for _ in range(2):  # the second start finds the disk of the first
+    for start in range(2):  # the second start finds the disk of the first
         file_store = FileStore(tmp_path, rng.choice([2, 64]) << 20)
         disk = DiskCache(file_store, dict(zip(pools, ("target", "drafter"), strict=True)))
         snapshots = rng.choice([1, 3, 8])
-        loaded.cache = PrefixCache(pools, snapshot_rows(pools, snapshots * snapshot_bytes / 2**30, pinned=False), disk)
+        rows, page_bytes = (
+            Snapshots(pools, snapshots * snapshot_bytes / 2**30),
+            max(map(pools[0].page_bytes, pools[0].allocators)),
+        )
+        loaded.cache = PrefixCache(pools, rows, disk, offload_bytes=page_bytes * (0, 3, 9, 99)[2 * seed + start])
         for _ in range(3):
             requests = [asking(rng, known) for _ in range(6)]
             fresh = solo(loaded, requests)
@@ -106,7 +110,8 @@ def test_every_reply_is_the_fresh_one_and_nothing_is_left_held(loaded, seed, tmp
             <= file_store.budget_bytes
         )
         loaded.cache.clear()
-        assert len(loaded.cache._free_snapshots) == (snapshots if snapshot_bytes else 0)
+        assert loaded.cache.offload.nbytes == 0
+        assert len(rows.free) == (snapshots if snapshot_bytes else 0)
         for pool in pools:
             assert (len(pool._free_slots), pool._free_tokens) == (loaded.summary.parallel, CONTEXT)
             assert not any(

@@ -10,7 +10,7 @@ from lanewise import Engine
 from lanewise.core.errors import SetupError
 from lanewise.core.kernels import card, spill
 from lanewise.core.kernels.devices import ops_for
-from lanewise.core.memory.plan import Capacity, Memory, plan_memory
+from lanewise.core.memory.plan import Capacity, Memory, choose_streams, plan_memory
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.model import matrices_of
 from lanewise.core.options import Options
@@ -30,6 +30,7 @@ CUDA = torch.device("cuda", 0)
 class FakeGpu(SimpleNamespace):
     has_card, name, buckets, runtime_bytes = True, "it", (1, 16, 64, 128, 256), 0
     prompt_rows, mixed_rows, draft_rows = 2048, 512, 128
+    streams = 32
     __hash__ = object.__hash__
 
     def padded(self, rows):
@@ -56,6 +57,12 @@ def test_tables_leave_first_then_rounds_narrow_and_experts_leave_last(free, tabl
     limits = plan_memory([FakeGpu()], [capacity], 1, 1000, 62)
     assert (limits.rows, min(limits.recorded, 256), limits.cache_tokens) == (rows, recorded, 1000)
     assert limits.streams + limits.drafts + limits.mixed_rows <= limits.rows
+
+
+@pytest.mark.parametrize(("free", "streams"), [(60, 32), (25, 16), (8, 8), (1, 8)])
+def test_a_card_gets_as_many_streams_as_leave_most_of_its_memory_to_the_cache(free, streams):
+    capacity = Capacity("it", lambda limits: demand(limits) + Memory(limits.streams * GIB // 4, 0), free * GIB)
+    assert choose_streams([FakeGpu()], [capacity], 1000, 0) == streams
 
 
 def test_the_tightest_device_bounds_the_cache_and_is_named_in_a_refusal():
