@@ -46,7 +46,9 @@ class Agents:
             self.lanes.submit(0, self._chat(self._random(SHORT), 1))
             self._until_token(0)
             waits.append(1e3 * (time.perf_counter() - start))
-        return f"A short request during a prefill of {self.long:,}: {max(waits):,.0f} ms at worst, in {len(waits)} tries"
+        return (
+            f"A short request during a prefill of {self.long:,}: {max(waits):,.0f} ms at worst, in {len(waits)} tries"
+        )
 
     def decoding_beside_long(self) -> str:
         self.lanes.submit(0, self._workloads.request(SHORT, self.long))

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import multiprocessing
 import os
 import pkgutil
@@ -126,6 +127,9 @@ def _child_main(assemble: str, commands: Connection, notices: Connection) -> Non
         os._exit(1)  # the parent is gone, and loading or a round has not let go
 
     def notify(notice: Notice) -> None:
+        if isinstance(notice, Summary):
+            gc.collect()
+            gc.freeze()  # a full collection would walk all that torch imported, in the midst of a round
         with contextlib.suppress(OSError):
             notices.send(notice)
 

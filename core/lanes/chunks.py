@@ -44,12 +44,13 @@ class ChunkSizer:
         """The rows of work that nobody waits for, in a round that must not hold up a request."""
         return min(self._buckets[-1], self._limits.rows)
 
-    def learn(self, decoding_rows: int, prompt_rows: int, ms: float) -> None:
+    def learn(self, decoding_rows: int, prompt_rows: int, long: bool, ms: float) -> None:
+        """From a round that has run. `long` says that its prompt rows were a long prompt's."""
         if not prompt_rows:
             self._plain_ms, self._mixed_rounds = ms, 0
         elif decoding_rows:
             row_ms = max(ms - self._plain_ms, 0) / prompt_rows
             self._mixed_row_ms += (1 - _MEMORY if self._mixed_row_ms else 1) * (row_ms - self._mixed_row_ms)
             self._mixed_rounds += 1
-        elif prompt_rows >= self._limits.mixed_rows:
+        elif long and prompt_rows >= self._limits.mixed_rows:
             self._lone_row_ms = ms / prompt_rows

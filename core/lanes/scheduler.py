@@ -64,7 +64,7 @@ class Scheduler:
         """Note a round's time, which will correct the costs unless it read prompts."""
         elapsed_ms = 1e3 * (self._clock() - self._started)
         if self._chunks:
-            self._chunks.learn(self._decoding_rows, self._prompt_rows, elapsed_ms)
+            self._chunks.learn(self._decoding_rows, self._prompt_rows, all(map(self._is_long, windows)), elapsed_ms)
         if not self._prompt_rows:
             self._unlearned = len(windows), self._decoding_rows, elapsed_ms - self._draft_ms
 
@@ -84,7 +84,7 @@ class Scheduler:
         order = sorted(prompts, key=lambda stream: -1 if stream is oldest and self._is_starving else stream.pending)
         rows = self._rows_for(order[0])
         for stream in order:
-            if windows and not self._decoding_rows and stream.pending > rows:
+            if windows and not self._decoding_rows and (stream.pending > rows or self._is_long(stream)):
                 break  # it would only hold up those that can end here
             if share := min(rows, scored) if stream.request.score else rows:
                 window = windows[stream] = stream.chunk(share)
@@ -103,8 +103,10 @@ class Scheduler:
             return self._chunks.beside(self._decoding_rows) if self._chunks else self._limits.mixed_rows
         if self._chunks and first.request.expected:
             return self._chunks.in_passing()
-        long = first.preset - first.resumed > self._limits.rows
-        return self._chunks.alone() if self._chunks and long else self._limits.rows
+        return self._chunks.alone() if self._chunks and self._is_long(first) else self._limits.rows
+
+    def _is_long(self, stream: Stream) -> bool:
+        return stream.preset - stream.resumed > self._limits.rows
 
     def _draft(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         drafting = [each for each in streams if each.drafting and each.max_tokens_left > 1]  # a last token needs no row

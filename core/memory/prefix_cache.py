@@ -131,15 +131,16 @@ class PrefixCache:
         """Drop a prefix if one more would not fit. False if a spare one would take a live conversation's place."""
         if exact and not self._snapshots.free:
             candidates = [prefix for prefix in self._prefixes if prefix.snapshots is not None]
-            outdated = any(prefix.role is Role.OUTDATED for prefix in candidates)
-            if not outdated and self.count < MOST_PREFIXES and self._snapshots.grow():
-                return True
         elif self.count == MOST_PREFIXES:
             candidates = self._prefixes
         else:
             return True
         prefix = self._eviction.choose(candidates)
-        if role is Role.SPARE and self._eviction.is_live(prefix):
+        live = self._eviction.is_live(prefix)
+        wanted = live or (prefix.role is Role.SPARE and prefix.returned)
+        if wanted and exact and self.count < MOST_PREFIXES and self._snapshots.grow():
+            return True
+        if live and role is Role.SPARE:
             return False
         self._note_loss(prefix, candidates)
         self._drop(prefix)

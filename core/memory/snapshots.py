@@ -14,13 +14,15 @@ from lanewise.core.memory.prefixes import MOST_PREFIXES
 _DEFAULT_SHARE = 1 / 8  # of the host's free memory
 _READY = range(2, 65)  # snapshots that are allocated at the start, by default
 _READY_BYTES = 4 * 2**30
+_GROWTH_BYTES = 2**29
 _HOST_RESERVE = 1 / 4  # of the memory that was free at the start; a cache stops growing where less is left
 
 
 class Snapshots:
     """Rows of bytes, each for one prefix, in which the snapshots of all its pools lie side by side.
 
-    A GPU's first rows are pinned, which is slow to do. Those beyond them are plain memory, taken when they are needed.
+    A GPU's rows are pinned: a copy to plain memory can take longer than the turn that it saves. Pinning is slow too,
+    so by default only the first rows are made at the start.
     """
 
     def __init__(self, pools: Sequence[StatePool], budget_gib: float | None, pinned: bool = False) -> None:
@@ -28,14 +30,15 @@ class Snapshots:
         self.capacity = _snapshot_count(size, budget_gib) if size else 0
         ready = self.capacity if budget_gib or not size else min(max(_READY_BYTES // size, _READY[0]), _READY[-1])
         self.free = _host_rows(min(ready, self.capacity), size, pinned)[::-1]
-        self._unmade, self._reserve = self.capacity - len(self.free), host_reserve()
+        self._unmade, self._reserve, self._pinned = self.capacity - len(self.free), host_reserve(), pinned
 
     def grow(self) -> bool:
-        """Add a free row, if the budget and the host have room for one."""
-        if not self._unmade or host_bytes() - self._size < self._reserve:
+        """Add a few free rows, if the budget and the host have room for them."""
+        count = min(self._unmade, max(_GROWTH_BYTES // self._size, 1))
+        if not count or host_bytes() - count * self._size < self._reserve:
             return False
-        self._unmade -= 1
-        self.free.append(torch.empty(self._size, dtype=torch.uint8))
+        self._unmade -= count
+        self.free += _slab(count, self._size, self._pinned).unbind()
         return True
 
 

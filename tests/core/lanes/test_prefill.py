@@ -56,6 +56,15 @@ def test_a_short_request_waits_for_one_brief_round_of_a_long_prompt(curve, devic
     assert clock.ms < 1.1 * curve(1, tokens)
 
 
+def test_the_end_of_a_long_prompt_does_not_hold_up_a_short_one():
+    lanes, _ = paced(dense, GPU)
+    lanes.submit(0, long_prompt(2100))
+    lanes.advance()
+    lanes.submit(1, request(max_tokens=1))
+    run_until_token(lanes, 1)
+    assert lanes.runner.rounds == [[512], [3]]
+
+
 def test_a_prompt_that_fits_one_round_is_not_cut():
     lanes, _ = paced(lambda streams, rows: rows, GPU)
     for stream_id in range(2):

@@ -119,7 +119,20 @@ def test_the_host_keeps_no_more_pages_than_its_budget(cramped):
 def test_snapshots_follow_the_hosts_memory_and_stop_growing_when_that_runs_short(hybrid, monkeypatch):
     pool, free = hybrid.runner.pool, [800 * hybrid.runner.pool.snapshot_bytes]
     monkeypatch.setattr(snapshots, "host_bytes", lambda: free[0])
+    monkeypatch.setattr(snapshots, "_GROWTH_BYTES", 4 * pool.snapshot_bytes)
     rows = Snapshots([pool], None)
-    assert (rows.capacity, len(rows.free), rows.grow(), len(rows.free)) == (100, 64, True, 65)
+    assert (rows.capacity, len(rows.free), rows.grow(), len(rows.free)) == (100, 64, True, 68)
     free[0] //= 5
     assert not rows.grow()
+
+
+def test_snapshots_grow_for_conversations_and_not_for_the_replies_of_single_requests(hybrid, monkeypatch):
+    pool = hybrid.runner.pool
+    monkeypatch.setattr(snapshots, "_READY", range(2, 7))
+    monkeypatch.setattr(snapshots, "_GROWTH_BYTES", 1)
+    hybrid.cache.clear()
+    hybrid.cache = PrefixCache([pool], Snapshots([pool], None))
+    lanes, conversations = rescheduled(hybrid, cached=True), [Conversation(seed) for seed in range(10)]
+    hits(lanes, conversations[:4], 0)
+    assert lanes.cache.count == 6
+    assert hits(lanes, conversations, 2) == [1, 1]
