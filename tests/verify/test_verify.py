@@ -115,12 +115,10 @@ def test_a_commit_that_keeps_rows_in_window_order_is_caught_by_trees_alone(resul
 
 
 def test_a_resumed_stream_that_lacks_its_last_page_is_caught_by_the_cache_checks_alone(results, monkeypatch):
-    def faulty(self, allocation, start):
-        self.grow(allocation, start.length)
-        for (kind, _), pool in self.layer_pools.items():
-            pool.data[allocation.pages[kind][-1]] = 0
+    def faulty(self, start, sound=StatePool.tails_of):
+        return {kind: entries * 0 for kind, entries in sound(self, start).items()}
 
-    monkeypatch.setattr(StatePool, "copy_tail", faulty)
+    monkeypatch.setattr(StatePool, "tails_of", faulty)
     assert failed(results(parallel=2)) == {"resumed = fresh", "resumed = fresh, drafted"}
 
 

@@ -108,7 +108,7 @@ def test_a_check_that_crashes_among_the_compilers_is_left_to_be_judged_alone(mon
 def test_the_interpreter_does_not_claim_the_bits_of_dots():
     pytest.importorskip("triton")
     plan = report.plan_for(Contract(operations=SHARED), [Rig("interpreter")], [Gate.ROWS])
-    assert {operation.name for operation in SHARED} - {operation.name for _, operation in plan} == {
+    assert {operation.name for operation in SHARED if operation.gpu} - {operation.name for _, operation in plan} == {
         "matmul",
         "streamed_matmul",
         "normed_matmul",
