@@ -4,7 +4,7 @@ A family describes its model in a `Config`. Where that is not enough, it overrid
 the forward, or of `PlainLoader` to change the weights.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -98,16 +98,17 @@ class Config:
         permuted: bool = False,
         yarn: bool = False,
         scaled: bool = False,
+        routed: bool = False,
         defaults: Mapping[str, Any] = {},
     ) -> Self:
         """The settings that every plain decoder has, from either container.
 
         `permuted` says that llama.cpp's converter moves the rows of Q and K, as it does a Llama's. `yarn` accepts that
-        scaling, and `scaled` a scale of attention that the family applies. `defaults` are what transformers
-        assumes where a config.json is silent.
+        scaling, `scaled` a scale of attention that the family applies, and `routed` experts that it loads. `defaults`
+        are what transformers assumes where a config.json is silent.
         """
         if checkpoint.dialect == "gguf":
-            keys, decoder = checkpoint.settings, Decoder.from_gguf(checkpoint, scaled=scaled)
+            keys, decoder = checkpoint.settings, Decoder.from_gguf(checkpoint, scaled=scaled, routed=routed)
             rotary = Rotary.from_gguf(keys, decoder.head_size, yarn)
             stretch = Yarn.from_gguf(keys) if keys.get("rope.scaling.type") == "yarn" else None
             return cls(decoder, rotary, stretch, Dialect(fixes=unpermuted(decoder.head_size) if permuted else {}))
@@ -123,7 +124,7 @@ class Config:
 class PlainLoader:
     """Builds a plain decoder from a checkpoint. Tensors have a GGUF's names, whichever container they come from."""
 
-    model = PlainDecoder
+    model: Callable[..., PlainDecoder] = PlainDecoder
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -178,26 +179,28 @@ class PlainLoader:
         return replace(stored, scale=stored.scale * self.config.scales.get(name, 1))
 
     def block(self, weights: Weights, index: int, frequencies: Tensor) -> Block:
-        """One block. A rotation is linear, so what comes just before it can carry YaRN's magnitude."""
+        before = self.before_feed_forward(weights, index, frequencies)
+        gate, up, down = (self.projection(weights, f"ffn_{name}.weight") for name in ("gate", "up", "down"))
+        return Block(**before, ffn_gate_up=weights.ops.pack(gate, up), ffn_down=weights.ops.pack(down))
+
+    def before_feed_forward(self, weights: Weights, index: int, frequencies: Tensor) -> dict[str, Any]:
+        """A block's other fields. A rotation is linear, so what comes just before it can carry YaRN's magnitude."""
         config, turns = self.config, index not in self.config.no_rope
         magnitude = config.yarn.magnitude if config.yarn and turns else 1.0
-        names = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
-        q, k, v, out, gate, up, down = (self.projection(weights, f"{name}.weight") for name in names)
+        q, k, v, out = (self.projection(weights, f"attn_{name}.weight") for name in ("q", "k", "v", "output"))
         if config.head_norms:
             q_norm, k_norm = (weights.floats(f"attn_{part}_norm.weight") * magnitude for part in "qk")
             attention = Attention(frequencies, q_norm, k_norm, config.decoder.eps)
         else:
             q, k = (replace(stored, scale=stored.scale * magnitude) for stored in (q, k))
             attention = Attention(frequencies)
-        return Block(
-            attn_norm=weights.floats("attn_norm.weight"),
-            attn_qkv=weights.ops.pack(q, k, v),
-            attention=attention if turns else attention.unturned(),
-            attn_output=weights.ops.pack(out),
-            ffn_norm=weights.floats("ffn_norm.weight"),
-            ffn_gate_up=weights.ops.pack(gate, up),
-            ffn_down=weights.ops.pack(down),
-        )
+        return {
+            "attn_norm": weights.floats("attn_norm.weight"),
+            "attn_qkv": weights.ops.pack(q, k, v),
+            "attention": attention if turns else attention.unturned(),
+            "attn_output": weights.ops.pack(out),
+            "ffn_norm": weights.floats("ffn_norm.weight"),
+        }
 
 
 def normed_attention(weights: Weights, rotary: Rotary, yarn: Yarn | None, eps: float, causal: bool = True) -> Attention:

@@ -24,14 +24,20 @@ class Decoder:
 
     @classmethod
     def from_gguf(
-        cls, checkpoint: Checkpoint, mixture: bool = False, heads: int | None = None, scaled: bool = False
+        cls,
+        checkpoint: Checkpoint,
+        mixture: bool = False,
+        heads: int | None = None,
+        scaled: bool = False,
+        routed: bool = False,
     ) -> "Decoder":
         """Read a GGUF's settings. `heads` stands in for its count, where that differs by layer.
 
-        With `scaled`, the caller applies the file's own scale of attention, which is otherwise refused.
+        With `scaled`, the caller applies the file's own scale of attention, which is otherwise refused. `routed`
+        accepts experts without a shared one.
         """
         keys = checkpoint.settings
-        if not mixture:
+        if not (mixture or routed):
             keys.expect("expert_count", 0, feature="a mixture of experts")
         width, heads = keys.integer("embedding_length"), heads or keys.integer("attention.head_count")
         head_size = keys.integer("attention.key_length", width // heads)

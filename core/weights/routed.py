@@ -24,11 +24,11 @@ class Routed:
 
     @classmethod
     def from_gguf(cls, keys: Settings) -> "Routed":
-        return cls(*map(keys.integer, _GGUF_KEYS))._checked(keys)
+        return cls(*map(keys.integer, _GGUF_KEYS)).checked(keys)
 
     @classmethod
     def from_hf(cls, config: Settings) -> "Routed":
-        return cls(*map(config.integer, _HF_KEYS))._checked(config)
+        return cls(*map(config.integer, _HF_KEYS)).checked(config)
 
     def gguf_settings(self) -> dict[str, object]:
         return dict(zip(_GGUF_KEYS, (self.count, self.used, self.ffn_width), strict=True))
@@ -37,7 +37,7 @@ class Routed:
         up, down = (self.count, self.ffn_width, width), (self.count, width, self.ffn_width)
         return {ROUTER: (self.count, width), GATES: up, UPS: up, DOWNS: down}
 
-    def _checked(self, settings: Settings) -> "Routed":
+    def checked(self, settings: Settings) -> "Routed":
         if self.used > self.count:
             raise settings.error(f"a token cannot use {self.used} of {self.count} experts")
         return self

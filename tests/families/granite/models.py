@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from tests.support.convert import Conversion, permuted
+from tests.support.models import SIZES, VOCAB, make_tiny, reference_logits
+from tests.support.suite import Models
+
+# The published vocabularies are no multiple of 16.
+OWN_SIZES = {"vocab_size": VOCAB + 3, "hidden_size": 256, "intermediate_size": 128}
+FACTORS = {"embedding_multiplier": 1.5, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.25}
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+
+
+def tiny_granite(folder: Path, *, gguf: bool = False, quant: str = "BF16", seed: int = 0, **config: Any) -> Path:
+    """Dense, unless the config counts experts."""
+    from transformers import GraniteConfig, GraniteMoeConfig
+
+    mixture = "num_local_experts" in config
+    made = (GraniteMoeConfig if mixture else GraniteConfig)(**SIZES | OWN_SIZES | FACTORS | config)
+    conversion = Conversion(made.model_type, quant, permuted, _add_factors, rename=_rename)
+    return make_tiny(folder, made, seed, conversion if gguf else None)
+
+
+def _rename(name: str) -> str:
+    name = name.replace("block_sparse_moe.router", "mlp.gate").replace("block_sparse_moe", "mlp")
+    maps = (gguf.get_tensor_name_map(kind, 2) for kind in (gguf.MODEL_ARCH.GRANITE, gguf.MODEL_ARCH.GRANITE_MOE))
+    return next(filter(None, (names.get_name(name, try_suffixes=(".weight",)) for names in maps)))
+
+
+def _add_factors(writer: gguf.GGUFWriter, config: Any) -> None:
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
+    if config.model_type == "granitemoe":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+
+
+MODELS = Models(
+    tiny_granite,
+    reference=reference_logits,
+    variants={"tied": {"tie_word_embeddings": True}},
+    state_variants={"experts": EXPERTS},
+    gpu_variants={"experts": EXPERTS},
+)
