@@ -6,7 +6,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -170,13 +169,18 @@ class EngineClient(ABC):
         return self._defaults.chat(chat if special_tokens is None else replace(chat, special_tokens=special_tokens))
 
     def _expect(self, chat: Chat, request: Request) -> None:
-        with suppress(LanewiseError):  # the question itself will be told
+        try:
             tokens = before_next_question(required(self.tokenizer, "messages"), chat, self.summary.context)
             shared = common_length(tokens, request.prompt)
             if shared + PAGE <= len(tokens) < self.summary.context:
-                checkpoints = (*(length for length in request.checkpoints if length <= shared), len(tokens) - 1)
+                earlier = [length for length in request.checkpoints if length <= shared][:-1]  # than the loop's start
+                checkpoints = (*earlier, len(tokens) - 1)
                 filling = Request(tokens, Sampling(0), 0, draft=request.draft, namespace=request.namespace)
                 self.submit(replace(filling, checkpoints=checkpoints, expected=True), lambda update: None)
+        except LanewiseError:  # the question itself will be told
+            pass
+        except Exception:
+            logger.exception("Preparing for a question failed")
 
     def _constrained(self, request: Request, constraint: Constraint) -> Request:
         if self.tokenizer is None:

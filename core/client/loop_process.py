@@ -91,7 +91,8 @@ class LoopProcess:
         if isinstance(notice, Summary):
             self._watchdog = Watchdog(notice.longest_round_s)
         elif self._watchdog:
-            self._watchdog.heard(idle=isinstance(notice, Stats) and not (notice.lanes or notice.waiting))
+            idle = isinstance(notice, Stats) and not (notice.lanes or notice.waiting or notice.preparing)
+            self._watchdog.heard(idle)
         self._receive(notice)
 
 

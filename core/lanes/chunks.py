@@ -28,10 +28,10 @@ class ChunkSizer:
         recorded = 2 * decoding_rows <= self._buckets[-1]
         most = min(roomy[-1], self._limits.mixed_rows) if recorded else self._limits.mixed_rows
         budget_ms = max(self._plain_ms, _BRISK_MS - self._plain_ms)
-        if most * self._mixed_row_ms <= budget_ms:
-            return most
         if self._mixed_rounds >= _PLAIN_EVERY:
             return 0
+        if most * self._mixed_row_ms <= budget_ms:
+            return most
         wanted = max(int(budget_ms / self._mixed_row_ms), 1)
         return max((rows for rows in roomy if rows <= wanted), default=roomy[0]) if recorded else wanted
 
@@ -52,5 +52,7 @@ class ChunkSizer:
             row_ms = max(ms - self._plain_ms, 0) / prompt_rows
             self._mixed_row_ms += (1 - _MEMORY if self._mixed_row_ms else 1) * (row_ms - self._mixed_row_ms)
             self._mixed_rounds += 1
-        elif long and prompt_rows >= self._limits.mixed_rows:
-            self._lone_row_ms = ms / prompt_rows
+        else:
+            self._mixed_rounds = _PLAIN_EVERY  # the streams that were timed have ended
+            if long and prompt_rows >= self._limits.mixed_rows:
+                self._lone_row_ms = ms / prompt_rows

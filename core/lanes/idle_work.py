@@ -51,7 +51,8 @@ class IdleWork:
 
     def stats(self) -> Stats:
         stats = self._loop.stats()
-        return replace(stats, lanes=tuple(lane for lane in stats.lanes if lane.stream_id >= 0))
+        lanes = tuple(lane for lane in stats.lanes if lane.stream_id >= 0)
+        return replace(stats, lanes=lanes, preparing=bool(self._waiting))
 
     def close(self) -> None:
         self._loop.close()

@@ -101,8 +101,8 @@ class Scheduler:
         """The prompt rows of a round in which this prompt comes first."""
         if self._decoding_rows:
             return self._chunks.beside(self._decoding_rows) if self._chunks else self._limits.mixed_rows
-        if self._chunks and first.request.expected:
-            return self._chunks.in_passing()
+        if first.request.expected:
+            return self._chunks.in_passing() if self._chunks else self._limits.mixed_rows
         return self._chunks.alone() if self._chunks and self._is_long(first) else self._limits.rows
 
     def _is_long(self, stream: Stream) -> bool:

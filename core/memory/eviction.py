@@ -30,7 +30,8 @@ class Eviction:
     A use makes a prefix worth its length more than the last one to go, so a long conversation outlasts many short
     requests, but not for ever. Two rules come before that one:
 
-    - A conversation is live for `patience` requests. Its latest state goes only when no spare state is left.
+    - A conversation is live for `patience` requests. Its states go after all others, that after its reply first and
+      its latest last.
     - When conversations come back to find their state gone, there are more than fit. To drop the oldest would then
       drop each just before its turn, so the newest goes, and the others keep theirs.
     """
@@ -56,20 +57,17 @@ class Eviction:
     def choose(self, prefixes: Sequence[Prefix]) -> Prefix:
         if outdated := [prefix for prefix in prefixes if prefix.role is Role.OUTDATED]:
             return min(outdated, key=_used)
-        least = min(prefixes, key=lambda prefix: (prefix.worth, prefix.role is Role.LATEST))
-        if not self.is_live(least):
-            return least
+        if stale := [prefix for prefix in prefixes if not self._is_recent(prefix)]:
+            return min(stale, key=lambda prefix: (prefix.worth, prefix.role))
         if spares := [prefix for prefix in prefixes if prefix.role is Role.SPARE]:
-            return min(spares, key=_worth)
-        if self._now - least.used > (crowded := self._crowded_turn()):
-            return least
+            return min(spares, key=_need)
+        crowded = self._crowded_turn()
         overdue = [prefix for prefix in prefixes if self._now - prefix.used > crowded]
         return min(overdue, key=_worth) if overdue else max(prefixes, key=_used)
 
     def is_live(self, prefix: Prefix) -> bool:
         """Whether this is the latest state of a conversation that may well go on."""
-        patience = max(self._patience * (_RETURNED if prefix.returned else 1), self._crowded_turn())
-        return prefix.role is Role.LATEST and self._now - prefix.used <= patience
+        return prefix.role is Role.LATEST and self._is_recent(prefix)
 
     def note_loss(self, prefix: Prefix, prefixes: Sequence[Prefix]) -> None:
         """One of these prefixes is dropped or cut short."""
@@ -82,10 +80,24 @@ class Eviction:
             )
             self._ghosts.append(ghost)
 
+    def _is_recent(self, prefix: Prefix) -> bool:
+        patience = max(self._patience * (_RETURNED if prefix.returned else 1), self._crowded_turn())
+        return self._now - prefix.used <= patience
+
     def _crowded_turn(self) -> float:
         """The requests between two turns of a conversation, if two have lately come back in vain. Otherwise -1."""
         gaps = [gap for at, gap in self._misses if self._now - at <= 2 * gap]
         return _SLACK * min(gaps) if len(gaps) == 2 else -1
+
+
+def _need(spare: Prefix) -> tuple[int, int]:
+    """Least for the end of a reply, and most for text that conversations share.
+
+    Between them come the starts of tool loops. The newest of those goes first, since the oldest is needed soonest.
+    """
+    if spare.ends_prompt:
+        return 1, -spare.used
+    return 2 * (len(spare.tokens) <= spare.prompt_length and spare.uses > 0), spare.worth
 
 
 def _mark(tokens: Tokens, length: int) -> bytes:

@@ -63,6 +63,8 @@ class PrefixCache:
         for prefix in self._within(namespace):
             if len(prefix.tokens) in checkpoints and np.array_equal(prefix.tokens, prompt[: len(prefix.tokens)]):
                 self._refresh(prefix)
+            elif prefix.loop_start and prefix.loop_start not in checkpoints and _is_rewritten(prefix, prompt):
+                prefix.role = Role.OUTDATED
         if match.prefix:
             match.prefix.uses += 1
             self._eviction.value(match.prefix, match.length)
@@ -75,20 +77,25 @@ class PrefixCache:
         """
         exact, last = needs_snapshot(allocations), min(max(checkpoints), len(tokens))
         role, twin, returned = Role.SPARE if exact and len(tokens) > last else Role.LATEST, None, False
+        loop_start = 0
         for prefix in self._within(namespace):
             length, size = shared_length(prefix.tokens, tokens), len(prefix.tokens)
+            if length == size and prefix.loop_start in checkpoints:
+                loop_start = max(loop_start, prefix.loop_start)
             if length == len(tokens) and prefix.saved.keys() >= allocations.keys() and (length == size or not exact):
                 twin = prefix
             elif length == size and exact and size in checkpoints:
                 self._eviction.value(prefix, len(tokens))
                 returned |= prefix.returned or (prefix.role is Role.LATEST and prefix.uses > 0)
                 prefix.role = Role.LATEST if size == last else Role.SPARE
+                loop_start = size if prefix.ends_prompt and size < last else loop_start
             elif length == size and prefix.saved.keys() <= allocations.keys():
                 returned |= prefix.returned or size < last
                 prefix.role = Role.SPARE if exact and prefix.uses > 1 else Role.OUTDATED
         if twin or self._make_room(exact, role):
             prefix = twin or self._add(namespace, tokens, allocations, last)
             prefix.role, prefix.returned = max(prefix.role, role), prefix.returned or returned
+            prefix.ends_prompt, prefix.loop_start = len(tokens) == max(checkpoints), loop_start
             self._refresh(prefix)
 
     def clear(self) -> None:
@@ -178,3 +185,8 @@ class PrefixCache:
             pool.release(saved)
         if prefix.snapshots is not None:
             self._snapshots.free.append(prefix.snapshots)
+
+
+def _is_rewritten(prefix: Prefix, prompt: Tokens) -> bool:
+    """Whether a prompt that has left this prefix's tool loop behind gives that loop another form."""
+    return prefix.loop_start <= shared_length(prefix.tokens, prompt) < prefix.prompt_length

@@ -51,6 +51,8 @@ class Prefix:
     prompt_length: int  # of its tokens, those that the conversation's next turn is sure to start with
     role: Role = Role.OUTDATED
     returned: bool = False  # its conversation has had an earlier turn
+    ends_prompt: bool = False  # it was kept at a prompt's last checkpoint
+    loop_start: int = 0  # the length at which its tool loop began, and from which the next question may rewrite it
     worth: int = 0
     used: int = 0  # when, in requests
     uses: int = 0

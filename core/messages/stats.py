@@ -56,6 +56,7 @@ class Stats:
     cache: CacheUse = CacheUse()
     costs: CostTable | None = None  # as live rounds have corrected it
     loops: int = 1  # that these figures add up
+    preparing: bool = False  # it is computing a prompt that is only expected
     at: float = field(default_factory=time.monotonic, compare=False)  # so that totals give rates
 
 

@@ -71,7 +71,7 @@ class _Loaded:
 def serving_loop(options: Options, report: Report) -> Loop:
     """The loop that answers users. It outlives the faults that it can, and has a scorer if prompts are compressed."""
     lanes, scorer = _assemble(options, report, serving=True)
-    return ScoringLoop(IdleWork(lanes), scorer) if scorer else IdleWork(lanes)
+    return IdleWork(ScoringLoop(lanes, scorer) if scorer else lanes)
 
 
 def assemble(options: Options, report: Report = lambda line: None) -> Lanes:

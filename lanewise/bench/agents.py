@@ -69,13 +69,13 @@ class Server:
                     raise GenerationError(f"{self.url} failed in a reply: {chunk['error']}")
                 usage = chunk.get("usage") or usage
                 for choice in chunk["choices"]:
-                    said = {name: text for name, text in choice["delta"].items() if text and name != "role"}
+                    said = {name: text for name, text in (choice.get("delta") or {}).items() if text and name != "role"}
                     first = first or (time.perf_counter() if said or choice.get("finish_reason") else None)
                     reply += said.get("content", "")
-        if first is None or usage is None:
-            raise GenerationError(f"{self.url} ended a reply without its tokens or its usage")
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return _Turn(reply, first - start, usage["prompt_tokens"], cached)
+            if first is None or usage is None:
+                raise GenerationError(f"{self.url} ended a reply without its tokens or its usage")
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            return _Turn(reply, first - start, int(usage["prompt_tokens"]), cached and int(cached))
 
     @contextmanager
     def _asking(self, route: str, body: object = None) -> Iterator[HTTPResponse]:
@@ -87,7 +87,7 @@ class Server:
             raise GenerationError(f"{url} answered {error.code}: {error.read(300).decode(errors='replace')}") from None
         except (OSError, HTTPException) as error:
             raise GenerationError(f"{url} could not be reached: {getattr(error, 'reason', error)}") from None
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise GenerationError(f"{url} did not answer as an OpenAI server does: {error!r}") from None
 
 

@@ -31,7 +31,7 @@ class Router(Generic[R]):
         homes = [self._homes[key] for key in known if key in self._homes]
         turns = Counter(self._homes.values())  # agents rest between turns, so equal room says little
         chosen = max(free, key=lambda replica: (free[replica], -turns[replica]))
-        if homes and homes[-1] in free and (free[homes[-1]] > 0 or free[chosen] <= 0):
+        if homes and homes[-1] in free and (request.expected or free[homes[-1]] > 0 or free[chosen] <= 0):
             chosen = homes[-1]
         if request.cache:
             self._remember(request, chosen)

@@ -45,7 +45,7 @@ def bench(
     turns: Annotated[int, _agents("Turns of each.", "N", min=1)] = 8,
     system_words: Annotated[int, _agents("Words of their system prompt.", "N", min=1, max=10**6)] = 4000,
     url: Annotated[str | None, _agents("Instead of a target, an OpenAI server that is running.", "URL")] = None,
-    api_key: Annotated[str | None, _agents("Its key.", "KEY", envvar="LANEWISE_API_KEY")] = None,
+    api_key: Annotated[str | None, _agents("Its key.", "KEY")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Measure plain decoding, rounds, prefill and memory; or, given a drafter or prompts, what drafts gain."""

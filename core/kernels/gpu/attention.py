@@ -233,7 +233,7 @@ def _attend(
                     )
                     pieces = _pieces(total)
                     for piece in tl.static_range(len(pieces)):
-                        column = (piece * pieces[0].shape[1] + tl.arange(0, pieces[0].shape[1]))[None, :]
+                        column = (tl.arange(0, pieces[0].shape[1]) + piece * pieces[0].shape[1])[None, :]
                         before = tl.load(summed + column, earlier[:, None] & (column < SIZE), 0.0)
                         merged = tl.fma(before, old[:, None], pieces[piece] * new[:, None])
                         tl.debug_barrier()

@@ -91,6 +91,17 @@ def test_a_stream_keeps_its_pace_beside_a_long_prompt_which_keeps_a_third_of_its
     assert clock.ms < 3 * 8 * curve(1, device["rows"])
 
 
+def test_a_busy_spell_that_is_over_does_not_widen_the_chunks():
+    lanes, clock = paced(lambda streams, rows: dense(streams, rows) + 8 * streams, GPU)
+    for stream_id in range(8):
+        lanes.submit(stream_id, request(max_tokens=9))
+    drain(lanes)
+    lanes.runner.curve, clock.ms = dense, 0
+    lanes.submit(0, request(max_tokens=None))
+    lanes.submit(1, long_prompt(8000))
+    assert 1e3 * run_until_token(lanes, 1) / clock.ms > 45
+
+
 def test_chunks_follow_what_rounds_come_to_cost():
     lanes, _ = paced(dense, GPU)
     lanes.submit(0, request(max_tokens=None))

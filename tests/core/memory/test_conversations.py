@@ -59,6 +59,11 @@ class Conversation:
         self.prompt = [*(self.last.sequence if self._faithful else self.prompt), *self._rng.choices(range(9), k=6)]
         return resumed
 
+    def ask(self):
+        """The next question, at which the template rewrites the loop."""
+        self.prompt = [*self.prompt[: self._first], *self._rng.choices(range(9, 99), k=20)]
+        self._first, self._known = len(self.prompt) - HEADER, self._first
+
 
 def hits(lanes, conversations, rounds, rng=None):
     """The share that resumed, in each round of turns but the first."""
@@ -76,6 +81,22 @@ def test_conversations_that_fit_resume_every_turn_whatever_was_there_before(hybr
         Conversation(100 + seed).turn(lanes)
     conversations = [Conversation(seed, length=(12, 12, 90)[seed % 3]) for seed in range(count)]
     assert hits(lanes, conversations, 4, random.Random(0) if shuffled else None) == [1] * 4
+
+
+def test_long_conversations_that_were_left_give_way_to_short_ones_that_are_live(hybrid):
+    lanes, left = with_cache(hybrid, 6), [Conversation(100 + seed, 300) for seed in range(5)]
+    for conversation in [*left, *[Conversation(99, 1)] * 7]:
+        conversation.turn(lanes)
+    assert hits(lanes, [Conversation(seed) for seed in range(4)], 1) == [1]
+
+
+def test_a_question_that_rewrites_a_tool_loop_resumes_at_its_start_and_outdates_its_old_form(hybrid):
+    lanes, conversations = with_cache(hybrid, 12), [Conversation(seed, faithful=True) for seed in range(4)]
+    for _ in range(4):
+        assert hits(lanes, conversations, 1) == [1]
+        for conversation in conversations:
+            conversation.ask()
+        assert all(conversation.turn(lanes) for conversation in conversations)
 
 
 def test_while_there_is_room_a_turn_resumes_after_the_last_reply(hybrid):
