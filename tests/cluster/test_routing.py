@@ -40,9 +40,9 @@ def test_raw_text_that_grows_stays_even_if_its_last_token_changes():
 
 
 def test_an_expected_prompt_goes_home_even_if_that_is_full():
-    router, request = Router(), Request((1, 2, 3), Sampling(0))
-    assert router.choose(request, {"a": 1, "b": 0}) == "a"
-    assert router.choose(Request((1, 2, 3, 4), Sampling(0), expected=True), {"a": 0, "b": 8}) == "a"
+    router = Router()
+    assert router.choose(request((1, 2, 3)), {"a": 1, "b": 0}) == "a"
+    assert router.choose(request((1, 2, 3, 4), expected=True), {"a": 0, "b": 8}) == "a"
 
 
 def test_a_full_home_is_left_only_for_a_free_stream_and_the_conversation_then_stays_there():
