@@ -41,6 +41,10 @@ class Settings:
 
         return float(self._checked(key, default, "a positive number", fits))
 
+    def number_or(self, key: str, unset: float) -> float:
+        """The same, where files write 0 for a number that is not set."""
+        return unset if self.get(key) in (None, 0) else self.number(key)
+
     def text(self, key: str, default: str | None = None) -> str:
         return str(self._checked(key, default, "a string", lambda value: isinstance(value, str)))
 

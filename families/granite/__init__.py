@@ -29,8 +29,8 @@ def _scales(checkpoint: Checkpoint, head_size: int) -> dict[str, float]:
     keys, root = checkpoint.settings, math.sqrt(head_size)
     if checkpoint.dialect == "gguf":
         keys.expect("rope.scaling.finetuned", True, feature="a model without rope")  # which is what this key says here
-        embedding, residual, logits = (keys.number(f"{name}_scale", 1) for name in ("embedding", "residual", "logit"))
-        scores = keys.number("attention.scale", 1 / root)
+        embedding, residual, logits = (keys.number_or(f"{of}_scale", 1) for of in ("embedding", "residual", "logit"))
+        scores = keys.number_or("attention.scale", 1 / root)
     else:
         names = "embedding_multiplier", "residual_multiplier", "logits_scaling", "attention_multiplier"
         embedding, residual, logits, scores = (keys.number(name, 1) for name in names)

@@ -41,14 +41,23 @@ def load(source: Path | Checkpoint, device: str = "cpu") -> Any:
         return family.load(checkpoint, HoldingOps(torch.device(device)))
 
 
-def tensors_of(value: Any, path: str = "") -> dict[str, torch.Tensor]:
-    """Every tensor in a loaded model, by the path to it."""
-    if isinstance(value, torch.Tensor):
+def tensors_of(value: Any, path: str = "", kinds: Any = torch.Tensor) -> dict[str, Any]:
+    """Every tensor in a loaded model, or every value of other kinds, by the path to it."""
+    if isinstance(value, kinds):
         return {path: value}
     children = vars(value).items() if dataclasses.is_dataclass(value) else ()
     if isinstance(value, tuple):
         children = enumerate(value)
-    return {key: tensor for name, child in children for key, tensor in tensors_of(child, f"{path}.{name}").items()}
+    return {key: own for name, child in children for key, own in tensors_of(child, f"{path}.{name}", kinds).items()}
+
+
+def same_model(one: Any, other: Any) -> bool:
+    """Whether two loaded models have the same tensors and constants."""
+    ours, theirs = (tensors_of(model, kinds=torch.Tensor | float | int | str) for model in (one, other))
+    return ours.keys() == theirs.keys() and all(
+        torch.equal(own, theirs[key]) if isinstance(own, torch.Tensor) else own == theirs[key]
+        for key, own in ours.items()
+    )
 
 
 def edited(path: Path, settings: Mapping[str, Any] = {}, tensors: Mapping[str, Any] = {}) -> Checkpoint:

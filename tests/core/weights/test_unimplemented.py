@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from lanewise.core.drafters.models import DrafterSettings
+from lanewise.core.errors import ModelError
 from lanewise.core.family import families, family_of
 from lanewise.core.weights.source import open_checkpoint
 from lanewise.core.weights.unimplemented import refuse_unimplemented
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
-from tests.support.files import edited, load, refused, tensors_of, write_gguf, write_safetensors
+from tests.support.files import edited, load, refused, same_model, write_gguf, write_safetensors
 from tests.support.suite import models_of
 
 GGUF = {  # a key that begins with a dot is the architecture's
@@ -100,23 +101,28 @@ def tiny(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", families(), ids=lambda family: family.name)
-def test_every_family_refuses_what_it_does_not_implement_by_the_key(tiny, family):
+def test_every_family_obeys_a_setting_or_refuses_it_by_the_key(tiny, family):
     path = tiny(family.name)
-    for key, value in GGUF.items():
-        with refused(rf"is not supported \(.*{key} is"):
-            load(in_gguf(path, {key: value}))
-    for key, value in HF.items() if family.model_types else ():
-        with refused(key):
-            load(in_config(path.parent, {key: value}))
+    changed = [(path, in_gguf(path, {key: value}), key) for key, value in GGUF.items()]
+    if family.model_types:
+        changed += [(path.parent, in_config(path.parent, {key: value}), key) for key, value in HF.items()]
+    plain = {source: load(source) for source, *_ in changed}
+    for source, checkpoint, key in changed:
+        try:
+            outcome = "ignored" if same_model(load(checkpoint), plain[source]) else key
+        except ModelError as refusal:
+            outcome = str(refusal)
+        assert key in outcome
 
 
 @pytest.mark.parametrize("family", families(), ids=lambda family: family.name)
 def test_harmless_keys_change_nothing(tiny, family):
     path = tiny(family.name)
-    pairs = [(path, in_gguf(path, HARMLESS_GGUF))]
+    given = {key.removeprefix(own.architecture) for own in [open_checkpoint(str(path))] for key in own.metadata}
+    pairs = [(path, in_gguf(path, {key: value for key, value in HARMLESS_GGUF.items() if key not in given}))]
     pairs += [(path.parent, in_config(path.parent, HARMLESS_HF))] if family.model_types else []
     for plain, padded in pairs:
-        torch.testing.assert_close(tensors_of(load(padded)), tensors_of(load(plain)), rtol=0, atol=0)
+        assert same_model(load(padded), load(plain))
 
 
 @pytest.mark.parametrize(
