@@ -22,6 +22,7 @@ from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.spill import Spill
 from lanewise.core.state.cache_types import Types
 from lanewise.core.state.kinds import Pool
+from lanewise.core.weights.biases import Biased
 from lanewise.core.weights.formats import Blank, Format, Stored
 from lanewise.core.weights.matrices import Experts, Packed
 from lanewise.core.weights.matrices import Matrix as Matrix
@@ -38,7 +39,7 @@ LARGEST_LIMIT = 256.0  # of a clamp; beyond it, small products would fall among 
 class Router:
     """A row takes the experts whose scores plus bias are highest: NaN before all, and ties to the lower id.
 
-    Their weights are their scores, without the bias, brought to the sum `scale`.
+    Their weights are their scores, without the bias, brought to the sum `scale`, and then times any gains.
 
     With a table, an expert's key is how often the row's token lists it, and its score counts that many times. So each
     repeat leaves a rank to an expert that is not listed, which has no weight.
@@ -49,6 +50,7 @@ class Router:
     bias: Tensor | None = None  # float32 [experts]; not with softmax
     scale: float = 1.0
     table: Tensor | None = None  # int32 [vocab, used]; not with softmax or a bias
+    gains: Tensor | None = None  # float32 [experts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +72,14 @@ class Operand:
     launches: int | None = None  # that its back end had made once it was written
 
 
+@dataclass(frozen=True)
+class Sharpening:
+    """Far into a context, queries grow by the factor 1 + rate * log(1 + position // span)."""
+
+    rate: float
+    span: int
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     """What happens to each query and key head before they meet: an RMS norm, if given, and then a rotation.
@@ -83,6 +93,10 @@ class Attention:
     eps: float = 0.0
     causal: bool = True  # if not, every window is a chain, and a row sees all of it
     types: Types | None = None  # that keys and values are rounded to
+    normed_values: bool = False  # each head of values has an RMS norm too, without a weight
+    sharpening: Sharpening | None = None
+    cap: float = 0.0  # a score s becomes cap * tanh(s / cap); 0 for none
+    sinks: Tensor | None = None  # float32 [heads]: one more score in each head's softmax, which has no value
 
     def for_cache(self, cache: Pool) -> "Attention":
         """The same with the types of the cache that it is used on, which the user may have chosen."""
@@ -126,6 +140,11 @@ class Draws:
     tokens: Tensor  # int32; -1 where a logit is NaN or +inf, or none is finite
     logprobs: Tensor  # float32: the token's logit minus the normaliser
     normalisers: Tensor  # float32: log(sum(exp(logits)))
+
+
+def each_row(vector: Tensor, rows: int) -> Tensor:
+    """A view [rows, width] of a contiguous vector. Unlike `expand`, it gives a lone row the stride of many."""
+    return vector.as_strided((rows, len(vector)), (0, 1))
 
 
 class Ops(ABC):
@@ -233,7 +252,13 @@ class Ops(ABC):
         return replace(self._pack(Stored(form, torch.cat(data, 1).flatten(0, 1)), count), rows=rows)
 
     def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
-        """x @ weights.T, plus the residual: [rows, weights.rows]."""
+        """x @ weights.T, plus the residual and any bias of theirs: [rows, weights.rows]."""
+        if isinstance(weights, Biased):
+            biases = each_row(weights.bias, len(x.values))
+            residual = biases if residual is None else self.add(residual, biases)
+        return self._product(x, weights, residual)
+
+    def _product(self, x: Operand, weights: Matrix, residual: Tensor | None) -> Tensor:
         out = self.empty(len(x.values), weights.rows)
         first = 0
         for part in weights.parts:
@@ -282,11 +307,17 @@ class Ops(ABC):
 
     @abstractmethod
     def combine(
-        self, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None = None
+        self,
+        y: Tensor,
+        routes: Routes,
+        residual: Tensor,
+        gated: tuple[Tensor, Tensor] | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """The residual plus the weighted sum, in order of rank, of each row's pairs in y [pairs, width].
 
-        `gated` adds a shared expert's output [rows, width] times the sigmoid of a logit [rows, 1].
+        `gated` adds a shared expert's output [rows, width] times the sigmoid of a logit [rows, 1]. Each pair first
+        gains its expert's row of the contiguous `biases` [experts, width].
         """
 
     @abstractmethod
@@ -304,6 +335,26 @@ class Ops(ABC):
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Operand:
         """x / sqrt(mean(x * x) + eps) * weight."""
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
+        """The residual plus the norm of x, and that times any scale [1]."""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """x + y, both [rows, width]."""
+
+    @abstractmethod
+    def deflect(self, x: Tensor, direction: Tensor, scale: float) -> Tensor:
+        """x - scale * direction * (direction . x), for each row of x."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def geglu(self, gate: Tensor, up: Tensor) -> Operand:
+        """gelu(gate) * up, with the GELU that tanh approximates."""
 
     @abstractmethod
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
@@ -335,6 +386,10 @@ class Ops(ABC):
         heads), at the scale size ** -0.5. Each row's keys, then its values, are written to its scratch entry. In a
         ring, a row sees only the last `span` positions, its own among them.
         """
+
+    @abstractmethod
+    def attend_again(self, q: Tensor, kv_heads: int, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
+        """The same for other queries, over the keys and values that this round has written to the cache already."""
 
     @abstractmethod
     def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:

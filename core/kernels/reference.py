@@ -16,6 +16,23 @@ def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight.double()
 
 
+def deflect(x: Tensor, direction: Tensor, scale: float) -> Tensor:
+    return x.double() - scale * direction.double() * (x.double() * direction).sum(-1, keepdim=True)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * (x.double() / cap).tanh()
+
+
+def gelu_argument(x: Tensor) -> Tensor:
+    """The tanh form of GELU is x times the sigmoid of this."""
+    return math.sqrt(8 / math.pi) * x.double() * (1 + 0.044715 * x.double().square())
+
+
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return gate.double() * gelu_argument(gate).sigmoid() * up.double()
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return gate.double() * gate.double().sigmoid() * up.double()
 
@@ -48,14 +65,23 @@ def route(logits: Tensor, router: Router, tokens: Tensor | None = None) -> tuple
         scores = (scores * keys).where(keys > 0, 0)
     experts = keys.where(~keys.isnan(), math.inf).argsort(dim=1, descending=True, stable=True)[:, : router.used]
     scores = scores.gather(1, experts)
-    return experts, router.scale * (scores.softmax(1) if router.score == "softmax" else scores / scores.sum(1, True))
+    weights = router.scale * (scores.softmax(1) if router.score == "softmax" else scores / scores.sum(1, True))
+    return experts, weights if router.gains is None else weights * router.gains[experts]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, window: int = 0) -> Tensor:
     """Causal attention over one whole sequence from position 0: [tokens, heads * size]."""
-    seen = visible(len(q), window, q.device)
-    weights = attention_weights(turn(q, attention.q_norm, attention), turn(k, attention.k_norm, attention), seen)
-    return weighted(weights, v.double(), seen)
+    seen, (q, k, v) = visible(len(q), window, q.device), heads(q, k, v, attention)
+    return weighted(attention_weights(q, k, seen, attention), v, seen)
+
+
+def heads(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values from position 0, as they meet."""
+    q, k = turn(q, attention.q_norm, attention), turn(k, attention.k_norm, attention)
+    if sharpening := attention.sharpening:
+        spans = torch.arange(len(q), device=q.device) // sharpening.span
+        q = q * (1 + sharpening.rate * spans.double().log1p())[:, None, None]
+    return q, k, norm(v, v.new_ones(()), attention.eps) if attention.normed_values else v.double()
 
 
 def visible(tokens: int, window: int, device: torch.device) -> Tensor:
@@ -69,8 +95,12 @@ def scores(q: Tensor, k: Tensor) -> Tensor:
     return torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)) / math.sqrt(q.shape[2])
 
 
-def attention_weights(q: Tensor, k: Tensor, seen: Tensor) -> Tensor:
-    return scores(q, k).masked_fill(~seen, -math.inf).softmax(-1)
+def attention_weights(q: Tensor, k: Tensor, seen: Tensor, attention: Attention) -> Tensor:
+    logits = (soft_cap(scores(q, k), attention.cap) if attention.cap else scores(q, k)).masked_fill(~seen, -math.inf)
+    if attention.sinks is None:
+        return logits.softmax(-1)
+    sinks = attention.sinks.double()[:, None, None].expand(-1, len(q), 1)
+    return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1]
 
 
 def weighted(weights: Tensor, v: Tensor, seen: Tensor) -> Tensor:

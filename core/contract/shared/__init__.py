@@ -8,15 +8,26 @@ from lanewise.core.contract.shared.blocks import ATTEND_BLOCK, REMEMBER, AttendB
 from lanewise.core.contract.shared.convolution import CONVOLVE, Convolve
 from lanewise.core.contract.shared.copies import MOVE, TAKE, Take
 from lanewise.core.contract.shared.draws import DRAW, Draw
-from lanewise.core.contract.shared.experts import COMBINE, EXPERT_MATMUL, ROUTE, Combine, ExpertMatmul, Route
+from lanewise.core.contract.shared.experts import (
+    BIASED_COMBINE,
+    COMBINE,
+    EXPERT_MATMUL,
+    ROUTE,
+    Combine,
+    ExpertMatmul,
+    Route,
+)
 from lanewise.core.contract.shared.matmul import FLOAT_MATMUL, MATMUL, Matmul
 from lanewise.core.contract.shared.packed import ATTEND_PACKED, AttendPacked
+from lanewise.core.contract.shared.residuals import ADD, ADD_NORM, DEFLECT, SOFT_CAP
 from lanewise.core.contract.shared.rows import (
     CLAMPED_SWIGLU,
+    GEGLU,
     NORM,
     OPERAND,
     SIGMOID_GATE,
     SWIGLU,
+    Geglu,
     Norm,
     Plain,
     SigmoidGate,
@@ -24,6 +35,7 @@ from lanewise.core.contract.shared.rows import (
 )
 from lanewise.core.contract.shared.streamed import NORMED_MATMUL, STREAMED_MATMUL
 from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, FLOAT_EMBED, Embed
+from lanewise.core.contract.shared.variants import ATTEND_VARIANT, AttendVariant
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.dflash2 import Sizes as Sizes2
 from lanewise.core.weights.formats import F32, Format
@@ -32,6 +44,8 @@ __all__ = [
     "SHARED",
     "Attend",
     "AttendPacked",
+    "AttendVariant",
+    "Geglu",
     "Matmul",
     "Route",
     "SigmoidGate",
@@ -44,7 +58,7 @@ __all__ = [
 SHARED = (
     *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
     *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE, STREAMED_MATMUL, NORMED_MATMUL),
-    *(FLOAT_MATMUL, FLOAT_EMBED),
+    *(FLOAT_MATMUL, FLOAT_EMBED, GEGLU, ADD, ADD_NORM, DEFLECT, SOFT_CAP, BIASED_COMBINE, ATTEND_VARIANT),
 )
 
 

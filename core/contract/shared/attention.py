@@ -39,7 +39,7 @@ class Attend(Sequential):
 
     def stack_bytes(self, rig: Rig) -> int:
         """On Hopper, 64 sums of a large head fill half of the registers. That tile is the one that has been timed."""
-        return 1024 if rig.chip == "sm_90" and self.size > 128 else super().stack_bytes(rig)
+        return 1024 if rig.chip == "sm_90" and 128 < self.size <= 256 else super().stack_bytes(rig)
 
     def kinds(self) -> Sequence[Kind]:
         width = 2 * self.kv_heads * self.size
@@ -66,7 +66,7 @@ class Attend(Sequential):
         (q, k, v), attention, halves = self._heads(rig, inputs), inputs.shared, rig.halves
         q_errors, k_errors = (self._head_errors(x, attention, halves) for x in (q, k))
         seen = self._visible(len(q), q.device)
-        weights = reference.attention_weights(q, k, seen)
+        weights = reference.attention_weights(q, k, seen, attention)
         result = reference.weighted(weights, v, seen)
         if inputs.exact:
             return Expected(result, steps(2.0 * CALL) * result)
@@ -75,11 +75,16 @@ class Attend(Sequential):
         sizes = reference.scores(q.abs(), k.abs())
         largest = reference.scores(q.abs() + q_errors, k.abs() + k_errors)
         drift = (largest - sizes + steps(self.size + 2.0 * CALL) * largest).masked_fill(~seen, 0).amax(-1, keepdim=True)
+        drift += self._score_error(attention)
         keys = seen.sum(-1, keepdim=True).double()
         shares = (2 * drift).expm1() + 2 * steps(keys + 2 * CALL * (keys / _SHORTEST_TILE + 2)) + 2 * HALF * halves
         errors = reference.weighted(weights * shares + HALF_FLOOR * halves * seen, v.abs(), seen) + HALF_FLOOR * halves
         errors += reference.weighted(weights * (1 + shares), self._value_errors(v, halves), seen)
         return Expected(result, errors, loose=True)
+
+    def _score_error(self, attention: Attention) -> float:
+        """Beyond that of a dot product."""
+        return 0.0
 
     def _value_errors(self, v: Tensor, halves: bool) -> Tensor:
         """Beyond one rounding to float16."""
@@ -90,9 +95,7 @@ class Attend(Sequential):
 
     def _heads(self, rig: Rig, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as they meet."""
-        (q, k, v), attention = inputs.rows, inputs.shared
-        q, k = reference.turn(q, attention.q_norm, attention), reference.turn(k, attention.k_norm, attention)
-        v = v.double()
+        q, k, v = reference.heads(inputs.rows[0], inputs.rows[1], inputs.rows[2], inputs.shared)
         if rig.halves:  # the stated rule: the cache type saturates, and a NaN in a value moves to its key
             q, k, v = (x.clamp(-65504, 65504) for x in (q, k, v))
             k = k.masked_fill(v.isnan(), math.nan)

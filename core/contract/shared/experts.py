@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,13 +39,15 @@ class Route(Rowwise):
     score: Score = "softmax"
     biased: bool = False
     tabled: bool = False  # the random table repeats experts
+    gained: bool = False
 
     def make(self, values: Values) -> Inputs:
         bias = values.integers(0, 3, self.count) / 16 if self.biased else None
         logits = values.plant(values.integers(-12, 12, values.count, self.count) / 4)
         table = values.integers(0, self.count, _VOCAB, self.used).int() if self.tabled else None
         tokens = values.integers(0, _VOCAB, values.count).int()
-        return Inputs((logits, tokens), Router(self.used, self.score, bias, 2.5, table))
+        gains = values.normal(self.count) if self.gained else None
+        return Inputs((logits, tokens), Router(self.used, self.score, bias, 2.5, table, gains))
 
     def launch(self, ops: Ops, router: Router, logits: Tensor, tokens: Tensor) -> Tensor:
         routes = ops.route(logits, router, _slots(logits), tokens)
@@ -52,7 +55,7 @@ class Route(Rowwise):
 
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
         experts, weights = reference.route(inputs.rows[0], inputs.shared, inputs.rows[1])
-        steps = 2 * bounds.sigmoid_steps(2 * inputs.rows[0]).amax(1, keepdim=True) + self.used + CALL + 1
+        steps = 2 * bounds.sigmoid_steps(2 * inputs.rows[0]).amax(1, keepdim=True) + self.used + CALL + 1 + self.gained
         if self.score == "sqrt_softplus":
             steps += _LOG_STEPS
         errors = weights.abs() * bounds.steps(steps) + FLUSHED
@@ -138,7 +141,7 @@ class Combine(Rowwise):
             return Inputs((y, weights, residual, 0 * shared, gate), exact=True)
         return Inputs(tuple(values.rows(*size) for size in sizes))
 
-    def launch(self, ops: Ops, _: None, y: Tensor, weights: Tensor, residual: Tensor, *gated: Tensor) -> Tensor:
+    def launch(self, ops: Ops, _: Any, y: Tensor, weights: Tensor, residual: Tensor, *gated: Tensor) -> Tensor:
         routes = Routes(torch.zeros(weights.shape, dtype=torch.int32, device=y.device), weights.contiguous())
         return ops.combine(y.flatten(0, 1), routes, residual, (gated[0], gated[1]) if self.gated else None)
 
@@ -150,6 +153,24 @@ class Combine(Rowwise):
         return bounds.exact(terms.sum(1)) if inputs.exact else Expected(terms.sum(1), errors, loose=True)
 
 
+@dataclass(frozen=True)
+class BiasedCombine(Combine):
+    """Pairs take experts by their rank, from the last to the first."""
+
+    sums = False
+
+    def make(self, values: Values) -> Inputs:
+        return replace(super().make(values), shared=values.normal(self.used, self.width))
+
+    def launch(self, ops: Ops, biases: Tensor, y: Tensor, weights: Tensor, residual: Tensor, *gated: Tensor) -> Tensor:
+        experts = torch.arange(self.used, dtype=torch.int32, device=y.device).flip(0).repeat(len(y), 1)
+        return ops.combine(y.flatten(0, 1), Routes(experts, weights.contiguous()), residual, biases=biases)
+
+    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
+        y, *others = inputs.rows
+        return super().expected(rig, Inputs((y + inputs.shared.flip(0), *others)))
+
+
 _CPU, _GPU = "lanewise.core.kernels.cpu.experts", "lanewise.core.kernels.gpu.experts"
 _RICHEST = ExpertMatmul(Q8_0, 5, 2, 80, 288)
 _LOWEST, _HIGHEST = (
@@ -159,7 +180,12 @@ _LOWEST, _HIGHEST = (
 
 ROUTE = Operation(
     "route",
-    edges=[Route(70, 5, "sigmoid", biased=True), Route(70, 5), Route(4, 4), Route(9, 4, "sqrt_softplus", tabled=True)],
+    edges=[
+        Route(70, 5, "sigmoid", biased=True),
+        Route(70, 5),
+        Route(4, 4, gained=True),
+        Route(9, 4, "sqrt_softplus", tabled=True),
+    ],
     cpu=[
         kernel(_CPU, "route", Control(Gate.BOUND, "gives ties to the higher id", "] > keys[best]", "] >= keys[best]")),
     ],
@@ -212,4 +238,11 @@ COMBINE = Operation(
             Control(Gate.SUMS, "sums in float16", "pair), total)", "pair), total.to(tl.float16).to(tl.float32))"),
         )
     ],
+)
+
+BIASED_COMBINE = Operation(
+    "biased_combine",
+    edges=[BiasedCombine(600, 3)],
+    cpu=[kernel(_CPU, "combine", Control(Gate.BOUND, "goes by rank", "biases[experts[row, rank]]", "biases[rank]"))],
+    gpu=[kernel(_GPU, "_combine", Control(Gate.BOUND, "goes by rank", "tl.load(experts + pair) *", "rank *"))],
 )

@@ -69,6 +69,19 @@ class Swiglu(Rowwise):
 
 
 @dataclass(frozen=True)
+class Geglu(Swiglu):
+    def launch(self, ops: Ops, shared: None, gate: Tensor, up: Tensor) -> Operand:
+        return ops.geglu(gate, up)
+
+    def expected(self, rig: Rig, inputs: Inputs) -> Expected:
+        """The sigmoid's argument takes five steps of its own, and is soon so low that the sigmoid is flushed."""
+        gate, up = inputs.rows
+        count = 6 * bounds.sigmoid_steps(reference.gelu_argument(gate))
+        expected = bounds.operand(rig, reference.geglu(gate, up), count)
+        return Expected(expected.values, expected.errors + (gate * up).abs().double() * bounds.FLUSHED)
+
+
+@dataclass(frozen=True)
 class ClampedSwiglu(Rowwise):
     width: int
     limit: float
@@ -153,10 +166,17 @@ SWIGLU = Operation(
     gpu=[kernel(_GPU, "swiglu", Control(Gate.MEMORY, "works in place", _STORE, f"tl.store(up, 0.0); {_STORE}"))],
 )
 
+GEGLU = Operation(
+    "geglu",
+    edges=[Geglu(1120), Geglu(37)],
+    cpu=[kernel(_CPU, "geglu", Control(Gate.BOUND, "uses SiLU", "gelu(read(", "silu(read("))],
+    gpu=[kernel(_GPU, "geglu", Control(Gate.BOUND, "uses SiLU", "gelu(gates[", "silu(gates["))],
+)
+
 CLAMPED_SWIGLU = Operation(
     "clamped_swiglu",
     edges=[ClampedSwiglu(1120, 2.0), ClampedSwiglu(37, 0.125)],
-    cpu=[kernel(_CPU, "clamped_swiglu", Control(Gate.BOUND, "clips one side", "-_at_most(-_at", "_at_most(_at"))],
+    cpu=[kernel(_CPU, "clamped_swiglu", Control(Gate.BOUND, "clips one side", "-at_most(-at", "at_most(at"))],
     gpu=[
         kernel(
             _CLAMPS,

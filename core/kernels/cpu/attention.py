@@ -15,11 +15,22 @@ from lanewise.core.kernels.cpu.arrays import Array, local, prefetch, shifted, sp
 from lanewise.core.kernels.cpu.host import has_wide_registers
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.kernel import Kernel
-from lanewise.core.kernels.cpu.maths import copy, exp, fill, lane_max, lane_sum, larger, pair_sums, rms_norm
+from lanewise.core.kernels.cpu.maths import (
+    capped,
+    copy,
+    exp,
+    fill,
+    lane_max,
+    lane_sum,
+    larger,
+    pair_sums,
+    rms_norm,
+    sum_of_squares,
+)
 from lanewise.core.kernels.cpu.team import Launch
 from lanewise.core.kernels.cpu.vectors import LANES, Vector, fma, iota, load, splat, store, where
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import Attention
+from lanewise.core.kernels.ops import Attention, Sharpening
 from lanewise.core.state.cache_types import Packing, packing_of
 from lanewise.core.state.kinds import PAGE, Pool
 
@@ -35,9 +46,10 @@ def rotate(q: Tensor, k: Tensor, v: Tensor, attention: Attention, pool: Pool, la
     """Put the queries in `out`, and the keys and values in the rows' scratch entries."""
     frequencies, normed = attention.frequencies, attention.q_norm is not None
     norms = (attention.q_norm, attention.k_norm) if normed else (frequencies, frequencies)
+    sharpening = attention.sharpening or Sharpening(0.0, 1)
     call = _rotate(len(frequencies), k.shape[2] if attention.types else 0)(
-        q, k, v, frequencies, normed, *norms, float(attention.eps), layout.positions, layout.slots,
-        _packing(attention, *k.shape[1:]), pool.data, out,
+        q, k, v, frequencies, normed, *norms, attention.normed_values, float(attention.eps), float(sharpening.rate),
+        sharpening.span, layout.positions, layout.slots, _packing(attention, *k.shape[1:]), pool.data, out,
     )  # fmt: skip
     return Launch(call, len(q))
 
@@ -47,7 +59,8 @@ def attend(q: Tensor, kv_heads: int, attention: Attention, pool: Pool, layout: L
     task_heads = max(count for count in range(1, _TASK_HEADS + 1) if heads // kv_heads % count == 0)
     lanes = math.gcd(size, 64 if has_wide_registers() else LANES)
     kernel = _attend(size, task_heads, lanes, attention.causal, attention.types is not None)
-    call = kernel(q, kv_heads, _packing(attention, kv_heads, size), pool, layout, out)
+    sinks = q.new_empty(0) if attention.sinks is None else attention.sinks
+    call = kernel(q, kv_heads, float(attention.cap), sinks, _packing(attention, kv_heads, size), pool, layout, out)
     return Launch(call, -(-rows // _TASK_ROWS) * heads // task_heads)
 
 
@@ -67,6 +80,12 @@ def _rotate_head(head: Array, normed: bool, weight: Array, eps: float, turns: Ar
         out[i], out[pairs + i] = a * cos - b * sin, b * cos + a * sin
 
 
+@inline
+def _scale(head: Array, factor: float, out: Array) -> None:
+    for at in range(0, len(head), LANES):
+        store(out, at, load(head, at, LANES) * factor)
+
+
 @cache
 def _rotate(pairs: int, packed_size: int) -> Kernel:
     """`packed_size` is that of a head, or 0 for a cache of plain floats."""
@@ -81,7 +100,10 @@ def _rotate(pairs: int, packed_size: int) -> Kernel:
         normed: bool,
         q_norm: Array,
         k_norm: Array,
+        normed_values: bool,
         eps: float,
+        rate: float,
+        sharpening_span: int,
         positions: Array,
         slots: Array,
         packing: Packing,
@@ -96,17 +118,20 @@ def _rotate(pairs: int, packed_size: int) -> Kernel:
             turns[0, i], turns[1, i] = math.cos(angle), math.sin(angle)
         for head in range(q.shape[1]):
             _rotate_head(q[row, head], normed, q_norm, eps, turns, out[row, head])
+            if rate:
+                _scale(out[row, head], 1 + rate * math.log1p(positions[row] // sharpening_span), out[row, head])
             if packed_size and packing.keys.form.rotated:
                 packed.rotate(out[row, head], packing.keys.group, 0)
         _, kv_heads, size = k.shape
         for head in range(kv_heads):
             key = local(np.float32, packed_size) if packed_size else span(entries[row], head * size, size)
             _rotate_head(k[row, head], normed, k_norm, eps, turns, key)
+            at, given = (kv_heads + head) * size, v[row, head]
+            value = local(np.float32, packed_size) if packed_size else span(entries[row], at, size)
+            _scale(given, 1 / math.sqrt(sum_of_squares(given) / size + eps) if normed_values else 1.0, value)
             if packed_size:
                 packed.write(key, packing.keys, head * size, entries[row])
-                packed.write(v[row, head], packing.values, head * size, entries[row])
-            else:
-                copy(v[row, head], span(entries[row], (kv_heads + head) * size, size))
+                packed.write(value, packing.values, head * size, entries[row])
 
     return rotate
 
@@ -146,7 +171,7 @@ def _four_sums(vectors: Array, first: int) -> Vector:
 
 
 @inline
-def _weigh(products: Array, seen: Range, scale: float, running: Array, weights: Array) -> np.float32:
+def _weigh(products: Array, seen: Range, scale: float, cap: float, running: Array, weights: Array) -> np.float32:
     """Turn a tile's partial dot products into weights, and update the running maximum and total.
 
     Returns the factor by which earlier weights shrink.
@@ -156,8 +181,8 @@ def _weigh(products: Array, seen: Range, scale: float, running: Array, weights: 
     for i in range(low // LANES * LANES, high, LANES):
         first = pair_sums(_four_sums(products, i), _four_sums(products, i + 4))
         second = pair_sums(_four_sums(products, i + 8), _four_sums(products, i + 12))
-        place = iota(LANES) + i
-        scores = where((place > low - 1) & (place < high), pair_sums(first, second) * scale, -math.inf)
+        place, scores = iota(LANES) + i, pair_sums(first, second) * scale
+        scores = where((place > low - 1) & (place < high), capped(scores, cap) if cap else scores, -math.inf)
         store(weights, i, scores)
         highest = larger(highest, scores)
     top, total = lane_max(highest), splat(0.0, LANES)
@@ -176,7 +201,9 @@ def _attend(size: int, heads: int, lanes: int, causal: bool, is_packed: bool) ->
     scale = size**-0.5
 
     @inline
-    def absorb(q: Array, keys: Array, values: Array, entries: Array, seen: Range, running: Array, out: Array) -> None:
+    def absorb(
+        q: Array, keys: Array, values: Array, entries: Array, seen: Range, cap: float, running: Array, out: Array
+    ) -> None:
         """Merge one tile into a row's unnormalised results."""
         products, weights = local(np.float32, heads, _TILE, LANES), local(np.float32, heads, _TILE)
         shrinks, sums = local(np.float32, heads), local(np.float32, heads, lanes)
@@ -190,7 +217,7 @@ def _attend(size: int, heads: int, lanes: int, causal: bool, is_packed: bool) ->
                     dot = fma(load(q[head], at, LANES), load(keys[entries[i]], at, LANES), dot)
                 store(products[head, i], 0, dot)
         for head in range(heads):
-            shrinks[head] = _weigh(products[head], seen, scale, running[head], weights[head])
+            shrinks[head] = _weigh(products[head], seen, scale, cap, running[head], weights[head])
         for at in range(0, size, lanes):
             for head in range(heads):
                 store(sums[head], 0, load(out[head], at, lanes) * shrinks[head])
@@ -202,7 +229,18 @@ def _attend(size: int, heads: int, lanes: int, causal: bool, is_packed: bool) ->
                 store(out[head], at, load(sums[head], 0, lanes))
 
     @Kernel
-    def attend(task: int, q: Array, kv_heads: int, packing: Packing, pool: Pool, layout: Layout, out: Array) -> None:
+    def attend(
+        task: int,
+        q: Array,
+        kv_heads: int,
+        cap: float,
+        sinks: Array,
+        packing: Packing,
+        pool: Pool,
+        layout: Layout,
+        out: Array,
+    ) -> None:
+        """`sinks` is empty if there are none."""
         stretch, first_head = divmod(task * heads, q.shape[1])
         first_row, kv_head = stretch * _TASK_ROWS, first_head * kv_heads // q.shape[1]
         rows = min(_TASK_ROWS, len(q) - first_row)
@@ -232,11 +270,13 @@ def _attend(size: int, heads: int, lanes: int, causal: bool, is_packed: bool) ->
                             packed.read(pool.data[entries[i]], packing.values, kv_head * size, values[i])
                         held[i], entries[i] = entries[i], i
                 if low < high:
-                    absorb(queries[row], keys, values, entries, (low, high), running[row], results[row])
+                    absorb(queries[row], keys, values, entries, (low, high), cap, running[row], results[row])
 
         for row in range(rows):
             for head in range(heads):
                 result, total = results[row, head], running[row, head, 1]
+                if len(sinks):
+                    total += exp(splat(sinks[first_head + head] - running[row, head, 0], LANES))[0]
                 if layout.slots[first_row + row] >= 0:
                     for at in range(0, size, LANES):
                         store(result, at, load(result, at, LANES) / total)

@@ -17,10 +17,10 @@ def route(score: Score) -> Kernel:
 
     @Kernel
     def route(
-        row: int, logits: Array, bias: Array, table: Array, tokens: Array, scale: float, slots: Array, scratch: Array,
-        experts: Array, weights: Array,
+        row: int, logits: Array, bias: Array, table: Array, tokens: Array, scale: float, gains: Array, slots: Array,
+        scratch: Array, experts: Array, weights: Array,
     ) -> None:  # fmt: skip
-        """`bias` and `table` are empty if there is none."""
+        """`bias`, `table` and `gains` are empty if there are none."""
         scores, keys, chosen, shares = scratch[row, 0], scratch[row, 1], experts[row], weights[row]
         copy(logits[row], scores)
         if not (is_softmax or is_sigmoid):
@@ -41,7 +41,7 @@ def route(score: Score) -> Kernel:
             shares[rank] = share[0]
             total += share
         for rank in range(len(chosen)):
-            shares[rank] = shares[rank] / total[0] * scale
+            shares[rank] = shares[rank] / total[0] * scale * (gains[chosen[rank]] if len(gains) else 1.0)
         if slots[row] < 0:
             fill(chosen, -1)
 
@@ -94,11 +94,15 @@ def group(task: int, experts: Array, places: Array, order: Array, table: Array) 
 @Kernel
 def combine(
     row: int, y: Array, experts: Array, weights: Array, residual: Array,
-    gated: bool, shared: Array, gate: Array, out: Array,
+    gated: bool, shared: Array, gate: Array, biases: Array, out: Array,
 ) -> None:  # fmt: skip
+    """`biases` is empty if there are none."""
     used = weights.shape[1]
     for start in range(0, out.shape[1], LANES):
         total = read(shared[row], start, 0.0) * sigmoid(splat(gate[row, 0], LANES)) if gated else splat(0.0, LANES)
         for rank in range(used if experts[row, 0] >= 0 else 0):
-            total = fma(read(y[row * used + rank], start, 0.0), weights[row, rank], total)
+            product = read(y[row * used + rank], start, 0.0)
+            if len(biases):
+                product += read(biases[experts[row, rank]], start, 0.0)
+            total = fma(product, weights[row, rank], total)
         write(out[row], start, total + read(residual[row], start, 0.0))

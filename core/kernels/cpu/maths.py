@@ -25,6 +25,7 @@ _LOG2_E = math.log2(math.e)
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+_GELU = math.sqrt(8 / math.pi)
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
 
 
@@ -68,6 +69,12 @@ def larger(a: Vector, b: Vector) -> Vector:
 
 
 @inline
+def at_most(x: Vector, limit: float) -> Vector:
+    """Keeps a NaN."""
+    return where(x > limit, limit, x)
+
+
+@inline
 def pair_sums(a: Vector, b: Vector) -> Vector:
     """The sums of neighbouring lanes in a, then in b."""
     return evens(a, b) + odds(a, b)
@@ -108,6 +115,17 @@ def sigmoid(x: Vector) -> Vector:
 @inline
 def silu(x: Vector) -> Vector:
     return x / (1.0 + exp(-x))
+
+
+@inline
+def gelu(x: Vector) -> Vector:
+    return x / (1.0 + exp(-x * fma(x * x, _GELU * 0.044715, _GELU)))
+
+
+@inline
+def capped(x: Vector, cap: float) -> Vector:
+    """cap * tanh(x / cap), within a few ulps of the cap."""
+    return cap - 2 * cap / (exp(x * (2 / cap)) + 1.0)
 
 
 @inline

@@ -13,6 +13,7 @@ from torch import Tensor
 from lanewise.core.kernels.cpu import experts, panels, rowwise, sampler
 from lanewise.core.kernels.cpu.attention import attend, rotate
 from lanewise.core.kernels.cpu.decoders import LINEAR_DECODERS
+from lanewise.core.kernels.cpu.kernel import Kernel
 from lanewise.core.kernels.cpu.products import floats, integers
 from lanewise.core.kernels.cpu.products.rounding import BLOCK, Rounded, part_count, round_rows
 from lanewise.core.kernels.cpu.products.tasks import Groups, one_group, over_panels
@@ -124,16 +125,23 @@ class CpuOps(Ops):
         chosen, weights = self.empty(rows, router.used, dtype=torch.int32), self.empty(rows, router.used)
         scratch, choose = self.empty(rows, 2, count), experts.route(router.score)
         listed = (chosen[:0], slots) if router.table is None else (router.table, tokens)
-        self.launch(Launch(choose(logits, bias, *listed, float(router.scale), slots, scratch, chosen, weights), rows))
+        scales = float(router.scale), self.empty(0) if router.gains is None else router.gains
+        self.launch(Launch(choose(logits, bias, *listed, *scales, slots, scratch, chosen, weights), rows))
         order, table = chosen.new_empty(chosen.numel()), chosen.new_empty(1 + min(count, chosen.numel()), 3)
         self.launch(Launch(experts.group(chosen.flatten(), chosen.new_empty(count), order, table), 1))
         return Routes(chosen, weights, (order, table))
 
     def combine(
-        self, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None = None
+        self,
+        y: Tensor,
+        routes: Routes,
+        residual: Tensor,
+        gated: tuple[Tensor, Tensor] | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
         out, shared = self.empty(*residual.shape), gated or (residual, residual)
-        call = experts.combine(y, routes.experts, routes.weights, residual, bool(gated), *shared, out)
+        biases = out[:0] if biases is None else biases
+        call = experts.combine(y, routes.experts, routes.weights, residual, bool(gated), *shared, biases, out)
         self.launch(Launch(call, len(out)))
         return out
 
@@ -153,24 +161,37 @@ class CpuOps(Ops):
         return Operand(x)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Operand:
+        return Operand(self.by_rows(rowwise.norm, x, weight, float(eps)))
+
+    def by_rows(self, kernel: Kernel, x: Tensor, *arguments: object) -> Tensor:
+        """The result of a kernel that takes (row, x, *arguments, out), where `out` has the shape of x."""
         out = self.empty(*x.shape)
-        self.launch(Launch(rowwise.norm(x, weight, float(eps), out), len(x)))
-        return Operand(out)
+        self.launch(Launch(kernel(x, *arguments, out), len(x)))
+        return out
+
+    def add_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
+        return self.by_rows(rowwise.add_norm, residual, x, weight, float(eps), weight[:0] if scale is None else scale)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.by_rows(rowwise.add, x, y)
+
+    def deflect(self, x: Tensor, direction: Tensor, scale: float) -> Tensor:
+        return self.by_rows(rowwise.deflect, x, direction, float(scale))
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self.by_rows(rowwise.soft_cap, x, float(cap))
+
+    def geglu(self, gate: Tensor, up: Tensor) -> Operand:
+        return Operand(self.by_rows(rowwise.geglu, gate, up))
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
-        out = self.empty(*gate.shape)
-        self.launch(Launch(rowwise.swiglu(gate, up, out), len(gate)))
-        return Operand(out)
+        return Operand(self.by_rows(rowwise.swiglu, gate, up))
 
     def clamped_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
-        out = self.empty(*gate.shape)
-        self.launch(Launch(rowwise.clamped_swiglu(gate, up, float(limit), out), len(gate)))
-        return Operand(out)
+        return Operand(self.by_rows(rowwise.clamped_swiglu, gate, up, float(limit)))
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
-        out = self.empty(*x.shape)
-        self.launch(Launch(rowwise.sigmoid_gate(x, gate, out), len(x)))
-        return Operand(out)
+        return Operand(self.by_rows(rowwise.sigmoid_gate, x, gate))
 
     def convolve(
         self, x: Operand, taps: Tensor, changes: Tensor, depths: Tensor, residual: Tensor | None = None
@@ -181,9 +202,17 @@ class CpuOps(Ops):
         return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
-        attention, queries, out = attention.for_cache(cache), self.empty(*q.shape), self.empty(*q.shape)
+        return self._attend(q, k, v, k.shape[1], attention.for_cache(cache), cache, layout)
+
+    def attend_again(self, q: Tensor, kv_heads: int, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
+        return self._attend(q, q[:, :0], q[:, :0], kv_heads, attention.for_cache(cache), cache, layout)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, kv_heads: int, attention: Attention, cache: Pool, layout: Layout
+    ) -> Tensor:
+        queries, out = self.empty(*q.shape), self.empty(*q.shape)
         self.launch(rotate(q, k, v, attention, cache, layout, queries))
-        self.launch(attend(queries, k.shape[1], attention, cache, layout, out))
+        self.launch(attend(queries, kv_heads, attention, cache, layout, out))
         return out.flatten(1)
 
     def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:

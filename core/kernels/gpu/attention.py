@@ -15,6 +15,7 @@ from triton.language import constexpr
 
 from lanewise.core.kernels.gpu import packed
 from lanewise.core.kernels.gpu.launch import Chip, Pointer, Value, await_inputs, cdiv, jit, kernel
+from lanewise.core.kernels.gpu.rows import capped
 from lanewise.core.kernels.layout import BLOCK, Count, Layout
 from lanewise.core.kernels.ops import Attention
 from lanewise.core.state.kinds import PAGE, Pool
@@ -25,6 +26,7 @@ _SPLIT_ROWS = 256  # a wider round fills the card without that
 _SEGMENT = constexpr(256)  # keys, at the least
 _ALIKE = constexpr(16)  # in pages, segments double in length after so many; the first time, after twice as many
 _FINISHED = constexpr(4)  # heads that one program finishes
+_LOG2_E = constexpr(math.log2(math.e))
 _PAGE = constexpr(PAGE)
 _NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be subtracted
 _BLOCKS, _WIDEST, _LONGEST = (constexpr(count.value) for count in (Count.BLOCKS, Count.WIDEST, Count.LONGEST))
@@ -36,7 +38,7 @@ def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cac
     k_side, v_side, width = packed.sides(attention.types, kv_heads, size)
     tile_pairs, keys, warps, stages = _tile_for(chip, block, rows > _SPLIT_ROWS and heads > kv_heads)
     quantised = attention.types and all(form.low < 16 for form in attention.types)
-    if (chip.ptx and quantised) or (chip.ptx == 90 and rows <= _SPLIT_ROWS):
+    if block <= 256 and ((chip.ptx and quantised) or (chip.ptx == 90 and rows <= _SPLIT_ROWS)):
         stages += 2  # there is room for one more tile to be on its way
     parts = (cache.span + rows) // _SEGMENT.value + 2 if cache.span else _segments(cache.table.shape[1] * PAGE)
     split = rows <= _SPLIT_ROWS and 2 * parts * queries.nbytes <= PARTIAL_BYTES
@@ -48,15 +50,15 @@ def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cac
         _attend, (kv_heads, min(tiles * parts, cdiv(2 * chip.processors, kv_heads)) if split else tiles),
         queries, cache.data, cache.table, cache.table.stride(0), cache.base, sums, stats, parts,
         layout.counts, layout.block_firsts, layout.block_sizes, layout.slots, layout.positions, layout.depths,
-        layout.lineages, layout.run_ends, layout.ancestors, math.log2(math.e) / math.sqrt(size),
+        layout.lineages, layout.run_ends, layout.ancestors, _LOG2_E.value / math.sqrt(size),
         heads, kv_heads, size, block, keys, tile_pairs, cache.span, split, causal, k_side, v_side, width,
-        warps=warps, stages=stages,
+        attention.cap * _LOG2_E.value, warps=warps, stages=stages,
     )  # fmt: skip
     out = sums.new_empty(rows, heads * size)
     rotated = v_side.group if v_side and v_side.form.rotated else 0
     chip(
         _finish, (rows, cdiv(heads, _FINISHED.value)),
-        sums, stats, parts, out, layout.slots, layout.positions, layout.depths, layout.run_ends,
+        sums, stats, parts, out, layout.slots, layout.positions, layout.depths, layout.run_ends, attention.sinks,
         heads, size, block, cache.span, split, causal, rotated, warps=8 if split and block > 128 else 4,
         registers=128 if split else None,  # or ptxas would save registers, and wait for each segment in turn
     )  # fmt: skip
@@ -66,6 +68,8 @@ def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cac
 def _tile_for(chip: Chip, block: int, wide: bool) -> tuple[int, int, int, int]:
     """Pairs of row and query head, keys, warps and stages. What orders a sum may follow only the chip and the head."""
     keys, stages = 32 if block > 128 else 64, 3 if chip.shared_bytes > 128 << 10 else 1
+    if block > 256:  # the sums of 16 pairs are all that the registers hold
+        return 16, keys if stages > 1 else keys // 2, 4, stages
     if chip.ptx == 90 and wide:  # each four warps do as they would alone, and share their keys with the others
         return 128, keys, 8, stages
     if chip.ptx == 90 or block <= 64:
@@ -151,7 +155,7 @@ def _attend(
     depths: Pointer, lineages: Pointer, run_ends: Pointer, ancestors: Pointer, scale: Value,
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, KEYS: constexpr, PAIRS: constexpr,
     SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr, K_SIDE: constexpr, V_SIDE: constexpr, WIDTH: constexpr,
-    PTX: constexpr,
+    CAP: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come.
 
@@ -204,6 +208,8 @@ def _attend(
                             else:
                                 keys = _unpacked(cache, start, sight, WIDTH, K_SIDE, KEYS, SIZE, BLOCK, SPAN, PAST, PTX)
                             scores = tl.dot(query, tl.trans(keys)) * scale
+                            if CAP:
+                                scores = capped(scores, CAP)
                             if not PAST:
                                 key = start + tl.arange(0, KEYS)[None, :]
                                 visible = (key <= newest[:, None]) & ((run_end == end) | (start < shared))[:, None]
@@ -248,7 +254,7 @@ def _attend(
 @kernel("parts")
 def _finish(
     sums: Pointer, stats: Pointer, parts: Value, out: Pointer, slots: Pointer, positions: Pointer, depths: Pointer,
-    run_ends: Pointer,
+    run_ends: Pointer, sinks: Pointer,
     HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, SPAN: constexpr, SPLIT: constexpr, CAUSAL: constexpr,
     ROTATED: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
@@ -268,6 +274,9 @@ def _finish(
         part = head * parts + segment
         peak, mass, old, new = _merge(peak, mass, tl.load(stats + 2 * part), tl.load(stats + 2 * part + 1))
         total = tl.fma(total, old, tl.load(sums + part * SIZE + index, index < SIZE) * new)
+    if sinks is not None:  # last, since a wide round comes with its segments merged already
+        peak, mass, old, _ = _merge(peak, mass, tl.load(sinks + tl.minimum(own, HEADS - 1)) * _LOG2_E, 1.0)
+        total *= old
     if ROTATED:
         total = packed.rotated(total, ROTATED, 1)
     tl.store(out + head * SIZE + index, total / tl.where(live, mass, 1.0), (own < HEADS) & (index < SIZE))

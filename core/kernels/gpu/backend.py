@@ -12,7 +12,18 @@ from torch import Tensor
 
 from lanewise.core.kernels.card import KERNEL_BYTES, Card
 from lanewise.core.kernels.gpu import attention as attending
-from lanewise.core.kernels.gpu import clamps, convolution, copies, draws, experts, formats, heads, matmul, rows
+from lanewise.core.kernels.gpu import (
+    clamps,
+    convolution,
+    copies,
+    draws,
+    experts,
+    formats,
+    heads,
+    matmul,
+    residuals,
+    rows,
+)
 from lanewise.core.kernels.gpu.hopper import matmul as streamed
 from lanewise.core.kernels.gpu.hopper import segments, shares
 from lanewise.core.kernels.gpu.launch import Chip, cdiv
@@ -79,14 +90,14 @@ class GpuOps(Ops):
     def _pack(self, stored: Stored, experts: int = 1) -> Packed:
         return formats.pack(stored, experts)
 
-    def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
+    def _product(self, x: Operand, weights: Matrix, residual: Tensor | None) -> Tensor:
         if shares.rows_taken(self.chip, weights, len(x.values)) == len(x.values):
             return self._streamed_matmul(x, weights, residual)
         if self._lookahead:
             self._lookahead.interrupt()
         out, sizes = self.empty(len(x.values), weights.rows), [part.rows for part in weights.parts]
-        residuals = [None] * len(sizes) if residual is None else residual.split_with_sizes(sizes, 1)
-        for part, added, columns in zip(weights.parts, residuals, out.split_with_sizes(sizes, 1), strict=True):
+        pieces = [None] * len(sizes) if residual is None else residual.split_with_sizes(sizes, 1)
+        for part, added, columns in zip(weights.parts, pieces, out.split_with_sizes(sizes, 1), strict=True):
             self._matmul(x, part, added, columns, self._segment(weights))
         return out
 
@@ -123,9 +134,14 @@ class GpuOps(Ops):
         return experts.route(self.chip, logits, router, slots, tokens, self._tickets)
 
     def combine(
-        self, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None = None
+        self,
+        y: Tensor,
+        routes: Routes,
+        residual: Tensor,
+        gated: tuple[Tensor, Tensor] | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
-        return experts.combine(self.chip, y, routes, residual, gated)
+        return experts.combine(self.chip, y, routes, residual, gated, biases)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         out = self.empty(len(tokens), table.columns)
@@ -143,6 +159,21 @@ class GpuOps(Ops):
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Operand:
         ready = self._lookahead and self._lookahead.normed(x, weight, eps, self.chip.launches)
         return ready or rows.make_operand(self.chip, rows.norm, x, weight, eps)
+
+    def add_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
+        return residuals.add_norm(self.chip, residual, x, weight, eps, scale)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return residuals.add(self.chip, x, y)
+
+    def deflect(self, x: Tensor, direction: Tensor, scale: float) -> Tensor:
+        return residuals.deflect(self.chip, x, direction, scale)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return residuals.soft_cap(self.chip, x, cap)
+
+    def geglu(self, gate: Tensor, up: Tensor) -> Operand:
+        return rows.make_operand(self.chip, rows.geglu, gate, up, up.stride(0))
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
         return rows.make_operand(self.chip, rows.swiglu, gate, up, up.stride(0))
@@ -164,6 +195,11 @@ class GpuOps(Ops):
         attention = attention.for_cache(cache)
         queries = heads.prepare_heads(self.chip, q, k, v, attention, cache, layout)
         return attending.attend(self.chip, queries, k.shape[1], attention, cache, layout)
+
+    def attend_again(self, q: Tensor, kv_heads: int, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
+        attention, unread = attention.for_cache(cache), q[:, :kv_heads]
+        queries = heads.prepare_heads(self.chip, q, unread, unread, attention, cache, layout, writes=False)
+        return attending.attend(self.chip, queries, kv_heads, attention, cache, layout)
 
     def remember(self, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> None:
         heads.prepare_heads(self.chip, k[:, :0], k, v, attention.for_cache(cache), cache, layout)

@@ -25,7 +25,7 @@ def clamped_swiglu(chip: Chip, gate: Tensor, up: Tensor, limit: float) -> Operan
 
 
 @jit
-def _at_most(x: Value, limit: Value) -> Value:
+def at_most(x: Value, limit: Value) -> Value:
     return tl.where(x > limit, limit, x)
 
 
@@ -36,7 +36,7 @@ def _clamped_swiglu(
 ) -> None:  # fmt: skip
     await_inputs(PTX)
     row, column = tl.program_id(0), tl.program_id(1) * _PIECE + tl.arange(0, _PIECE)
-    gates = _at_most(tl.load(gate + row * gate_stride + column, column < WIDTH, 0.0), limit)
-    ups = -_at_most(-_at_most(tl.load(up + row * up_stride + column, column < WIDTH, 0.0), limit), limit)
+    gates = at_most(tl.load(gate + row * gate_stride + column, column < WIDTH, 0.0), limit)
+    ups = -at_most(-at_most(tl.load(up + row * up_stride + column, column < WIDTH, 0.0), limit), limit)
     tl.store(values + row * PADDED + column, (silu(gates) * ups * inverse).to(tl.float16), column < PADDED)
     tl.store(scales + row, scale, tl.program_id(1) == 0)

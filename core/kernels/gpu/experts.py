@@ -32,7 +32,7 @@ def route(chip: Chip, logits: Tensor, router: Router, slots: Tensor, tokens: Ten
     chip(
         _route, (rows,),
         logits, logits.stride(0), router.bias, router.table, None if router.table is None else tokens, router.scale,
-        slots, experts, weights, counters, lists, tiles, height,
+        router.gains, slots, experts, weights, counters, lists, tiles, height,
         count, router.used, router.score, max(next_power_of_2(count), 64), warps=1,
     )  # fmt: skip
     return Routes(experts, weights, (lists, tiles), chip.launches)
@@ -53,22 +53,24 @@ def matmul(chip: Chip, x: Operand, weights: Packed, routes: Routes, out: Tensor)
     )  # fmt: skip
 
 
-def combine(chip: Chip, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None) -> Tensor:
+def combine(
+    chip: Chip, y: Tensor, routes: Routes, residual: Tensor, gated: tuple[Tensor, Tensor] | None, biases: Tensor | None
+) -> Tensor:
     out, (shared, gate) = torch.empty_like(residual, memory_format=torch.contiguous_format), gated or (residual,) * 2
     chip(
         _combine, (len(out), cdiv(out.shape[1], _CHUNK.value)),
         y, y.stride(0), routes.experts, routes.weights, residual, residual.stride(0),
-        shared, shared.stride(0), gate, gate.stride(0), out, out.shape[1], routes.experts.shape[1], bool(gated),
-        warps=4,
+        shared, shared.stride(0), gate, gate.stride(0), biases, out, out.shape[1], routes.experts.shape[1],
+        bool(gated), warps=4,
     )  # fmt: skip
     return out
 
 
 @kernel("height")
 def _route(
-    logits: Pointer, stride: Value, bias: Pointer, table: Pointer, tokens: Pointer, scale: Value, slots: Pointer,
-    experts: Pointer, weights: Pointer, counters: Pointer, lists: Pointer, tiles: Pointer, height: Value,
-    COUNT: constexpr, USED: constexpr, SCORE: constexpr, BLOCK: constexpr, PTX: constexpr,
+    logits: Pointer, stride: Value, bias: Pointer, table: Pointer, tokens: Pointer, scale: Value, gains: Pointer,
+    slots: Pointer, experts: Pointer, weights: Pointer, counters: Pointer, lists: Pointer, tiles: Pointer,
+    height: Value, COUNT: constexpr, USED: constexpr, SCORE: constexpr, BLOCK: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """A program for each row. The last one to finish makes the tiles."""
     row, rows, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
@@ -99,7 +101,10 @@ def _route(
     if SCORE == "softmax":
         scores = tl.exp(x - tl.max(tl.where(chosen, x, -_INF)))
     tl.store(experts + pairs, tl.where(live, expert, -1), chosen)
-    tl.store(weights + pairs, scores / tl.sum(tl.where(chosen, scores, 0.0)) * scale, chosen)
+    shares = scores / tl.sum(tl.where(chosen, scores, 0.0)) * scale
+    if gains is not None:
+        shares *= tl.load(gains + expert, expert < COUNT, 0.0)
+    tl.store(weights + pairs, shares, chosen)
 
     if rows == 1:  # there is no one to wait for
         tl.store(lists + expert, pairs, chosen & live)
@@ -160,7 +165,7 @@ def _matmul(
 @kernel()
 def _combine(
     y: Pointer, y_stride: Value, experts: Pointer, weights: Pointer, residual: Pointer, residual_stride: Value,
-    shared: Pointer, shared_stride: Value, gate: Pointer, gate_stride: Value, out: Pointer,
+    shared: Pointer, shared_stride: Value, gate: Pointer, gate_stride: Value, biases: Pointer, out: Pointer,
     WIDTH: constexpr, USED: constexpr, GATED: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PTX)
@@ -174,6 +179,8 @@ def _combine(
     for rank in tl.static_range(USED):
         pair = row * USED + rank
         product = tl.where(routed, tl.load(y + pair * y_stride + column, column < WIDTH), 0.0)  # a mask would wait
+        if biases is not None:
+            product += tl.load(biases + tl.load(experts + pair) * WIDTH + column, routed & (column < WIDTH), 0.0)
         total = tl.fma(product, tl.load(weights + pair), total)
     total += tl.load(residual + row * residual_stride + column, column < WIDTH)
     tl.store(out + row * WIDTH + column, total, column < WIDTH)

@@ -21,17 +21,19 @@ _LARGEST = constexpr(LARGEST_HALF)
 
 
 def prepare_heads(
-    chip: Chip, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout
+    chip: Chip, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout, writes: bool = True
 ) -> Tensor:
-    """Writes keys and values to the cache's scratch entries, and returns the queries in float16."""
+    """Returns the queries in float16. If it `writes`, keys and values go to the cache's scratch entries."""
     rows, heads, size = q.shape
     queries = torch.empty(rows, heads, size, dtype=torch.float16, device=q.device)
     block, sides = next_power_of_2(size), packed.sides(attention.types, k.shape[1], size)
+    rate, span = (float(attention.sharpening.rate), attention.sharpening.span) if attention.sharpening else (0.0, 0)
     chip(
-        _prepare_heads, (rows, cdiv(heads, _GROUP.value) + cdiv(k.shape[1], _GROUP.value)),
+        _prepare_heads, (rows, cdiv(heads, _GROUP.value) + cdiv(k.shape[1], _GROUP.value) * writes),
         q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2], queries, cache.data, layout.positions,
         attention.frequencies, attention.q_norm, attention.k_norm, attention.eps,
-        heads, k.shape[1], size, block, len(attention.frequencies), *sides, warps=4,
+        heads, k.shape[1], size, block, len(attention.frequencies), *sides, attention.normed_values, rate, span,
+        warps=4 if block <= 256 else 8,
     )  # fmt: skip
     return queries
 
@@ -69,13 +71,16 @@ def _prepare_heads(
     v: Pointer, v_row: Value, v_head: Value, queries: Pointer, cache: Pointer, positions: Pointer,
     frequencies: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Value,
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, PAIRS: constexpr,
-    K_SIDE: constexpr, V_SIDE: constexpr, WIDTH: constexpr, PTX: constexpr,
+    K_SIDE: constexpr, V_SIDE: constexpr, WIDTH: constexpr, NORMED_VALUES: constexpr, RATE: constexpr,
+    SPAN: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     row, first, index = tl.program_id(0), tl.program_id(1) * _GROUP, tl.arange(0, BLOCK)[None, :]
     head, position = first + tl.arange(0, _GROUP)[:, None], tl.load(positions + row)
     if first < HEADS:
         there, at = head < HEADS, q + row * q_row + head * q_head
         query = _turned(at, there, q_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS, PTX)
+        if SPAN:
+            query *= 1 + RATE * tl.log((1 + position // SPAN).to(tl.float32))
         if K_SIDE is not None and K_SIDE.form.rotated:
             query = packed.rotated(packed.saturated(query, _LARGEST), K_SIDE.group, 0)
         query = _half(query)
@@ -88,6 +93,8 @@ def _prepare_heads(
         if K_SIDE is None:
             key = _half(key)
         value = tl.load(v + row * v_row + head * v_head + index, inside, 0.0)
+        if NORMED_VALUES:
+            value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / SIZE + eps)
         # A dot multiplies masked values by zero, so they must be finite. Masked keys are selected away instead:
         # a NaN moves to the key, where it reaches just the rows that see it.
         broken = value != value

@@ -3,6 +3,8 @@
 An operand is float16 under a power-of-two scale for each row, which puts its largest value just under 2 ** 15.
 """
 
+import math
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +13,8 @@ from triton.language import constexpr
 from lanewise.core.kernels.gpu.launch import Chip, Kernel, Pointer, Value, await_inputs, cdiv, jit, kernel
 from lanewise.core.kernels.gpu.planes import STEP
 from lanewise.core.kernels.ops import Operand
+
+_GELU = constexpr(math.sqrt(8 / math.pi))
 
 
 def make_operand(chip: Chip, producer: Kernel, x: Tensor, *args: object) -> Operand:
@@ -81,6 +85,17 @@ def silu(x: Value) -> Value:
 
 
 @jit
+def gelu(x: Value) -> Value:
+    return x / (1 + tl.exp(-x * tl.fma(x * x, _GELU * 0.044715, _GELU)))
+
+
+@jit
+def capped(x: Value, cap: Value) -> Value:
+    """cap * tanh(x / cap), within a few ulps of the cap."""
+    return cap - 2 * cap / (tl.exp(x * (2 / cap)) + 1)
+
+
+@jit
 def softplus(x: Value) -> Value:
     small = tl.exp(-tl.abs(x))
     series = small * tl.fma(small, tl.fma(small, 1 / 3, -0.5), 1.0)  # 1 + small would round it away
@@ -118,6 +133,20 @@ def swiglu(
     for index in tl.static_range(len(gates)):
         products += (silu(gates[index]) * ups[index],)
     store_operand(values, scales, products, WIDTH, CHUNK)
+
+
+@kernel()
+def geglu(
+    values: Pointer, scales: Pointer, gate: Pointer, gate_stride: Value, up: Pointer, up_stride: Value,
+    WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PTX)
+    gates = load_chunks(gate + tl.program_id(0) * gate_stride, WIDTH, CHUNK)
+    ups = load_chunks(up + tl.program_id(0) * up_stride, WIDTH, CHUNK)
+    gated: Value = ()
+    for index in tl.static_range(len(gates)):
+        gated += (gelu(gates[index]) * ups[index],)
+    store_operand(values, scales, gated, WIDTH, CHUNK)
 
 
 @kernel()
