@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from lanewise.core.errors import RequestError
 from lanewise.core.messages.request import Request, Thinking
+from lanewise.core.text.channels import END
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.grammars.constraints import Constraint
 from lanewise.core.text.grammars.enforcement import reply_grammar
@@ -56,7 +57,7 @@ def _thinking(tokenizer: Tokenizer, chat: Chat, opening: Opening) -> Thinking | 
     closer = thought.closer.rstrip() if chat.must_call else thought.closer  # the grammar spells the rest
     return Thinking(
         opener=thought.opener.strip() if opening.part == "either" else "",
-        closers=(thought.closer.strip(), *call),
+        closers=(END,) if tokenizer.markup.channels else (thought.closer.strip(), *call),
         budget=budget_of(chat, tokenizer.chat_template or ""),
         closing=tuple(tokenizer.encode_fragment(closer)),
     )

@@ -15,9 +15,12 @@ class PreTokenizer:
     adds_bos: bool = False  # where the file does not say
 
 
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+
+
 def words(letters: str, digits: str) -> str:
     return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
+        rf"{_CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
         rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
@@ -26,10 +29,24 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 
 _BY_THREES, _BY_ONES = (words(r"\p{L}", r"\p{N}{1,3}"),), (words(r"\p{L}", r"\p{N}"),)
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_BY_CASE = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r"\p{P}$+<=>^~|"
+_ASIAN = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+"
+# Letters with a case, but for the ranges that DeepSeek's list of them lacks.
+_CASED = (
+    r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}\x{a790}-\x{ab68}"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}]]"
 )
+
+
+def _by_case(suffix: str, digits: str) -> str:
+    """Words that end where a capital follows a small letter."""
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{suffix}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{suffix}"
+        rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_PUNCTUATION = r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+"
 
 # Converters name a pre-tokenizer after the first model that they saw it in, so most have many names.
 _NAMES = {
@@ -47,7 +64,12 @@ _NAMES = {
     PreTokenizer(_BY_ONES, nfc=True): "qwen2 deepseek-r1-qwen f2llmv2 kormo megrez",
     PreTokenizer((words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True): "qwen35",
     PreTokenizer((r"\p{N}", _GPT2)): "smollm codeshell command-r exaone mellum2 minerva-7b refact starcoder",
-    PreTokenizer((_BY_CASE,), whole_words=True, adds_bos=True): "tekken",
+    PreTokenizer((_by_case("", r"\p{N}"),), whole_words=True, adds_bos=True): "tekken",
+    PreTokenizer((_by_case(f"{_CONTRACTION}?", r"\p{N}{1,3}"),), whole_words=True): "gpt-4o kanana2 llama4 talkie",
+    PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")): "deepseek-coder",
+    PreTokenizer((r"[\r\n]", rf"\s?{_CASED}+", _PUNCTUATION, r"\s+\z", _ASIAN, r"\p{N}+")): "deepseek-llm",
+    PreTokenizer((f"[{_SIGNS}`]+", _GPT2, "[0-9]{3}")): "falcon",
+    PreTokenizer((f"[{_SIGNS}]+", _GPT2, r"\p{N}+", "[0-9]{3}")): "default",
 }
 PRE_TOKENIZERS = {name: pre for pre, names in _NAMES.items() for name in names.split()}
 
@@ -63,12 +85,17 @@ def to_bytes(token: str) -> bytes:
         return token.encode()
 
 
-def bpe(tokens: Sequence[str], merges: Sequence[str], pre: PreTokenizer) -> tokenizers.Tokenizer:
+def merging(tokens: Sequence[str], merges: Sequence[str], **options: bool) -> models.BPE:
+    """The model for a GGUF's list of merges."""
     ids = {token: index for index, token in enumerate(tokens)}
     pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
     if stray := next((pair for pair in pairs if "".join(pair) not in ids), None):  # tokenizers would panic
         raise ValueError(f"the merge {stray} makes no token")
-    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=pre.whole_words))
+    return models.BPE(ids, pairs, **options)
+
+
+def bpe(tokens: Sequence[str], merges: Sequence[str], pre: PreTokenizer) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(merging(tokens, merges, ignore_merges=pre.whole_words))
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell])

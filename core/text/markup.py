@@ -31,6 +31,7 @@ class Marker:
 class Thought:
     opener: str  # such as "<think>\n"
     closer: str  # such as "\n</think>\n\n"
+    answer: str = ""  # the header of the content, for a model that replies in channels
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Calls:
     between: str = ""
     alone: bool = False  # a call is the whole reply, and the same text further on is content
     ordered_results: bool = False  # results name no call, so they must stand in the order of the calls
+    quote: str = ""  # if set, {arguments} is JSON with bare keys, and with raw strings between two of these
 
     @cached_property
     def opener(self) -> str:
@@ -84,6 +86,12 @@ class Markup:
     calls: Calls | None = None
     ends: tuple[str, ...] = ()  # texts that end a turn, be they one token or spelt out
     tail: str = ""  # whitespace before the end of a turn
+    taught: bool = False  # the model can learn its calls from the prompt, though its template has no place for tools
+
+    @property
+    def channels(self) -> bool:
+        """Whether a reply is a run of messages, each with a header that names its channel."""
+        return bool(self.thought and self.thought.answer)
 
     def holds(self, token: str) -> bool:
         """Whether a token is part of the markup, so that replies must show it."""

@@ -1,4 +1,4 @@
-"""SentencePiece's BPE. A GGUF holds a score for each token, from which the merges follow."""
+"""SentencePiece's tokenizers, whose tokens are text with a sign for each space, or else single bytes."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -29,7 +29,27 @@ def bpe(
         for cut in reversed(range(1, len(token)))
         if token[:cut] in ids and token[cut:] in ids
     ]
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    prefix = [normalizers.Prepend(_SPACE)] if space_prefix else []
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    return spelling(models.BPE(ids, merges, byte_fallback=True), space_prefix)
+
+
+def unigram(
+    tokens: Sequence[str], scores: Sequence[float], unknown: int, table: bytes, space_prefix: bool, collapse: bool
+) -> tokenizers.Tokenizer:
+    """Text is cut into the tokens whose scores add up highest. `table` is SentencePiece's compiled normaliser."""
+    backend = tokenizers.Tokenizer(models.Unigram(list(zip(tokens, scores, strict=True)), unknown))
+    steps = [normalizers.Precompiled(table)] if table else []
+    if collapse:
+        steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +(?= |\z)"), ""))
+    backend.normalizer = normalizers.Sequence([*steps, *_spaces(space_prefix)])
     return backend
+
+
+def spelling(model: models.BPE, space_prefix: bool) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Sequence(_spaces(space_prefix))
+    return backend
+
+
+def _spaces(space_prefix: bool) -> list[normalizers.Normalizer]:
+    prefix = [normalizers.Prepend(_SPACE)] if space_prefix else []
+    return [*prefix, normalizers.Replace(" ", _SPACE)]

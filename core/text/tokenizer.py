@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tokenizers import AddedToken, normalizers
 
 from lanewise.core.errors import RequestError, SetupError
+from lanewise.core.text.channels import END
 from lanewise.core.text.grammars.matcher import Trie
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.prompts.caps import ASK, caps_of
@@ -55,7 +56,9 @@ class Tokenizer:
         self.added_tokens = frozenset(token.content for token in added.values())
         self.control_tokens = frozenset(token.content for token in added.values() if token.special)
         ends = _ENDS.union(self.markup.ends)
-        self.stop_ids = vocabulary.stop_ids | {index for index, token in added.items() if token.content in ends}
+        stops = vocabulary.stop_ids | {index for index, token in added.items() if token.content in ends}
+        inner = {index for index, token in added.items() if token.content == END and self.markup.channels}
+        self.stop_ids = stops - inner  # in channels, the end of a message is not that of the turn
         self._controls = {index: token.content.encode() for index, token in added.items() if token.special}
         shown = {index: name for index, name in self._controls.items() if self.markup.holds(name.decode())}
         self.pieces: Sequence[bytes] = [shown.get(index, piece) for index, piece in enumerate(vocabulary.pieces)]
@@ -70,7 +73,8 @@ class Tokenizer:
     @cached_property
     def structural_tokens(self) -> frozenset[str]:
         """The added tokens that only the template and the model may write. Any other is part of ordinary text."""
-        tags = list(filter(_TAG.fullmatch, self.added_tokens - self.control_tokens))
+        quote = self.markup.calls and self.markup.calls.quote
+        tags = [token for token in self.added_tokens - self.control_tokens if _TAG.fullmatch(token) or token == quote]
         framing = caps_of(self.chat_template).framing if self.chat_template and tags else ""
         return self.control_tokens | {tag for tag in tags if tag in framing or self.markup.holds(tag) or tag in _ENDS}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lanewise.core.weights.checkpoint import Checkpoint
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6  # GGUF's token types
+_STOP_AND_LINE = ".\u010a"  # a token that the default pre-tokenizer would always cut in two
 _MAX_TOKENS = 1 << 22
 _NO_TEMPLATE = re.compile(r"(?>\s|\{#.*?#\}|\{%[-+]?\s*include\b.*?%\})*", re.DOTALL)
 _GGUF_NAMES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
@@ -86,15 +87,25 @@ def _from_gguf(name: str, metadata: Mapping[str, Any], conventions: Conventions)
         case None | "none" | "no_vocab":
             return None
         case "gpt2":
-            pre = conventions.pre_tokenizer or _pre_tokenizer(name, setting("pre"))
+            pre = conventions.pre_tokenizer or _pre_tokenizer(name, setting("pre"), tokens)
             backend = byte_level.bpe(tokens, setting("merges", ()), pre)
             to_bytes, spell_added, adds_bos = byte_level.to_bytes, str.encode, pre.adds_bos
         case "llama":
             mergeable = [token for token, kind in typed if kind == _NORMAL]
             backend = sentencepiece.bpe(tokens, setting("scores"), mergeable, setting("add_space_prefix", True))
             to_bytes, spell_added, adds_bos = sentencepiece.to_bytes, sentencepiece.to_bytes, True
+        case "gemma4":
+            model = byte_level.merging(tokens, setting("merges", ()), byte_fallback=True)
+            backend = sentencepiece.spelling(model, setting("add_space_prefix", False))
+            to_bytes, spell_added, adds_bos = sentencepiece.to_bytes, sentencepiece.to_bytes, True
+        case "t5":
+            spaces = setting("add_space_prefix", False), setting("remove_extra_whitespaces", False)
+            table = bytes(byte & 0xFF for byte in setting("precompiled_charsmap", ()))
+            backend = sentencepiece.unigram(tokens, setting("scores"), setting("unknown_token_id", 2), table, *spaces)
+            to_bytes, spell_added, adds_bos = sentencepiece.to_bytes, sentencepiece.to_bytes, False
         case other:
-            raise ModelError(f"{name} has the unknown kind of tokenizer {other!r}; supported are gpt2 and llama")
+            known = "gpt2, llama, gemma4 and t5"
+            raise ModelError(f"{name} has the unknown kind of tokenizer {other!r}; supported are {known}")
 
     added = [(token, kind) for token, kind in typed if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)]
     backend.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in added])
@@ -121,7 +132,10 @@ def _from_gguf(name: str, metadata: Mapping[str, Any], conventions: Conventions)
     )
 
 
-def _pre_tokenizer(model: str, name: str | None) -> byte_level.PreTokenizer:
+def _pre_tokenizer(model: str, name: str | None, tokens: Sequence[str]) -> byte_level.PreTokenizer:
+    """Old files name none. They get llama.cpp's default, unless their tokens show that they were made with another."""
+    if name is None and _STOP_AND_LINE not in tokens:
+        name = "default"
     if name not in byte_level.PRE_TOKENIZERS:
         found = "no pre-tokenizer (tokenizer.ggml.pre)" if name is None else f"the unknown pre-tokenizer {name!r}"
         raise ModelError(f"{model} has {found}; supported are {', '.join(byte_level.PRE_TOKENIZERS)}")

@@ -8,7 +8,7 @@ from lanewise.core.client.chats import reply_parser
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.text.replies.parser import joined
 from lanewise.core.text.replies.parts import CallArguments, CallStart, Content, Reasoning
-from lanewise.families import qwen3
+from lanewise.families import gemma4, gpt_oss, qwen3
 from lanewise.families.deepseek4 import chat as deepseek4
 from lanewise.families.laguna import chat as laguna
 from lanewise.families.llama import chat as llama
@@ -20,6 +20,9 @@ from tests.support.requests import request_for
 
 _DEEPSEEK_CONTROL = [f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "User", "Assistant", "end▁of▁sentence")]
 _LAGUNA_CONTROL = (*MARKERS[:4], "<assistant>", "</assistant>", "\u3008|EOS|\u3009")  # files differ on the markers
+_HARMONY_CONTROL = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call", "return")]
+_GEMMA_MARKERS = [tag for name in ("channel", "tool_call", "tool_response") for tag in (f"<|{name}>", f"<{name}|>")]
+_GEMMA_MARKERS += ['<|"|>']
 
 # For each form: its template or that template's place among the fixtures, its markup, and its added tokens.
 _FORMS = {
@@ -27,6 +30,8 @@ _FORMS = {
     "json": (templates.JSON, qwen3.markup, CONTROL, MARKERS),
     "bare": (templates.BARE, llama.markup, ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"), ()),
     "plain": (templates.PLAIN, llama.markup, CONTROL, ()),
+    "channels": (templates.CHANNELS, gpt_oss.FAMILY.markup, _HARMONY_CONTROL, ()),
+    "quoted": (templates.QUOTED, gemma4.FAMILY.markup, ("<|turn>", "<turn|>"), _GEMMA_MARKERS),
     "qwen35": (templates.REAL_QWEN35, qwen35.markup, CONTROL, MARKERS),
     "ricursive": ("ricursive/release/chat_template.jinja", ricursive.markup, CONTROL, ()),
     "laguna": ("laguna/poolside-Laguna-S-2.1.jinja", laguna.markup, _LAGUNA_CONTROL, ()),
@@ -38,7 +43,7 @@ _FORMS = {
         ("<think>", "</think>", deepseek4.DSML),
     ),
 }
-REASONING_FORMS = ["tagged", "json", "qwen35", "ricursive", "laguna", "laguna-xs", "deepseek4"]
+REASONING_FORMS = ["tagged", "json", "quoted", "qwen35", "ricursive", "laguna", "laguna-xs", "deepseek4"]
 CALLING_FORMS = [*REASONING_FORMS, "bare"]
 
 ASK = {"role": "user", "content": "What is the weather?"}
@@ -91,6 +96,11 @@ class Said:
     def message(self):
         calls = [{"id": "c", "function": {"name": name, "arguments": json.dumps(given)}} for name, given in self.calls]
         return {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning, "tool_calls": calls}
+
+
+def thought_tags(form):
+    thought = tokenizer_for(form).markup.thought
+    return thought.opener.strip(), thought.closer.strip()
 
 
 def rendered(form, chat):

@@ -45,6 +45,53 @@ TAGGED = r"""
     {{- '<|im_start|>assistant\n<think>\n' ~ ('\n</think>\n\n' if enable_thinking is false else '') }}
 {%- endif %}"""
 
+# gpt-oss's form: messages in channels, one call to a turn, and no place for a remark beside reasoning.
+CHANNELS = r"""
+{%- if tools %}{{ '<|start|>developer<|message|>' ~ tools | tojson ~ '<|end|>' }}{% endif %}
+{%- for turn in messages %}
+    {%- if turn.role == 'tool' %}
+        {{- '<|start|>functions.' ~ turn.name ~ ' to=assistant<|channel|>commentary<|message|>' }}
+        {{- turn.content ~ '<|end|>' }}
+    {%- elif turn.tool_calls %}
+        {%- if turn.content and turn.thinking %}{{ raise_exception('Not both.') }}{% endif %}
+        {%- set thought, call = turn.content or turn.thinking, turn.tool_calls[0].function %}
+        {{- '<|start|>assistant<|channel|>analysis<|message|>' ~ thought ~ '<|end|>' if thought else '' }}
+        {{- '<|start|>assistant to=functions.' ~ call.name ~ '<|channel|>commentary json<|message|>' }}
+        {{- call.arguments | tojson ~ '<|call|>' }}
+    {%- else %}
+        {{- '<|start|>' ~ turn.role ~ '<|channel|>final' * (turn.role == 'assistant') }}
+        {{- '<|message|>' ~ turn.content ~ '<|end|>' }}
+    {%- endif %}
+{%- endfor %}
+{{- '<|start|>assistant' if add_generation_prompt else '' }}"""
+
+# Gemma 4's form: arguments with bare keys and raw strings, and a whole tool loop in one turn.
+QUOTED = r"""
+{%- macro bare(value) %}
+    {%- if value is string %}{{ '<|"|>' ~ value ~ '<|"|>' }}
+    {%- elif value is mapping %}{{ '{' }}
+        {%- for key, item in value.items() %}{{ ',' * (not loop.first) ~ key ~ ':' ~ bare(item) }}
+        {%- endfor %}{{ '}' }}
+    {%- elif value is iterable %}[{% for item in value %}{{ ',' * (not loop.first) ~ bare(item) }}{% endfor %}]
+    {%- else %}{{ value | tojson }}{% endif %}
+{%- endmacro %}
+{%- if tools %}{{ '<|turn>system\n' ~ tools | tojson ~ '<turn|>\n' }}{% endif %}
+{%- for turn in messages %}
+    {%- if turn.role == 'tool' %}
+        {{- '<|tool_response>' ~ bare(turn.content) ~ '<tool_response|>' }}
+    {%- else %}
+        {%- if loop.first or loop.previtem.role != 'tool' or turn.role != 'assistant' %}
+            {{- '<|turn>' ~ turn.role | replace('assistant', 'model') ~ '\n' }}
+        {%- endif %}
+        {%- if turn.reasoning_content %}{{ '<|channel>thought\n' ~ turn.reasoning_content ~ '<channel|>' }}{% endif %}
+        {{- turn.content }}
+        {%- for call in turn.tool_calls %}
+            {{- '<|tool_call>call:' ~ call.function.name ~ bare(call.function.arguments) ~ '<tool_call|>' }}
+        {%- else %}{{ '<turn|>\n' }}{% endfor %}
+    {%- endif %}
+{%- endfor %}
+{{- '<|turn>model\n' if add_generation_prompt and messages[-1].role != 'tool' else '' }}"""
+
 # Qwen3's form: the model opens the reasoning, and a call is JSON in tags.
 JSON = r"""
 {%- if tools %}{{ '<|im_start|>system\nTools: ' ~ tools | tojson ~ '<|im_end|>\n' }}{% endif %}

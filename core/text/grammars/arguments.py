@@ -12,15 +12,34 @@ from lanewise.core.text.markup import Calls, Marker, between_placeholders
 from lanewise.core.text.replies.calls import LONGEST_NAME
 
 _OBJECT = {"type": "object"}
+_COLON = literal(":")
 _CHARACTER = "/(?su:.)/"
 _PYTHON = {True: '"True"', False: '"False"', None: '"None"'}  # some templates print these, and their models learnt to
 
 
 def arguments_of(rules: Rules, form: Calls, schema: Schema) -> str:
-    values = Values(rules, schema, document=False)
+    values = _Bare(rules, schema, form.quote) if form.quote else Values(rules, schema, document=False)
     if form.argument is None:
         return values.rule((schema, _OBJECT))
     return rules.rule(*map(_Tagged(rules, form, values).arguments, values.whole((schema, _OBJECT))))
+
+
+class _Bare(Values):
+    """JSON with bare keys, and with raw strings between quotes of the model's own."""
+
+    def __init__(self, rules: Rules, root: Schema, quote: str) -> None:
+        super().__init__(rules, root, document=False)
+        self._alphabet, self._quote = self._plain, quote
+        self._key = rules.lexeme(rf"""/[^:{{}}<,"'\x00-\x20\xff][^:{{}}<\x00-\x1f\xff]{{0,{LONGEST_NAME - 1}}}/""")
+
+    def _member(self, keys: str, schemas: Schemas) -> str | None:
+        keys = self._rules.all_of([keys, self._key])
+        return f"{self._rules.lexeme(f'{keys} {_COLON}')} {self.rule(schemas)}" if self._rules.possible(keys) else None
+
+    def _quoted(self, shape: Shape) -> str | None:
+        least, most = shape.count("Length")
+        string = _raw_string(self._rules, self, shape, Marker.of(self._quote)) if least <= most else None
+        return string and self._rules.rule(f"{literal(self._quote)} {self._rules.shortest(string)}")
 
 
 class _Tagged:
@@ -41,7 +60,8 @@ class _Tagged:
             return None
         start, middle, end = between_placeholders(form.argument or "")
         closer, ways = Marker.of(end), []
-        strings = [string for shape in shapes if shape.type == "string" and (string := self._string(shape, closer))]
+        spelt = [_raw_string(rules, self._values, shape, closer) for shape in shapes if shape.type == "string"]
+        strings = list(filter(None, spelt))
         if strings:
             value = rules.shortest(" | ".join(f"({string})" for string in strings))
             ways.append(f"{rules.lexeme(f'{literal(start)} {keys} {literal(middle)}')} {value} {literal(closer.after)}")
@@ -54,15 +74,16 @@ class _Tagged:
                 ways.append(f"{head} {rules.rule(*spellings)} {literal(end)}")
         return rules.rule(*ways) if ways else None
 
-    def _string(self, shape: Shape, closer: Marker) -> str | None:
-        """A shape's strings, without quotes and with their closing tag. None if each would hold that tag."""
-        terms, (least, most) = self._values.string_terms(shape, self._alphabet), shape.count("Length")
-        if not terms:
-            return _of_length(least, most, closer)
-        terms += [_characters(least, most)] * (least > 0 or most < math.inf)
-        terms += [without(closer.tag)] * bool(shape.all("pattern") or shape.values)
-        text = self._rules.all_of(terms)
-        return f"{text} {literal(closer.before + closer.tag)}" if self._rules.possible(text) else None
+
+def _raw_string(rules: Rules, values: Values, shape: Shape, closer: Marker) -> str | None:
+    """A shape's strings, without quotes and with their closing tag. None if each would hold that tag."""
+    terms, (least, most) = values.string_terms(shape, Alphabet(rules)), shape.count("Length")
+    if not terms:
+        return _of_length(least, most, closer)
+    terms += [_characters(least, most)] * (least > 0 or most < math.inf)
+    terms += [without(closer.tag)] * bool(shape.all("pattern") or shape.values)
+    text = rules.all_of(terms)
+    return f"{text} {literal(closer.before + closer.tag)}" if rules.possible(text) else None
 
 
 def _of_length(least: int, most: float, closer: Marker) -> str:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from llguidance import LLMatcher
 
 from lanewise.core.errors import RequestError
+from lanewise.core.text.channels import AS_JSON, CHANNEL, END, MESSAGE, START, TO_TOOL
 from lanewise.core.text.grammars.alphabets import Alphabet
 from lanewise.core.text.grammars.arguments import arguments_of
 from lanewise.core.text.grammars.constraints import Constraint
@@ -21,6 +22,7 @@ from lanewise.core.text.markup import Calls, Marker, between_placeholders
 
 _NOT_TEXT = re.compile(r"<|@|\b(?:stop|max_tokens|temperature) =")
 _ID = "/[A-Za-z0-9]{9}/"  # of a call, where the model makes one up
+_FORMAT = f'(" json" | " "? {literal(AS_JSON)})?'  # in a header
 
 
 def write_grammar(demand: Demand) -> str | RequestError:
@@ -32,7 +34,7 @@ def write_grammar(demand: Demand) -> str | RequestError:
                 try_out(rules.grammar(_content_of(rules, content)))
             except Unsupported as error:
                 return RequestError(content.field, f"{content.subject} cannot be enforced: {error}")
-        grammar = _Reply(demand).grammar()
+        grammar = (_Channels if demand.markup.channels else _Reply)(demand).grammar()
         try_out(grammar)
     except Unsupported as error:
         return refusal(demand, error)
@@ -123,6 +125,33 @@ class _Reply:
 
     def _up_to(self, tag: str) -> str:
         return self._rules.shortest(f"{ANY} {literal(tag)}")
+
+
+class _Channels(_Reply):
+    """A reply in channels: perhaps reasoning, perhaps a remark, and then a call or the answer.
+
+    Each header is one lexeme, since they start alike and the lexer never goes back.
+    """
+
+    def grammar(self) -> str:
+        rules, part = self._rules, self._demand.opening.part
+        text = f"{self._up_to(END)} {literal(START)}"
+        content = f"{rules.lexeme(without(END))}?" if self._free else self._content
+        if part == "content":
+            return rules.grammar(content or f"{literal(END + START)} {self._calls}")
+        answer = rules.lexeme(f"{literal(CHANNEL + 'final')} {_FORMAT} {literal(MESSAGE)}")
+        last = rules.rule(*filter(None, (self._calls, content and f"{answer} {content}")))
+        remark = f"({literal(f'{CHANNEL}commentary{MESSAGE}')} {text})?" if self._free and self._calls else ""
+        reasoning = text if part == "reasoning" else f"({literal(f'{CHANNEL}analysis{MESSAGE}')} {text})?"
+        return rules.grammar(f"{reasoning} {remark} {last}")
+
+    def _calls_after_opener(self, form: Calls) -> str:
+        """One call, with its header. Models name the tool after the channel, and templates before it."""
+        rules, channel, ways = self._rules, f"{CHANNEL}commentary", []
+        for tool in self._demand.tools:
+            names = f"{literal(channel + TO_TOOL + tool.name)} | {literal(TO_TOOL + tool.name + channel)}"
+            ways.append(f"{rules.lexeme(f'({names}) {_FORMAT} {literal(MESSAGE)}')} {self._arguments(form, tool)}")
+        return rules.rule(*ways)
 
 
 def _with_id(text: str, before: str = "") -> str:

@@ -38,14 +38,20 @@ def openers_of(tokenizer: Tokenizer, chat: Chat, form: Calls, opening: Opening) 
 
 
 def _around_call(tokenizer: Tokenizer, chat: Chat, form: Calls, reasoning: str) -> tuple[str, str, str]:
-    """A prompt with a past reply that is one call: up to the whitespace before that, the whitespace, and all of it."""
+    """A prompt with a past reply that is one call: up to the whitespace before that, and the whitespace.
+
+    The third is the prompt that the reply answered.
+    """
     reply = {"role": "assistant", "content": "", "reasoning_content": reasoning, "tool_calls": [_CALL]}
     result = {"role": "tool", "tool_call_id": _CALL["id"], "content": "Done."}
     messages: list[Message] = [{"role": "user", "content": "Go."}, reply, result]
     probe = replace(chat, messages=messages, tools=[_PROBE], tool_choice="auto", continued=False)
-    text = tokenizer.decode(encode_chat(tokenizer, probe).tokens)
+    text, asked = (
+        tokenizer.decode(encode_chat(tokenizer, replace(probe, messages=turns)).tokens)
+        for turns in (messages, messages[:1])
+    )
     before = text.rpartition(form.opener + _PROBE.name)[0]
-    return before.rstrip(), before[len(before.rstrip()) :], text
+    return before.rstrip(), before[len(before.rstrip()) :], asked
 
 
 def _in_tokens(tokenizer: Tokenizer, before: str, text: str, followers: list[str]) -> Spelling:

@@ -38,7 +38,8 @@ class Values:
 
     def __init__(self, rules: Rules, root: Schema, *, document: bool) -> None:
         self._rules, self._shapes, self._ordered = rules, Shapes(root), document
-        self._alphabet, self._plain = JsonAlphabet(rules), Alphabet(rules)
+        self._alphabet: Alphabet = JsonAlphabet(rules)
+        self._plain = Alphabet(rules)
         self._gap = _INDENT if document else ""
         self._comma, self._colon = (rules.lexeme(f"/{self._gap}{mark}{self._gap or ' ?'}/") for mark in ",:")
         self._names: dict[tuple[int, ...], str] = {}
@@ -161,7 +162,7 @@ class Values:
         names = [name for name in self.shapes(tuple(shape.all("propertyNames"))) if name.type == "string"]
         return self._rules.lexeme(*(self._string(name, alphabet) for name in names)) if names else None
 
-    def _member(self, keys: str, schemas: Schemas) -> str:
+    def _member(self, keys: str, schemas: Schemas) -> str | None:
         return f"{self._rules.lexeme(f'{_QUOTE} {keys} {_QUOTE}')} {self._colon} {self.rule(schemas)}"
 
     def _items(self, shape: Shape) -> str:

@@ -113,6 +113,15 @@ class TemplateCaps:
                 return name
         return None
 
+    @cached_property
+    def misplaces_remarks(self) -> bool:
+        """Whether content beside reasoning and calls is refused, or shown only after the calls' results."""
+        _, calls, result = self.exchange("other")
+        if not (self.reasoning_field and self.shows_calls):
+            return False
+        text = self.with_tools([ASK, calls | {"content": PROBE, self.reasoning_field: "Hm."}, result])
+        return not text or PROBE in text.partition(result["content"])[2]
+
     @lru_cache  # noqa: B019
     def keeps_in_content(self, opener: str, closer: str) -> bool:
         """Whether a past reply's content is shown whole, though it starts with reasoning in these tags."""

@@ -38,6 +38,9 @@ def find_checkpoints(
     if tokenizer not in _headers:
         _headers[tokenizer] = _reply_header(tokenizer)
     header, kept = _headers[tokenizer]
+    if replies > 1 and (ending := _result_ending(tokenizer, header)):
+        replies = 1  # they share a header
+        checkpoints |= set(islice(_from_the_end(ending, tokens), 1))
     if starts := list(islice(_from_the_end(header, tokens), replies)):
         checkpoints |= {starts[0] + kept, starts[-1] + kept}
     return tuple(sorted(checkpoint for checkpoint in checkpoints if 0 < checkpoint < len(tokens)))
@@ -64,6 +67,13 @@ def _reply_header(tokenizer: Tokenizer) -> tuple[tuple[int, ...], int]:
         shortest.append(len(prompt) - start)
     header = tuple(shared[0][: common_length(*shared)])
     return header, min(len(header), min(shortest) - 1)
+
+
+def _result_ending(tokenizer: Tokenizer, header: tuple[int, ...]) -> tuple[int, ...]:
+    """The last token of a tool's result, if the reply goes on from there without a header of its own."""
+    loop = caps_of(tokenizer.chat_template or "").tool_loop
+    tokens = tokenizer.encode_quoted(loop.rpartition("Done.")[2])
+    return () if not header or any(True for _ in _from_the_end(header, tokens)) else tuple(tokens[-1:])
 
 
 def _from_the_end(header: tuple[int, ...], tokens: list[int]) -> Iterator[int]:

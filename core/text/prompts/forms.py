@@ -25,7 +25,7 @@ _FIRST_TAG, _LAST_TAG = re.compile(r"\A\s*([^\s>]+>?)"), re.compile(r"<[^<>]*>\Z
 def fitted_markup(declared: Markup, template: str) -> Markup:
     """A family's markup, with calls in the template's form. If that cannot be told, the prompt will teach one."""
     form = declared.calls
-    if "tool" not in template or (form and _spells(template, form)):
+    if "tool" not in template or declared.channels or (form and _spells(template, form)):
         return declared
     caps = caps_of(template)
     if not caps.knows_tools:
@@ -53,7 +53,7 @@ def written(form: Calls, calls: Sequence[Call]) -> str:
 def _call(form: Calls, call: Call) -> str:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     if form.argument is None:
-        spelt = as_json(arguments)
+        spelt = _bare(arguments, form.quote) if form.quote else as_json(arguments)
     else:
         spelt = "".join(
             _filled(form.argument, key=key, value=value)
@@ -62,6 +62,14 @@ def _call(form: Calls, call: Call) -> str:
             for key, value in arguments.items()
         )
     return _filled(form.call, name=name, arguments=spelt, id=call.get("id", ""))
+
+
+def _bare(value: object, quote: str) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_bare(item, quote)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_bare(item, quote) for item in value) + "]"
+    return quote + value + quote if isinstance(value, str) else as_json(value)
 
 
 def _filled(form: str, **fields: object) -> str:

@@ -105,7 +105,7 @@ def _tools(tokenizer: Tokenizer, caps: TemplateCaps, chat: Chat) -> dict[str, An
     Tools that may not be called stay in the prompt, which then has the same prefix as when they may.
     """
     tools = plain_tools(chat)
-    if tools and tokenizer.markup.calls and caps.knows_tools:
+    if tools and tokenizer.markup.calls and (caps.knows_tools or tokenizer.markup.taught):
         return {"tools": tools}
     if chat.callable_tools:
         raise RequestError("tools", "this model cannot call tools: its chat template has no place for them")
@@ -123,9 +123,11 @@ def _take_begun_reply(turns: list[Turn], thought: Thought | None) -> Turn | None
 
 
 def _written(begun: Turn, thought: Thought | None) -> str:
-    if thought is None or "reasoning_content" not in begun:
+    if thought is None:
         return str(begun["content"])
-    return str(begun["reasoning_content"] + (begun["content"] and thought.closer + begun["content"]))
+    if "reasoning_content" not in begun:
+        return str(thought.answer + begun["content"])
+    return str(begun["reasoning_content"] + (begun["content"] and thought.closer + thought.answer + begun["content"]))
 
 
 def whole_characters(name: str, text: str) -> None:

@@ -85,7 +85,7 @@ def opening_after(text: str, thought: Thought | None) -> Opening:
     if thought is None:
         return Opening()
     opener, closer, end = Marker.of(thought.opener), Marker.of(thought.closer), text.rstrip()
-    for marker in (closer, opener):
+    for marker in (opener,) if thought.answer else (closer, opener):  # any channel may follow a closer
         if end.endswith(marker.tag):
             return Opening("reasoning" if marker is opener else "content", marker.after if end == text else "")
     return Opening("either")

@@ -83,6 +83,9 @@ def _with_calls(turns: list[Turn], caps: TemplateCaps) -> list[Turn]:
     def fitted(turn: Turn) -> Turn:
         if turn["role"] == "tool":
             return turn | {"tool_call_id": fitted_id(turn["tool_call_id"])}
+        if "tool_calls" in turn and turn["content"] and caps.misplaces_remarks:
+            said = filter(None, (turn.get("reasoning_content"), turn["content"]))
+            turn = turn | {"content": "", "reasoning_content": "\n\n".join(said)}
         return turn | {"tool_calls": list(map(fitted_call, turn["tool_calls"]))} if "tool_calls" in turn else turn
 
     if any(len(turn.get("tool_calls", ())) > 1 for turn in turns) and not caps.shows_parallel_calls:

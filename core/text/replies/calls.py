@@ -29,7 +29,7 @@ _ARGUMENTS_KEYS = ("arguments", "parameters", "args", "params", "input")
 _OTHER_KEYS = ("type", "id")
 
 _PLAIN = re.compile(r"[^\W\d][\w.:-]*")  # a name that need not be declared
-_WORD_END = re.compile(r'[\s<>"\\]')
+_WORD_END = re.compile(r'[\s<>"\\{]')
 _TAG_END = re.compile(r"[<>\n]")
 _ID_END = re.compile(r"[^\w-]")
 
@@ -204,7 +204,8 @@ class CallSyntax:
     def _follows(self, name: str, offset: int) -> Reading[bool]:
         """Whether arguments in JSON come next, or the end of a call that has none."""
         scanner = self.scanner
-        if (yield from scanner.first_of(('{"', "{'", "{}"), offset)) or (yield from self.closer(offset)):
+        objects = ("{",) if self.form.quote else ('{"', "{'", "{}")
+        if (yield from scanner.first_of(objects, offset)) or (yield from self.closer(offset)):
             return True
         if name not in self.tools or self.tools[name].parameters.get("required"):
             return False

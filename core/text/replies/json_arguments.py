@@ -3,6 +3,7 @@
 import json
 import re
 
+from lanewise.core.text.markup import Marker
 from lanewise.core.text.replies.call_writer import CallWriter, escaped
 from lanewise.core.text.replies.calls import LONGEST_NAME, QUOTES, CallSyntax
 from lanewise.core.text.replies.scanner import Reading, Sink
@@ -10,6 +11,7 @@ from lanewise.core.text.replies.scanner import Reading, Sink
 _IN_STRING = {quote: re.compile(rf'["{quote}\\}}\x00-\x1f]') for quote in QUOTES}
 _IN_VALUE = re.compile(r"""["'\[\]{},<]""")
 _NOT_IN_WORD = re.compile(r"\W")
+_NOT_IN_BARE_KEY = re.compile(r"[:{}<\n]")
 _CLOSING = {"[": "]", "{": "}"}
 
 
@@ -17,7 +19,7 @@ class JsonArguments:
     """Reads arguments that are written as JSON, and mends what is plainly a slip."""
 
     def __init__(self, syntax: CallSyntax) -> None:
-        self._syntax, self._scanner = syntax, syntax.scanner
+        self._syntax, self._scanner, self._quote = syntax, syntax.scanner, syntax.form.quote
 
     def read(self, writer: CallWriter) -> Reading[bool]:
         """An object, a string that holds one, or null. False if it breaks off."""
@@ -51,7 +53,7 @@ class JsonArguments:
         """Any value, with its strings and brackets mended, and whether it is whole."""
         scanner, spelt, open_brackets = self._scanner, list[str](), list[str]()
         while stop := (yield from scanner.span(_IN_VALUE, spelt.append)):
-            if stop in QUOTES:
+            if (yield from self._string_starts()):
                 if not (yield from self._string(spelt.append)):
                     return "".join(spelt), False
             elif (stop in ",]}" and not open_brackets) or (stop == "<" and (yield from self._call_ends())):
@@ -62,6 +64,9 @@ class JsonArguments:
             else:
                 open_brackets += _CLOSING.get(stop, "")
                 spelt.append(scanner.take(1))
+                keyed = self._quote and stop in "{," and open_brackets[-1] == "}"
+                if keyed and (key := (yield from self._key())) is not None:
+                    spelt.append(f'"{escaped(key)}"')
         text = "".join(spelt).strip()
         if stop:
             return text + "".join(reversed(open_brackets)), True
@@ -70,12 +75,12 @@ class JsonArguments:
     def _key(self) -> Reading[str | None]:
         scanner = self._scanner
         start = yield from scanner.gap()
-        if (yield from scanner.peek(start)) in QUOTES:
+        if (yield from self._string_starts(start)):
             scanner.take(start)
             spelt: list[str] = []
             whole = yield from self._string(spelt.append)
             return str(json.loads("".join(spelt) + '"' * (not whole)))
-        word = yield from scanner.ahead(_NOT_IN_WORD, start, LONGEST_NAME)
+        word = yield from scanner.ahead(_NOT_IN_BARE_KEY if self._quote else _NOT_IN_WORD, start, LONGEST_NAME)
         if word and (yield from scanner.match(":", start + len(word))):
             scanner.take(start + len(word))
             return word
@@ -84,7 +89,7 @@ class JsonArguments:
     def _member_value(self, writer: CallWriter, key: str) -> Reading[bool]:
         typing = writer.typing
         schema = typing.argument(key)
-        if (yield from self._scanner.peek()) in QUOTES and "string" in typing.types(schema):
+        if (yield from self._string_starts()) and "string" in typing.types(schema):
             return (yield from self._string(writer.write))
         text, whole = yield from self.value()
         if whole:
@@ -93,11 +98,28 @@ class JsonArguments:
             writer.broken(text)
         return whole
 
+    def _string_starts(self, offset: int = 0) -> Reading[bool]:
+        if (yield from self._scanner.peek(offset)) in QUOTES:
+            return True
+        return bool(self._quote) and (yield from self._scanner.common(self._quote, offset)) == len(self._quote)
+
+    def _raw_string(self, sink: Sink) -> Reading[bool]:
+        """The rest of one that stands between the form's own quotes, and has no escapes."""
+        scanner = self._scanner
+        closed, _ = yield from scanner.until([Marker.of(self._quote)], lambda text: sink(escaped(text)))
+        if closed:
+            scanner.take(len(self._quote))
+            sink('"')
+        return bool(closed)
+
     def _string(self, sink: Sink) -> Reading[bool]:
         """Passes a string on in double quotes, and escapes what the model should have."""
         scanner = self._scanner
         quote = scanner.take(1)
         sink('"')
+        if quote not in QUOTES:
+            scanner.take(len(self._quote) - 1)
+            return (yield from self._raw_string(sink))
         while stop := (yield from scanner.span(_IN_STRING[quote], sink)):
             if stop == quote or (stop == "}" and (yield from self._lacks_quote())):
                 scanner.take(stop == quote)

@@ -6,6 +6,7 @@ from itertools import groupby
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.markup import Calls, Marker, Markup, Opening, Thought
 from lanewise.core.text.replies.calls import CallSyntax
+from lanewise.core.text.replies.channels import Channels
 from lanewise.core.text.replies.parts import CallStart, Content, Part, Reasoning
 from lanewise.core.text.replies.prose import Prose, Terms
 from lanewise.core.text.replies.scanner import Reading, Scanner, Sink
@@ -28,7 +29,10 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._given = 0  # of those
         form = markup.calls if chat.callable_tools or (chat.tools and self._terms.free) else None
-        self._reading = self._reply(markup.thought, form, opening)
+        if markup.channels and markup.calls:
+            self._reading = Channels(self._scanner, markup.calls, chat, self._terms, self._parts.append).read(opening)
+        else:
+            self._reading = self._reply(markup.thought, form, opening)
 
     def feed(self, text: str) -> list[Part]:
         self._scanner.add(text)

@@ -91,6 +91,35 @@ def test_tekken_splits_words_at_capitals_and_numbers_into_digits(gguf_tokenizer)
     assert spelled(tokenizer, "aBc12") == ["a", "Bc", "1", "2"]
 
 
+@pytest.mark.parametrize(
+    ("pre", "pieces"),
+    [
+        ("gpt-4o", ["a", "B's", " ", "123", "4", " +\n"]),
+        ("deepseek-coder", ["aB", "'", "s", " ", "1", "2", "3", "4", " +", "\n"]),
+        ("deepseek-llm", ["aB", "'", "s", " ", "1234", " +", "\n"]),
+        ("falcon", ["aB", "'", "s", " ", "123", "4", " ", "+", "\n"]),
+        (None, ["aB", "'", "s", " ", "123", "4", " ", "+", "\n"]),
+    ],
+)
+def test_other_pre_tokenizers_split_as_llama_cpp_does(gguf_tokenizer, pre, pieces):
+    merges = ["a B", "' s", "B 's", "1 2", "12 3", "123 4", "Ġ +", "Ġ+ Ċ"]
+    keys = {"tokens": BYTES + [merge.replace(" ", "") for merge in merges], "merges": merges}
+    assert spelled(gguf_tokenizer(model="gpt2", **keys | ({"pre": pre} if pre else {})), "aB's 1234 +\n") == pieces
+
+
+def test_gemma_4_merges_by_its_list_across_spaces_and_falls_back_on_bytes(gguf_tokenizer):
+    tokens = ["<bos>", "<0xC3>", "<0xA9>", "▁", "a", "b", "a▁", "▁b"]
+    keys = {"tokens": tokens, "token_type": [3, 6, 6, 1, 1, 1, 1, 1], "merges": ["a ▁", "▁ b"], "bos_token_id": 0}
+    assert spelled(gguf_tokenizer(model="gemma4", **keys), "a bé") == ["<bos>", "a ", "b", r"\xc3", r"\xa9"]
+
+
+def test_a_unigram_model_takes_the_tokens_whose_scores_add_up_highest(gguf_tokenizer):
+    scores = {"<unk>": 0.0, "▁": -1.0, "a": -1.0, "b": -5.0, "c": -1.0, "ab": -3.0, "bc": -2.0}
+    keys = {"unknown_token_id": 0, "add_space_prefix": True, "remove_extra_whitespaces": True}
+    tokenizer = gguf_tokenizer(model="t5", tokens=[*scores], scores=[*scores.values()], **keys)
+    assert spelled(tokenizer, " abc  a ") == [" ", "a", "bc", " ", "a"]
+
+
 def test_llama_3_takes_a_known_word_whole_and_gets_one_bos(gguf_tokenizer):
     keys = {"tokens": ["<s>", "ab", "abc", *BYTES], "token_type": [3] + [1] * 258, "merges": ["a b"]}
     tokenizer = gguf_tokenizer(model="gpt2", pre="llama-bpe", bos_token_id=0, **keys)
@@ -114,14 +143,14 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(gguf_tokenizer):
     ("keys", "named"),
     [
         ({"model": "gpt2", "pre": "viking"}, "unknown pre-tokenizer 'viking'"),
-        ({"model": "gpt2"}, "no pre-tokenizer"),
+        ({"model": "gpt2", "tokens": [*BYTES, ".Ċ"]}, "no pre-tokenizer"),
         ({"model": "bert"}, "tokenizer 'bert'"),
         ({"model": "gpt2", "pre": "qwen2", "merges": ["a zz"]}, "damaged tokenizer"),
     ],
 )
 def test_a_tokenizer_that_might_give_other_ids_is_refused_by_name(gguf_tokenizer, keys, named):
     with pytest.raises(ModelError, match=named):
-        gguf_tokenizer(tokens=BYTES, **keys)
+        gguf_tokenizer(**{"tokens": BYTES} | keys)
 
 
 def test_a_model_may_have_no_tokenizer(gguf_tokenizer, tmp_path):

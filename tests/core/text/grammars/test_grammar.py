@@ -46,6 +46,7 @@ RICH = Tool(
     | {"$defs": {"node": NODE}},
     strict=True,
 )
+DROP_EMPTY_REASONING = ("json", "ricursive", "quoted")
 STRICT = [replace(WEATHER, strict=True), replace(CLOCK, strict=True), RICH]
 OSLO = ("weather", {"city": "Oslo", "days": [1, 2]})
 
@@ -54,7 +55,8 @@ def walk(form, chat, rng):
     """A random reply within the grammar, nudged towards the tags that end its free parts."""
     tokenizer, matcher = tokenizer_for(form), matcher_for(form, chat)
     thought, calls = tokenizer.markup.thought, tokenizer.markup.calls
-    nudges = ['"', "}", "]", "null", calls.opener, *(vars(thought).values() if thought else ())]
+    nudges = ['"', "}", "]", "null", calls.opener, *(filter(None, vars(thought).values()) if thought else ())]
+    nudges += [calls.quote] * 3 if calls.quote else []
     nudges += [calls.argument.partition("{value}")[2]] * 3 if calls.argument else []
     text, reply, planned = "", ReplyText(tokenizer, ()), []
     for _ in range(5000):
@@ -71,7 +73,7 @@ def walk(form, chat, rng):
     raise AssertionError(f"no end to {text!r}")
 
 
-@pytest.mark.parametrize("form", CALLING_FORMS)
+@pytest.mark.parametrize("form", [*CALLING_FORMS, "channels"])
 @pytest.mark.parametrize("choice", ["auto", "required", RICH], ids=["auto", "required", "named"])
 def test_every_reply_within_the_grammar_parses_to_calls_that_suit_their_schemas(form, choice):
     chat, rng, called = asking(tools=STRICT, tool_choice=choice), random.Random(0), 0
@@ -84,7 +86,7 @@ def test_every_reply_within_the_grammar_parses_to_calls_that_suit_their_schemas(
     assert called or form == "bare"
 
 
-@pytest.mark.parametrize("form", REASONING_FORMS)
+@pytest.mark.parametrize("form", [*REASONING_FORMS, "channels"])
 def test_with_a_schema_and_tools_a_reply_is_one_call_or_json_of_that_schema(form):
     chat, rng = asking(schema=PRIME, parallel_calls=False), random.Random(0)
     replies = [walk(form, chat, rng) for _ in range(20)]
@@ -132,7 +134,7 @@ def test_arguments_come_in_any_order_and_each_once(form):
     ("form", "thinking"),
     [
         *((form, True) for form in REASONING_FORMS),
-        *((form, False) for form in CALLING_FORMS if form not in ("json", "ricursive")),  # which drop empty reasoning
+        *((form, False) for form in CALLING_FORMS if form not in DROP_EMPTY_REASONING),
     ],
 )
 def test_a_forced_call_opens_in_the_tokens_that_the_next_prompt_has(form, thinking):

@@ -20,6 +20,7 @@ from tests.support.chat_forms import (
     parser_for,
     parts_of,
     rendered,
+    thought_tags,
     tokenizer_for,
 )
 from tests.support.chat_models import chat_tokenizer
@@ -115,10 +116,10 @@ def test_a_reply_goes_on_from_where_the_final_message_stops(form, begun, tail, p
 
 @pytest.mark.parametrize("form", REASONING_FORMS)
 def test_thinking_is_turned_on_and_off_whether_or_not_the_template_has_a_switch(form):
-    on, off = asking(thinking=True), asking(thinking=False)
-    assert parts_of(parser_for(form, on), "a</think>b") == [Reasoning("a"), Content("b")]
-    assert rendered(form, on).rstrip().endswith("<think>")
-    assert rendered(form, off).rstrip().endswith("</think>")
+    on, off, (opener, closer) = asking(thinking=True), asking(thinking=False), thought_tags(form)
+    assert parts_of(parser_for(form, on), f"a{closer}b") == [Reasoning("a"), Content("b")]
+    assert rendered(form, on).rstrip().endswith(opener)
+    assert rendered(form, off).rstrip().endswith(closer)
     assert request_in(form, thinking=False).thinking is None
     assert request_in(form, effort="none").prompt == request_in(form, thinking=False).prompt
 

@@ -3,7 +3,7 @@ import pytest
 from lanewise.core.text.chat import Chat
 from lanewise.families.llama.chat import markup as llama
 from tests.support import chat_templates as templates
-from tests.support.chat_forms import ASK, REASONING_FORMS, rendered
+from tests.support.chat_forms import ASK, REASONING_FORMS, rendered, thought_tags
 from tests.support.chat_models import chat_tokenizer
 from tests.support.requests import request_for
 
@@ -29,9 +29,10 @@ def prompted(template, chat):
 @pytest.mark.parametrize("form", REASONING_FORMS)
 @pytest.mark.parametrize("way", WAYS)
 def test_an_effort_turns_thinking_on_unless_it_is_turned_off(form, way):
-    assert rendered(form, WAYS[way]("low")).rstrip().endswith("<think>")
-    assert rendered(form, WAYS[way]("none")).rstrip().endswith("</think>")
-    assert rendered(form, Chat([ASK], {"enable_thinking": False}, effort="low")).rstrip().endswith("</think>")
+    opener, closer = thought_tags(form)
+    assert rendered(form, WAYS[way]("low")).rstrip().endswith(opener)
+    assert rendered(form, WAYS[way]("none")).rstrip().endswith(closer)
+    assert rendered(form, Chat([ASK], {"enable_thinking": False}, effort="low")).rstrip().endswith(closer)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -48,6 +48,14 @@ def test_a_reply_is_read_back_as_what_its_template_was_given(form, said, guided)
     assert Said.of(parts_of(parser_for(form, chat), *text)) == said
 
 
+def test_arguments_with_bare_keys_and_raw_strings_become_json():
+    written = '{city:<|"|>a,b:{"\\n<|"|>,my key:{inner:[<|"|>}<|"|>,{n:-1.5}],"json":true},none:None}'
+    given = {"city": 'a,b:{"\\n', "my key": {"inner": ["}", {"n": -1.5}], "json": True}, "none": None}
+    tool = Tool("weather", parameters={"type": "object", "properties": {"none": {"type": "null"}}})
+    said = Said.of(parsed(f"<|tool_call>call:weather{written}<tool_call|>", "quoted", tools=[tool]))
+    assert said == Said(calls=[("weather", given)])
+
+
 def test_only_the_framing_is_stripped_so_that_a_reply_renders_to_the_same_text():
     text = '<think>\n\n a \n\n</think>\n\n\n b \n\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
     said = Said.of(parsed(text, "json"))
@@ -55,7 +63,7 @@ def test_only_the_framing_is_stripped_so_that_a_reply_renders_to_the_same_text()
     assert as_the_template_writes("json", asking(), said) == text
 
 
-@pytest.mark.parametrize("form", CALLING_FORMS)
+@pytest.mark.parametrize("form", [*CALLING_FORMS, "channels"])
 @pytest.mark.parametrize("guided", [False, True])
 def test_any_text_gives_the_same_parts_wherever_it_is_cut(form, guided):
     markup, rng = tokenizer_for(form).markup, random.Random(0)
