@@ -7,17 +7,17 @@ from functools import partial
 from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
-from lanewise.core.kernels.ops import Router
+from lanewise.core.kernels.ops import Operand, Router, Routes
 from lanewise.core.model.plain import Block, Config, PlainDecoder, PlainLoader
 from lanewise.core.state.kinds import Pools
 from lanewise.core.weights.checkpoint import Shape
 from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.matrices import Experts, Matrix
-from lanewise.core.weights.routed import ROUTER, Routed
+from lanewise.core.weights.routed import Routed
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class MixtureBlock(Block):
     ffn_gate_up: Experts
     ffn_down: Experts
@@ -31,11 +31,15 @@ class MixtureDecoder(PlainDecoder):
 
     def layer(self, index: int, x: Tensor, layout: Layout, pools: Pools) -> Tensor:
         ops, block = self.ops, self.blocks[index]
-        x = self.attend(block, x, layout, pools[self.cache, index])
+        x = self.attend(block, x, layout, pools[block.cache, index])
         u = ops.norm(x, block.ffn_norm, self.eps)
         routes = ops.route(ops.matmul(u, block.ffn_logits), self.router, layout.slots)
-        gate, up = ops.expert_matmul(u, block.ffn_gate_up, routes).chunk(2, 1)
-        return ops.combine(ops.expert_matmul(ops.swiglu(gate, up), block.ffn_down, routes), routes, x)
+        return self.mix(block, u, routes, x)
+
+    def mix(self, block: MixtureBlock, u: Operand, routes: Routes, x: Tensor) -> Tensor:
+        """The residual, with what each row's experts make of u added."""
+        gate, up = self.ops.expert_matmul(u, block.ffn_gate_up, routes).chunk(2, 1)
+        return self.ops.combine(self.ops.expert_matmul(self.gated(gate, up), block.ffn_down, routes), routes, x)
 
 
 class MixtureLoader(PlainLoader):
@@ -43,8 +47,8 @@ class MixtureLoader(PlainLoader):
 
     def __init__(self, config: Config, routed: Routed) -> None:
         super().__init__(config)
-        self.routed = routed
-        self.model = partial(MixtureDecoder, router=Router(routed.used, scale=config.scales.get("ffn_down.weight", 1)))
+        self.routed, self.router = routed, Router(routed.used, scale=config.scales.get("ffn_down.weight", 1))
+        self.model = partial(MixtureDecoder, router=self.router)
 
     def block_shapes(self) -> dict[str, Shape]:
         decoder = self.config.decoder
@@ -53,7 +57,7 @@ class MixtureLoader(PlainLoader):
 
     def block(self, weights: Weights, index: int, frequencies: Tensor) -> MixtureBlock:
         with weights.ops.narrowing(None):  # even in a drafter: a router is small, and rounding it changes its choices
-            logits = weights.matrix(ROUTER)
+            logits = self.stacked(weights, ffn_gate_inp=1)
         return MixtureBlock(
             **self.before_feed_forward(weights, index, frequencies),
             ffn_gate_up=weights.experts(self.routed.used, GATES, UPS),

@@ -55,21 +55,26 @@ class Decoder:
             eps=keys.number("attention.layer_norm_rms_epsilon"),
             max_context=keys.integer("context_length"),
             tied=OUTPUT not in checkpoint.tensors,
-        )._checked(checkpoint)
+        ).checked(checkpoint)
 
     @classmethod
     def from_hf(
-        cls, checkpoint: Checkpoint, config: Settings, mixture: bool = False, scaled: bool = False
+        cls, checkpoint: Checkpoint, config: Settings, mixture: bool = False, scaled: bool = False, plain: bool = False
     ) -> "Decoder":
-        """The same from a config.json. `config` is the whole of it, or its text section."""
-        config.expect("hidden_act", "silu", "swish", feature="this activation")
-        config.expect("attention_bias", False, feature="a bias in attention")
-        config.expect("mlp_bias", False, feature="a bias in the feed-forward network")
+        """The same from a config.json. `config` is the whole of it, or its text section.
+
+        The `plain` decoder reads the activation and the biases for itself.
+        """
+        if not plain:
+            config.expect("hidden_act", "silu", "swish", feature="this activation")
+            config.expect("attention_bias", False, feature="a bias in attention")
+            config.expect("mlp_bias", False, feature="a bias in the feed-forward network")
         width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
         head_size = config.integer("head_dim", width // heads)
-        for key in () if scaled else ("attention_multiplier", "attention_scale", "softmax_scale"):
-            config.expect_near(key, max(head_size, 1) ** -0.5, feature="this scale of attention")
-        config.expect("query_pre_attn_scalar", head_size, feature="this scale of attention")
+        if not scaled:
+            for key in ("attention_multiplier", "attention_scale", "softmax_scale"):
+                config.expect_near(key, max(head_size, 1) ** -0.5, feature="this scale of attention")
+            config.expect("query_pre_attn_scalar", head_size, feature="this scale of attention")
         may_tie = any(level.flag("tie_word_embeddings", False) for level in (config, checkpoint.settings))
         return cls(
             vocab=config.integer("vocab_size"),
@@ -81,8 +86,8 @@ class Decoder:
             head_size=head_size,
             eps=config.number("rms_norm_eps", 1e-6),
             max_context=config.integer("max_position_embeddings"),
-            tied=may_tie and HF_OUTPUT not in checkpoint.tensors,
-        )._checked(checkpoint)
+            tied=may_tie and not any(name.endswith(HF_OUTPUT) for name in checkpoint.tensors),
+        ).checked(checkpoint)
 
     def gguf_settings(self, mixture: bool = False) -> dict[str, object]:
         """The keys that `from_gguf` reads, without their prefix."""
@@ -120,7 +125,7 @@ class Decoder:
         up = (self.ffn_width, self.width)
         return {f"ffn_gate{suffix}.weight": up, f"ffn_up{suffix}.weight": up, f"ffn_down{suffix}.weight": up[::-1]}
 
-    def _checked(self, checkpoint: Checkpoint) -> "Decoder":
+    def checked(self, checkpoint: Checkpoint) -> "Decoder":
         if not 0 < self.layers <= len(checkpoint.tensors):  # before anything is sized by it
             raise checkpoint.error(f"it claims {self.layers:,} layers, but holds {len(checkpoint.tensors)} tensors")
         if self.heads % self.kv_heads:

@@ -39,11 +39,17 @@ class Rotary:
         return cls(width, settings.number("rope.freq_base", _DEFAULT_BASE), stretch)
 
     @classmethod
-    def from_hf(cls, config: Settings, head_size: int, default_share: float = 1.0, yarn: bool = False) -> "Rotary":
-        """transformers 5 keeps everything in rope_parameters; earlier versions spread it over the config."""
+    def from_hf(
+        cls, config: Settings, head_size: int, default_share: float = 1.0, yarn: bool = False, sharpened: bool = False
+    ) -> "Rotary":
+        """transformers 5 keeps everything in rope_parameters; earlier versions spread it over the config.
+
+        With `sharpened`, the caller applies llama_4_scaling_beta.
+        """
         rope = rope_section(config)
         rope.expect("full_attention", feature="a rope for each kind of layer")
-        rope.expect("llama_4_scaling_beta", 0, feature="a temperature in attention")
+        if not sharpened:
+            rope.expect("llama_4_scaling_beta", 0, feature="a temperature in attention")
         share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", default_share))
         width = checked_width(config, int(head_size * share), head_size)
         base = rope.number("rope_theta", config.number("rope_theta", _DEFAULT_BASE))

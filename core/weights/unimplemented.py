@@ -38,6 +38,7 @@ _RULES = (
     _Rule("rope on adjacent values", r"rope_(interleaved?|traditional)", _OFF),
     _Rule("a layer without rope", r"attention\.rope_pattern|no_rope_layers", (1,)),
     _Rule("a scale", r"(.*[._])?(scale|scaling|multipliers?)|scale_(emb|depth)|.*routed_scaling_factor", _ONE),
+    _Rule("this scale of attention", r"query_pre_attn_scalar", ()),
     _Rule("attention that is not causal", r"attention\.causal|is_causal", (True,)),
     _Rule("attention that is not causal", r"use_bidirectional_attention", _OFF),
     _Rule("a sliding window", r"attention\.sliding_window|attention_chunk_size", _OFF),

@@ -19,6 +19,7 @@ class Yarn:
     fast: float  # a pair that makes more turns than this within that context is left alone
     slow: float  # and one that makes fewer is stretched in full
     magnitude: float  # multiplies the turned values of queries and keys alike
+    whole_pairs: bool = True  # the stretch sets in and is complete at whole pairs, and not between two
 
     @classmethod
     def from_gguf(cls, keys: Settings) -> "Yarn":
@@ -35,17 +36,17 @@ class Yarn:
     @classmethod
     def from_hf(cls, rope: Settings) -> "Yarn":
         """`rope` is the config's rope_parameters or rope_scaling."""
-        rope.expect("truncate", True, feature="YaRN between fractional pairs")
-        rope.expect("mscale_all_dim", 0, feature="YaRN with a ratio of magnitudes")
         rope.expect("extrapolation_factor", 1, feature="YaRN with a factor on extrapolation")
         rope.expect("attn_factor", 1, feature="YaRN with a factor on its magnitude")
-        stretch = rope.number("factor")
+        stretch, rates = rope.number("factor"), [rope.number_or(key, 0) for key in ("mscale", "mscale_all_dim")]
+        above, below = rates if all(rates) else (1, 0)
         return cls(
             stretch,
             rope.integer("original_max_position_embeddings"),
             rope.number("beta_fast", _FAST),
             rope.number("beta_slow", _SLOW),
-            rope.number("attention_factor", magnitude_at(stretch)),
+            rope.number("attention_factor", magnitude_at(stretch, above) / magnitude_at(stretch, below)),
+            rope.flag("truncate", True),
         )
 
     def frequencies(self, rotary: Rotary) -> Tensor:
@@ -54,12 +55,14 @@ class Yarn:
         def pair_making(turns: float) -> float:
             return rotary.width / 2 * math.log(self.context / (2 * math.pi * turns), rotary.base)
 
-        first = max(math.floor(pair_making(self.fast)), 0)
-        last = min(math.ceil(pair_making(self.slow)), rotary.width - 1)
+        first, last = pair_making(self.fast), pair_making(self.slow)
+        if self.whole_pairs:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, rotary.width - 1)
         stretched = ((torch.arange(rotary.width // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
         plain = rotary.frequencies()
         return plain.lerp(plain / self.stretch, stretched)
 
 
-def magnitude_at(stretch: float) -> float:
-    return 1 + 0.1 * math.log(max(stretch, 1))
+def magnitude_at(stretch: float, rate: float = 1) -> float:
+    return 1 + 0.1 * rate * math.log(max(stretch, 1))

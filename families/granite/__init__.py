@@ -1,6 +1,5 @@
 """IBM's Granite 3, dense or with experts: the plain decoder, with factors on some of its matrices."""
 
-import math
 from dataclasses import replace
 
 from lanewise.core.family import Family
@@ -19,23 +18,23 @@ _THOUGHT = Thought("<think>", "</think>")
 def load(checkpoint: Checkpoint, ops: Ops) -> Model:
     mixture = checkpoint.architecture == "granitemoe"
     config = Config.read(checkpoint, permuted=True, scaled=True, routed=mixture)
-    config = replace(config, scales=_scales(checkpoint, config.decoder.head_size))
+    config = _scaled(config, checkpoint)
     if not mixture:
         return PlainLoader(config).load(checkpoint, ops)
     return MixtureLoader(with_experts(config, checkpoint), routed_of(checkpoint, config)).load(checkpoint, ops)
 
 
-def _scales(checkpoint: Checkpoint, head_size: int) -> dict[str, float]:
-    keys, root = checkpoint.settings, math.sqrt(head_size)
+def _scaled(config: Config, checkpoint: Checkpoint) -> Config:
+    keys = checkpoint.settings
     if checkpoint.dialect == "gguf":
         keys.expect("rope.scaling.finetuned", True, feature="a model without rope")  # which is what this key says here
         embedding, residual, logits = (keys.number_or(f"{of}_scale", 1) for of in ("embedding", "residual", "logit"))
-        scores = keys.number_or("attention.scale", 1 / root)
+        scores = keys.number_or("attention.scale", 0)
     else:
         names = "embedding_multiplier", "residual_multiplier", "logits_scaling", "attention_multiplier"
         embedding, residual, logits, scores = (keys.number(name, 1) for name in names)
     added = dict.fromkeys(("attn_output.weight", "ffn_down.weight"), residual)
-    return {EMBEDDING: embedding, OUTPUT: 1 / logits, "attn_q.weight": scores * root, **added}
+    return replace(config, attention_scale=scores, scales={EMBEDDING: embedding, OUTPUT: 1 / logits, **added})
 
 
 def markup(template: str) -> Markup:

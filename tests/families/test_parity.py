@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.kernels.ops import Ops
+from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.rotary import Rotary
 from tests.families.llama.models import tiny_llama
 from tests.support.models import random_tokens, reference_logits
@@ -57,9 +58,11 @@ def dropped_norm(patch):
 
 
 def swapped_gate_and_up(patch):
-    for name in ("swiglu", "clamped_swiglu"):
+    for name in ("swiglu", "clamped_swiglu", "geglu"):
         sound = getattr(CpuOps, name)
         patch.setattr(CpuOps, name, lambda self, gate, up, *limit, sound=sound: sound(self, up, gate, *limit))
+    experts = Weights.experts
+    patch.setattr(Weights, "experts", lambda self, used, *names: experts(self, used, *reversed(names)))
 
 
 @pytest.mark.parametrize("plant", [wrong_rope, dropped_norm, swapped_gate_and_up])

@@ -50,7 +50,7 @@ def convert(config: Any, weights: Mapping[str, Tensor], conversion: Conversion, 
 
 def permuted(config: Any, name: str, values: Tensor) -> Tensor:
     """The layout of a Llama's queries and keys."""
-    if not name.endswith(("q_proj.weight", "k_proj.weight")):
+    if not name.endswith(("q_proj.weight", "k_proj.weight", "q_proj.bias", "k_proj.bias")):
         return values
     size = config.head_dim
     return values[[row - row % size + row % size // 2 + row % 2 * size // 2 for row in range(len(values))]]
@@ -90,7 +90,7 @@ def _renamer(conversion: Conversion, layers: int) -> Callable[[str], str]:
 
 
 def _add_settings(writer: gguf.GGUFWriter, config: Any) -> None:
-    rope = config.rope_parameters
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -106,5 +106,7 @@ def _add_settings(writer: gguf.GGUFWriter, config: Any) -> None:
     if rope["rope_type"] not in ("default", "llama3"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
+    if local := config.rope_parameters.get("sliding_attention"):
+        writer.add_float32(f"{writer.arch}.rope.freq_base_swa", local["rope_theta"])
     if getattr(config, "sliding_window", None):
         writer.add_sliding_window(config.sliding_window)

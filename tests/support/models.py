@@ -1,5 +1,7 @@
 """Models to test with: tiny random ones made by transformers, a small real one, and the reference's logits."""
 
+import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -45,8 +47,10 @@ def reference_model(folder: Path, dtype: torch.dtype, device: str | torch.device
     """transformers' model. A tiny model's GGUF stands for its folder."""
     from transformers import AutoModelForCausalLM
 
-    folder = Path(folder)
-    return AutoModelForCausalLM.from_pretrained(folder if folder.is_dir() else folder.parent, dtype=dtype).to(device)
+    folder = Path(folder) if Path(folder).is_dir() else Path(folder).parent
+    capped = json.loads((folder / "config.json").read_text()).get("attn_logit_softcapping")
+    options = {"attn_implementation": "eager"} if capped else {}  # the others leave a cap out
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).to(device)
 
 
 def reference_logits(
@@ -72,7 +76,7 @@ def make_tiny(
     the mean of a parameter, by its name.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    weights, path = _random_weights(config, seed, shift), folder
+    weights, path = random_weights(config, seed, shift), folder
     if conversion:
         path = folder / f"{folder.name}.gguf"
         weights = convert(config, weights, conversion, path)
@@ -81,6 +85,17 @@ def make_tiny(
     config.save_pretrained(folder)
     save_file({name: values.to(config.dtype) for name, values in weights.items()}, folder / "model.safetensors")
     return path
+
+
+def with_tower(folder: Path, model_type: str, prefix: str, head: str = "lm_head.") -> None:
+    """Rewrites a tiny model as the text part of a multimodal one, with `prefix` in place of "model."."""
+    file, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
+    tensors = {"vision_tower.patches.weight": torch.ones(3, 5), "model.multi_modal_projector.weight": torch.ones(5)}
+    for name, values in load_file(file).items():
+        tensors[re.sub(r"^model\.", prefix, name).replace("lm_head.", head)] = values.clone()
+    save_file(tensors, file)
+    whole = {"model_type": model_type, "text_config": config, "vision_config": {"hidden_act": "gelu"}}
+    (folder / "config.json").write_text(json.dumps(whole))
 
 
 def unstack_experts(folder: Path) -> None:
@@ -97,18 +112,20 @@ def unstack_experts(folder: Path) -> None:
     save_file(tensors, file)
 
 
-def _random_weights(config: Any, seed: int, shift: Callable[[str], float]) -> dict[str, Tensor]:
+def random_weights(config: Any, seed: int, shift: Callable[[str], float]) -> dict[str, Tensor]:
     """Every parameter is random, and exact in bfloat16. Logits have a deviation near 2."""
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
-        parameters = dict(AutoModelForCausalLM.from_config(config).named_parameters())
+        model = AutoModelForCausalLM.from_config(config)
+    saved = {name: buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")}
+    parameters = dict(model.named_parameters()) | saved
     head = "model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for name, parameter in parameters.items():
         values = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("norm.weight"):
+        if re.search(r"(norm(_\d)?\.weight|layer_scalar|router\.\w*scale)$", name):
             values = 0.2 * values + 1
         elif name == head:
             values *= 2 * values.shape[-1] ** -0.5

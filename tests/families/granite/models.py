@@ -26,7 +26,7 @@ def tiny_granite(folder: Path, *, gguf: bool = False, quant: str = "BF16", seed:
 def _rename(name: str) -> str:
     name = name.replace("block_sparse_moe.router", "mlp.gate").replace("block_sparse_moe", "mlp")
     maps = (gguf.get_tensor_name_map(kind, 2) for kind in (gguf.MODEL_ARCH.GRANITE, gguf.MODEL_ARCH.GRANITE_MOE))
-    return next(filter(None, (names.get_name(name, try_suffixes=(".weight",)) for names in maps)))
+    return next(filter(None, (names.get_name(name, try_suffixes=(".weight", ".bias")) for names in maps)))
 
 
 def _add_factors(writer: gguf.GGUFWriter, config: Any) -> None:
@@ -42,7 +42,7 @@ def _add_factors(writer: gguf.GGUFWriter, config: Any) -> None:
 MODELS = Models(
     tiny_granite,
     reference=reference_logits,
-    variants={"tied": {"tie_word_embeddings": True}},
+    variants={"tied-biased": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}},
     state_variants={"experts": EXPERTS},
     gpu_variants={"experts": EXPERTS},
 )

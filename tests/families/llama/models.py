@@ -35,7 +35,7 @@ MODELS = Models(
     tiny_llama,
     reference=reference_logits,
     variants={
-        "tied": {"tie_word_embeddings": True},
+        "tied-biased": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
         "llama3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
         "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
     },

@@ -42,7 +42,7 @@ def test_a_sliding_window_makes_the_cache_a_ring(tmp_path):
 def test_a_window_that_never_slides_leaves_the_cache_in_pages(tmp_path, window):
     checkpoint = edited(tiny_llama(tmp_path, window=24))
     checkpoint.metadata["sliding_window"] = window
-    assert isinstance(load(checkpoint).cache, Pages)
+    assert isinstance(load(checkpoint).state[0], Pages)
 
 
 def test_frequencies_that_old_checkpoints_saved_are_ignored(gguf_path):
@@ -61,7 +61,7 @@ def test_frequencies_that_old_checkpoints_saved_are_ignored(gguf_path):
         ({"llama.feed_forward_length": 64}, {}, r"ffn_gate.weight has the shape \[192, 128\]"),
         ({"llama.embedding_length": None}, {}, "llama.embedding_length is missing"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight is missing"),
-        ({}, {"blk.0.attn_q.bias": VECTOR}, "blk.0.attn_q.bias cannot be used: biases are not supported"),
+        ({}, {"blk.0.attn_norm.bias": VECTOR}, "blk.0.attn_norm.bias cannot be used"),
         ({}, {"blk.0.attn_sinks.weight": VECTOR}, "blk.0.attn_sinks.weight cannot be used"),
     ],
 )
@@ -73,8 +73,8 @@ def test_an_unsupported_gguf_is_refused_by_its_cause(gguf_path, settings, tensor
 @pytest.mark.parametrize(
     ("settings", "tensors", "cause"),
     [
-        ({"attention_bias": True}, {}, "bias in attention"),
-        ({"mlp_bias": True}, {}, "bias in the feed-forward"),
+        ({"attention_bias": True}, {}, "q_proj.bias is missing"),
+        ({}, {"model.layers.0.mlp.up_proj.bias": VECTOR}, "up_proj.bias cannot be used"),
         ({"hidden_act": "gelu"}, {}, "activation is not supported .*gelu"),
         ({"rope_parameters": {"rope_type": "longrope"}}, {}, "rope scaling is not supported .*longrope"),
         ({}, {"lm_head.weight": None}, "lm_head.weight is missing"),

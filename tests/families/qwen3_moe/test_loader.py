@@ -32,7 +32,6 @@ def test_experts_load_as_the_published_files_hold_them(tmp_path):
         ("decoder_sparse_step", 2),
         ("mlp_only_layers", [0]),
         ("use_sliding_window", True),
-        ("attention_bias", True),
     ],
 )
 def test_what_the_forward_lacks_is_refused_by_name(tmp_path, key, value):
