@@ -219,8 +219,8 @@ class Ops(ABC):
         if self._bits:
             projections = [narrowed(stored, self._bits, self.device) for stored in projections]
         return tuple(
-            stack(form, [stored.data.to(self.device) for stored in group]).times(scale)
-            for (form, scale), group in groupby(projections, key=lambda stored: (stored.format, stored.scale))
+            stack(form, [stored.data.to(self.device) for stored in group]).under(scales)
+            for (form, scales), group in groupby(projections, key=lambda stored: (stored.format, stored.scales))
         )
 
     def _stack(self, form: Format, data: list[Tensor]) -> Packed:

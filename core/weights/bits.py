@@ -9,6 +9,11 @@ def half(blocks: Tensor, offset: int) -> Tensor:
     return blocks[..., offset : offset + 2].contiguous().view(torch.float16).float()
 
 
+def single(blocks: Tensor, offset: int) -> Tensor:
+    """The float32 at an offset: [..., 1]."""
+    return words(blocks[..., offset : offset + 4], torch.float32)
+
+
 def fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
     """Each `run` bytes hold 8 / bits runs of values: the first in their lowest bits, the next above, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
@@ -16,5 +21,5 @@ def fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
 
 
 def words(data: Tensor, kind: torch.dtype) -> Tensor:
-    """Bytes at any alignment, read as integers of a wider type."""
+    """Bytes at any alignment, read as a wider type."""
     return data.clone(memory_format=torch.contiguous_format).view(kind)

@@ -7,47 +7,52 @@ import gguf.quants
 import torch
 from torch import Tensor
 
-from lanewise.core.weights import formats, rocmfp
-from lanewise.core.weights.bits import fields, half
-from lanewise.core.weights.formats import FLOAT_TYPES, GRID_FORMATS, Format, Stored
+from lanewise.core.weights import formats, rocmfp, ternary
+from lanewise.core.weights.bits import fields, half, single
+from lanewise.core.weights.formats import FLOAT_TYPES, GRID_FORMATS, TERNARY_FORMATS, Format, Stored
 from lanewise.core.weights.grids import SIGN_SHIFT, grid_levels, grid_ranks, points
 
 IQ4_LEVELS: tuple[int, ...] = gguf.quants.IQ4_NL.kvalues
 MXFP4_LEVELS: tuple[int, ...] = gguf.quants.MXFP4.kvalues  # twice the 4-bit floats, so that they are integers
+E4M3_LEVELS = tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).tolist())
 
 
 @dataclass(frozen=True, eq=False)
 class Codes:
     """weight = value * scale - minimum, with one scale and minimum for each group of columns.
 
-    The value is `levels[code]` in a format that has levels, and `code - zero` in the others.
+    The value is `levels[code]` in a format that has levels, and `code - zero` in the others, less any `zeros`.
     """
 
     codes: Tensor  # uint8 [rows, columns]
     zero: int
     scales: Tensor  # float32 [rows, groups]
     minimums: Tensor | None = None
-    levels: tuple[int, ...] = ()
+    levels: tuple[float, ...] = ()
+    zeros: Tensor | None = None  # uint8 [rows, groups]
 
 
 def unpack(stored: Stored) -> Codes:
     """The codes and scales of a quantised matrix, on the device that holds it, before its global scale."""
     if stored.format in GRID_FORMATS:
         return _grid_codes(stored)
+    if stored.format in TERNARY_FORMATS:
+        return _ternary_codes(stored)
     parts = _UNPACKERS[stored.format](stored.blocks)
-    minimums = None if parts.minimums is None else parts.minimums.flatten(1)
-    return replace(parts, codes=parts.codes.flatten(1), scales=parts.scales.flatten(1), minimums=minimums)
+    minimums, zeros = (None if part is None else part.flatten(1) for part in (parts.minimums, parts.zeros))
+    return replace(parts, codes=parts.codes.flatten(1), scales=parts.scales.flatten(1), minimums=minimums, zeros=zeros)
 
 
 def decode(stored: Stored) -> Tensor:
     """The float32 weights [rows, columns] that a matrix of any format stands for."""
-    if stored.scale != 1:
-        return decode(replace(stored, scale=1.0)) * stored.scale
+    if isinstance(stored.scale, Tensor) or stored.scale != 1:
+        return decode(replace(stored, scale=1.0)) * stored.row_scales()
     if stored.format in FLOAT_TYPES:
         return stored.data.contiguous().view(FLOAT_TYPES[stored.format]).float()
     parts = unpack(stored)
     values = parts.scales.new_tensor(parts.levels)[parts.codes.int()] if parts.levels else parts.codes.float()
-    weights = (values - parts.zero).view(*parts.scales.shape, -1) * parts.scales[..., None]
+    zeros = parts.zero if parts.zeros is None else parts.zeros[..., None]
+    weights = (values.view(*parts.scales.shape, -1) - zeros) * parts.scales[..., None]
     if parts.minimums is not None:
         weights -= parts.minimums[..., None]
     return weights.flatten(1)
@@ -57,6 +62,13 @@ def _grid_codes(stored: Stored) -> Codes:
     parts = points(stored)
     ranks = grid_ranks(stored.format).to(stored.data.device)[parts.indices.int()].flatten(1)
     return Codes(fields(parts.signs, 1) << SIGN_SHIFT | ranks, 0, parts.scales, levels=grid_levels(stored.format))
+
+
+def _ternary_codes(stored: Stored) -> Codes:
+    parts = ternary.shifted_points(stored)
+    values = ternary.grid().to(stored.data.device)[parts.indices.int() % ternary.POINTS]
+    lowered = (parts.indices // ternary.POINTS * ternary.LOWERED).to(torch.uint8)
+    return Codes((values | lowered[..., None]).flatten(1), 0, parts.scales.flatten(1), levels=ternary.LEVELS)
 
 
 def _nibbles(data: Tensor) -> Tensor:
@@ -169,6 +181,18 @@ def _rocmfp8(blocks: Tensor) -> Codes:
     return Codes(blocks[..., :32] ^ 0x80, 128, rocmfp.scales(blocks[..., 32:]))
 
 
+def _fp8(blocks: Tensor) -> Codes:
+    return Codes(blocks[..., 4:], 0, single(blocks, 0), levels=E4M3_LEVELS)
+
+
+def _int4(blocks: Tensor) -> Codes:
+    return Codes(_nibbles(blocks[..., 6:]), 0, single(blocks, 0), zeros=blocks[..., 4:5] & 15)
+
+
+def _int8(blocks: Tensor) -> Codes:
+    return Codes(blocks[..., 6:], 0, single(blocks, 0), zeros=blocks[..., 4:5])
+
+
 _UNPACKERS: dict[Format, Callable[[Tensor], Codes]] = {
     formats.Q8_0: _q8_0,
     formats.Q4_0: _q4_0,
@@ -191,4 +215,9 @@ _UNPACKERS: dict[Format, Callable[[Tensor], Codes]] = {
     formats.MXFP4: _mxfp4,
     formats.NVFP4: _nvfp4,
     formats.NVFP4_MODELOPT: _nvfp4_modelopt,
+    formats.FP8_32: _fp8,
+    formats.FP8_128: _fp8,
+    formats.INT4_32: _int4,
+    formats.INT4_128: _int4,
+    formats.INT8_32: _int8,
 }

@@ -22,9 +22,16 @@ class Packed:
     columns: int
     tensors: tuple[Tensor, ...]
     scale: float = 1.0  # multiplies every weight
+    expert_scales: Tensor | None = None  # float32 [experts]: a further factor for each
 
     def times(self, factor: float) -> "Packed":
         return replace(self, scale=self.scale * factor)
+
+    def under(self, scales: tuple[float, ...]) -> "Packed":
+        """With one global scale, or with one for each expert."""
+        if len(scales) == 1:
+            return self.times(scales[0])
+        return replace(self, expert_scales=torch.tensor(scales, device=self.tensors[0].device))
 
 
 @dataclass(frozen=True, eq=False)

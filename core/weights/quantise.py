@@ -1,5 +1,7 @@
 """Quantises matrices as they load, to the very blocks that llama.cpp would write."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -24,8 +26,9 @@ def quantise(stored: Stored, form: Format, device: torch.device) -> Stored:
     encode = {Q8_0: _q8_0, Q4_0: _q4_0}[form]
     data = torch.empty(stored.rows, form.row_bytes(stored.columns), dtype=torch.uint8, device=device)
     rows = max(_SLAB // stored.columns, 1)
-    for source, out in zip(stored.data.split(rows), data.split(rows), strict=True):
-        scales, codes = encode(decode(Stored(stored.format, source.to(device), stored.scale)).view(-1, form.block))
+    for index, out in enumerate(data.split(rows)):
+        source = stored.take(slice(index * rows, (index + 1) * rows))
+        scales, codes = encode(decode(replace(source, data=source.data.to(device))).view(-1, form.block))
         out[:] = torch.cat([scales.half().view(torch.uint8), codes], 1).view(out.shape)
     return Stored(form, data)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lanewise.core.weights import formats
+from lanewise.core.weights import formats, random_scales
 from lanewise.core.weights.checkpoint import Checkpoint, TensorInfo
 from lanewise.core.weights.formats import FLOAT_TYPES, I32, MXFP4, NVFP4_FORMATS, Q4_K, Q6_K, Format, Stored
 
@@ -27,6 +27,7 @@ _UNIT_SCALES = {
     formats.Q6_K: (208, [1 / 1400]),
     formats.IQ4_NL: (0, [1 / 67.6]),
     formats.IQ4_XS: (0, [1 / 1250]),
+    formats.IQ1_S: (0, [1 / 7.3]),
     formats.IQ2_XXS: (0, [1 / 53.4]),
     formats.IQ2_XS: (0, [1 / 55.9]),
     formats.IQ2_S: (0, [1 / 56.4]),
@@ -84,6 +85,8 @@ def random_matrix(
         blocks[:, form.block_bytes // 4 * 4 :].random_(0x38, 0x48, generator=generator)
         if form == formats.ROCMFP2:
             blocks[:, :8] = blocks.new_tensor(_CENTRED)[blocks[:, :8].int() % len(_CENTRED)]
+    elif form in random_scales.DEVIATIONS:
+        random_scales.set_scales(form, blocks, deviation, generator)
     elif form == MXFP4:
         blocks[:, 0] = 128 + _exponents(deviation / _MXFP4_DEVIATION, len(blocks), generator)
     else:

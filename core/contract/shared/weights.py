@@ -11,11 +11,12 @@ from lanewise.core.contract.rigs import Rig
 from lanewise.core.contract.values import Values
 from lanewise.core.kernels.ops import Matrix
 from lanewise.core.weights.blocks import decode, unpack
-from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, Format, Stored
+from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, FP8_32, NVFP4, Format, Stored
 from lanewise.core.weights.synthetic import random_matrix
 
 HOST_ROWS = 208  # of a matrix on the CPU, where their count orders no sum
 _SAMPLE, _EXPERT_SAMPLE = 256, 40  # rows of a matrix, and of each expert, that the reference reads
+_OWN_SCALES = (NVFP4, FP8_32)  # each of their experts gets a global scale; their twins' share one
 
 Stack = tuple[int, int]  # how many experts there are, and how many a row uses
 
@@ -37,14 +38,21 @@ def formats_on(rig: Rig) -> list[Format]:
 def random_weights(values: Values, form: Format, rows: int, columns: int, experts: Stack | None = None) -> Weights:
     count = experts[0] if experts else 1
     if values.rig.device is None:  # a compiler needs only the shape
-        some = weights_of(values.rig, random_matrix(form, count, columns, values.generator), experts)
+        some = weights_of(values.rig, _random_stack(values, form, count, 1, columns), experts)
         return replace(
             some, packed=replace(some.packed, parts=(replace(some.packed.parts[0], rows=rows),), sizes=(rows,))
         )
-    stored = random_matrix(form, count * rows, columns, values.generator)
+    stored = _random_stack(values, form, count, rows, columns)
     if form in FLOAT_TYPES:
         values.plant(stored.data.view(FLOAT_TYPES[form]))
     return weights_of(values.rig, stored, experts)
+
+
+def _random_stack(values: Values, form: Format, count: int, rows: int, columns: int) -> Stored:
+    stored = random_matrix(form, count * rows, columns, values.generator)
+    if count > 1 and form in _OWN_SCALES:
+        return replace(stored, scale=stored.scale * torch.linspace(1, 0.3, count))
+    return stored
 
 
 def weights_of(rig: Rig, stored: Stored, experts: Stack | None = None) -> Weights:
@@ -56,7 +64,7 @@ def weights_of(rig: Rig, stored: Stored, experts: Stack | None = None) -> Weight
         decode(sample).double(),
         rig.ops.pack_experts(*experts, stored) if experts else rig.ops.pack(stored),
     )
-    floor = HALF_FLOOR * packed.parts[0].scale
+    floor = HALF_FLOOR * packed.parts[0].scale * (max(stored.scales) if len(stored.scales) > 1 else 1)
     if stored.format in FLOAT_TYPES:
         errors = HALF * values.abs() + floor if rig.halves else 0 * values
     else:

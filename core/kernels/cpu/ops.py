@@ -30,6 +30,7 @@ T = TypeVar("T")
 _SLOW_CORE_BYTES_S = 5e9  # of weights, that one slow core applies to a row in a second
 _TASKS_PER_THREAD = 8
 _ROW_GAP = 16  # int32s after each rounded row, so that a tile's rows do not compete for one place in the cache
+_NO_SCALES = torch.empty(0)
 
 _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
 
@@ -102,9 +103,10 @@ class CpuOps(Ops):
         tile = products.tile_for(form, -(-len(out) // (len(groups.table) - 1)))
         kernel, fan = over_panels(products.product(form, tile)), len(out) // len(x)
         tasks = min(len(packed), self.threads * _TASKS_PER_THREAD)
+        scales = weights.scale, _NO_SCALES if weights.expert_scales is None else weights.expert_scales
         for rows in self._rounded(x, weights) if form in LINEAR_DECODERS else [x]:
             added = (False, out) if residual is None else (True, residual)
-            self.launch(Launch(kernel(tasks, rows, fan, packed, weights.scale, *added, groups, out), tasks))
+            self.launch(Launch(kernel(tasks, rows, fan, packed, *scales, *added, groups, out), tasks))
             residual = out
 
     def _rounded(self, x: Tensor, weights: Packed) -> list[Rounded]:

@@ -48,6 +48,7 @@ def matmul(chip: Chip, x: Operand, weights: Packed, routes: Routes, out: Tensor)
         _matmul, grid,
         x.values, x.scales, len(out) // len(x.values), weights.tensors, sizes, strides, weights.scale, lists, tiles,
         rows, out, out.stride(0), weights.rows, x.values.shape[1], int(chip.settled(routes.launches)),
+        weights.expert_scales,
         decoder.decode, decoder.step, tile.rows, tile.weights, bool(decoder.tables),
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
@@ -128,7 +129,7 @@ def _cut(sizes: Value, starts: Value, tiles: Pointer, height: Value) -> None:
 def _matmul(
     x: Pointer, x_scales: Pointer, fan: Value, planes: Pointer, sizes: Value, strides: Value, scale: Value,
     lists: Pointer, tiles: Pointer, rows: Value, out: Pointer, out_stride: Value, outputs: Value, columns: Value,
-    routed: Value,
+    routed: Value, expert_scales: Pointer,
     DECODE: constexpr, WIDTH: constexpr, ROWS: constexpr, WEIGHTS: constexpr, TABLES: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     """Each row of x is read by `fan` pairs. It is `routed` if the kernel before it is not the router."""
@@ -150,6 +151,8 @@ def _matmul(
         tile_step = tl.minimum(output // TILE, (outputs - 1) // TILE) * steps
         inputs = (x + (pair // fan * columns)[None, :] + input_columns(WIDTH, TABLES)[:, None], there[None, :])
         total = sum_segment(inputs, own, tile_step, output, 0, steps, steps, DECODE, TABLES, PTX)
+        if expert_scales is not None:
+            total *= tl.load(expert_scales + start // rows)
         total = total * scale * tl.load(x_scales + pair // fan)[None, :]
         live = (output < outputs)[:, None] & there[None, :]
         tl.store(out + pair[None, :].to(tl.int64) * out_stride + output[:, None], total, live)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from lanewise.core.errors import ModelError
-from lanewise.core.kernels.gpu import grids, levels, linear, minifloats, rocmfp
+from lanewise.core.kernels.gpu import grids, levels, linear, minifloats, rocmfp, scaled
 from lanewise.core.kernels.gpu.launch import Pointer, Value, jit
 from lanewise.core.kernels.gpu.planes import STEP, TILE, Decoder, load, steps, tiled
 from lanewise.core.weights.blocks import decode
@@ -49,4 +49,4 @@ def _float(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
 
 _FLOAT = Decoder(_float_planes, _float, step=64, peak=decode)
 DECODERS = dict.fromkeys(FLOAT_TYPES, _FLOAT) | linear.DECODERS | levels.DECODERS | grids.DECODERS
-DECODERS |= minifloats.DECODERS | rocmfp.DECODERS
+DECODERS |= minifloats.DECODERS | rocmfp.DECODERS | scaled.DECODERS

@@ -1,7 +1,8 @@
 """Decoders of the formats in which an index picks the magnitudes of 8 or 4 weights from a grid.
 
 A thread takes four magnitudes at a time, as the bytes of one word. Under a byte that holds its sign, a magnitude is
-already a subnormal float16, so it needs only to be multiplied by a scale that is 2 ** 24 too large.
+already a subnormal float16, so it needs only to be multiplied by a scale that is 2 ** 24 too large. The
+ternary formats have no signs: their bytes go into the mantissa of 1024, which is then subtracted.
 """
 
 import torch
@@ -13,8 +14,9 @@ from triton.language import constexpr
 from lanewise.core.kernels.gpu.halves import across, beside, fma, integers, spread
 from lanewise.core.kernels.gpu.launch import Pointer, Value, jit
 from lanewise.core.kernels.gpu.planes import STEP, Decoder, factored, load, load_factors, steps, words
+from lanewise.core.weights import ternary
 from lanewise.core.weights.bits import fields
-from lanewise.core.weights.formats import GRID_FORMATS, Format, Stored
+from lanewise.core.weights.formats import GRID_FORMATS, TERNARY_FORMATS, Format, Stored
 from lanewise.core.weights.grids import grid, points
 
 _SUBNORMAL = 2.0**24
@@ -67,7 +69,7 @@ def _signed(magnitudes: Value, signs: Value, PTX: constexpr) -> Value:
 
 def _tables(form: Format, device: torch.device) -> list[Tensor]:
     """The grid, and for each word of a step the address of that word in the first point."""
-    table = grid(form).view(torch.int32).to(device)
+    table = (8 * ternary.grid() if form in TERNARY_FORMATS else grid(form)).view(torch.int32).to(device)
     return [table, table.data_ptr() + 4 * (torch.arange(STEP.value // 4, device=device) % table.shape[1])]
 
 
@@ -107,7 +109,31 @@ def _fours(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
     return _points(planes, step, row, 1, PTX)
 
 
+def _ternary_planes(stored: Stored, scale: float) -> list[Tensor]:
+    """The indices' low bytes; their high bits, under one that is set for a point moved up; odd scales; the factor."""
+    parts = ternary.shifted_points(stored)
+    indices, factors = parts.indices.flatten(1) ^ ternary.POINTS, pad((parts.factors / 8 / scale).half(), (0, 1))
+    return [words(indices, 8, 16), words(indices >> 8, 4, 16), words(parts.odds.flatten(1), 4, 8), factors]
+
+
+def _ternary_peak(stored: Stored) -> Tensor:
+    return ternary.shifted_points(stored).scales * max(ternary.LEVELS)
+
+
+@jit
+def _ternary(planes: Pointer, step: Value, row: Value, PTX: constexpr) -> Value:
+    """A byte of the table is 0, 8 or 16, and 2 more once it is moved up. That is its level plus 9."""
+    low = spread(load(planes[0], step, row, 8), 8, 0, 16, 0, 0).to(tl.int32) & 255
+    high = spread(load(planes[1], step, row, 4), 4, 0, 16, 8, 0).to(tl.int32)
+    point = _gather(planes[5], planes[4], across(low | high & 7 << 8, STEP // 4), 2, PTX)
+    moved = point + across((high >> 11 & 1) * 0x02020202, STEP // 4)
+    biased = _signed(moved, tl.full((1, 1), 0x64646464, tl.int32), PTX)
+    levels = fma(biased, tl.full((1, 1), 1, tl.float16), tl.full((1, 1), -1024 - 9, tl.float16), PTX)
+    odd = integers(spread(load(planes[2], step, row, 2), 4, 0, 16, 0, PTX), 4, 0, 0, PTX)
+    return levels * across(odd * load_factors(planes[3], step, row)[0], STEP)
+
+
 DECODERS = {
     form: Decoder(_planes, _eights if grid(form).shape[1] == 8 else _fours, peak=_peak, tables=_tables)
     for form in GRID_FORMATS
-}
+} | dict.fromkeys(TERNARY_FORMATS, Decoder(_ternary_planes, _ternary, peak=_ternary_peak, tables=_tables))

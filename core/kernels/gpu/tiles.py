@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 from lanewise.core.kernels.gpu.launch import Chip, cdiv
 from lanewise.core.kernels.gpu.planes import STEP, TILE
 from lanewise.core.weights import formats
-from lanewise.core.weights.formats import F16, FLOAT_TYPES, GRID_FORMATS, NVFP4_FORMATS, Format
+from lanewise.core.weights.formats import F16, FLOAT_TYPES, GRID_FORMATS, NVFP4_FORMATS, TERNARY_FORMATS, Format
 from lanewise.core.weights.matrices import Packed
 
 _PROGRAMS = 528  # in a narrow round: four at once on each processor of an H100
 _SHORTEST = 4  # steps in a segment
 _MOST = 16  # segments: their sums are fetched at most so many at a time
 _UNSPLIT = 100, 16  # with so many tiles of so few steps, adding up segments would cost more than they save
+_GATHERING = (*GRID_FORMATS, *TERNARY_FORMATS)
 _LABORIOUS = {  # to decode: these wait on instructions, not on memory
-    *GRID_FORMATS, formats.Q2_K, formats.Q3_K, formats.IQ4_NL, formats.IQ4_XS, formats.MXFP4,
+    *_GATHERING, formats.Q2_K, formats.Q3_K, formats.IQ4_NL, formats.IQ4_XS, formats.MXFP4,
     formats.ROCMFP2, formats.ROCMFP3, formats.ROCMFP4, formats.ROCMFP4_FAST,
 }  # fmt: skip
 
@@ -41,7 +42,7 @@ def segment_columns(weights: Packed, columns: int) -> int:
     Grid formats wait on gathers, so they get twice the programs. Floats get half, each with more loads in flight.
     """
     steps, tiles = columns // STEP.value, cdiv(weights.rows, TILE.value)
-    gathers = weights.format in GRID_FORMATS
+    gathers = weights.format in _GATHERING
     if tiles >= _UNSPLIT[0] and steps <= _UNSPLIT[1]:
         wanted = 1
     elif weights.format in _LABORIOUS and _PROGRAMS < tiles < 2 * _PROGRAMS:
@@ -101,7 +102,7 @@ _TAILED = {  # between the others, so that a few more rows never double the arit
 _DEEP = {most: replace(_HOPPER[most], stages=stages) for most, stages in {16: 8, 32: 7, 64: 4}.items()}
 _HOPPER_BY_FORMAT = (
     (FLOAT_TYPES, _HOPPER | _DEEP),
-    (GRID_FORMATS, _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}),
+    (_GATHERING, _HOPPER | {16: Tile(16, 128, warps=4, stages=3)}),
     (NVFP4_FORMATS, dict(sorted((_HOPPER | _TAILED).items()))),
 )
 _SMALL = {  # 99 KB of shared memory

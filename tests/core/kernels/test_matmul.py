@@ -5,7 +5,20 @@ import pytest
 import torch
 
 from lanewise.core.weights.blocks import decode
-from lanewise.core.weights.formats import BF16, FORMATS, NVFP4, Q4_K, Q6_K, Q8_0, Stored
+from lanewise.core.weights.formats import (
+    BF16,
+    FORMATS,
+    FP8_32,
+    INT4_32,
+    INT8_32,
+    IQ1_M,
+    NVFP4,
+    Q4_K,
+    Q6_K,
+    Q8_0,
+    Stored,
+)
+from lanewise.core.weights.repack import fp8_blocks
 from lanewise.core.weights.synthetic import random_matrix
 from tests.support.kernels import randn, relative_error, tolerance
 
@@ -23,6 +36,8 @@ def product(ops, x, weights, residual=None):
 @pytest.mark.interpreter
 @every_format
 def test_a_product_is_that_of_the_decoded_weights(ops, form):
+    if ops.kind == "cpu" and form in (FP8_32, INT4_32, INT8_32, IQ1_M):
+        pytest.skip("only its decoder differs from another format's; the sweep compiles its product")
     stored = matrix(form, 72, 1280 if form.block > 32 else 1184)
     x, residual = randn(3, stored.columns), randn(3, 72, seed=1)
     got = product(ops, x, ops.pack(stored), residual.to(ops.device))
@@ -51,6 +66,18 @@ def test_bf16_weights_beyond_the_range_of_f16_stay_exact(ops):
     values = (randn(64, 128).sign() * (1 + randn(64, 128).abs()) * 10.0 ** torch.linspace(-1, 7, 128)).bfloat16()
     table = ops.pack(Stored(BF16, values.view(torch.uint8)))
     assert torch.equal(ops.embed(table, torch.arange(64, dtype=torch.int32, device=ops.device)).cpu(), values.float())
+
+
+@pytest.mark.interpreter
+def test_every_fp8_code_is_exact_under_a_power_of_two_and_a_nan_spoils_its_row(ops):
+    codes = torch.arange(256, dtype=torch.uint8).view(2, 128).repeat(2, 1)
+    codes[:2, -1] = 0
+    scales = 2.0 ** torch.tensor([-20.0, -9, -12, -16]).expand(4, 4)
+    table = ops.pack(Stored(FP8_32, fp8_blocks(FP8_32, codes, scales).view(4, -1)))
+    got = ops.embed(table, torch.arange(4, dtype=torch.int32, device=ops.device)).cpu()
+    expected = codes.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(32, 1)
+    assert torch.equal(got[:2], expected[:2])
+    assert got[2:, -1].isnan().all()
 
 
 @pytest.fixture

@@ -5,7 +5,16 @@ import torch
 
 from lanewise.core.weights.bits import fields
 from lanewise.core.weights.blocks import decode, unpack
-from lanewise.core.weights.formats import FLOAT_TYPES, FORMATS, GRID_FORMATS, LEVEL_FORMATS, ROCMFP_FORMATS, Stored
+from lanewise.core.weights.formats import (
+    FLOAT_TYPES,
+    FORMATS,
+    FP8_FORMATS,
+    GRID_FORMATS,
+    LEVEL_FORMATS,
+    ROCMFP_FORMATS,
+    TERNARY_FORMATS,
+    Stored,
+)
 from lanewise.core.weights.grids import grid, points
 
 QUANTISED = [form for form in FORMATS if form not in FLOAT_TYPES]
@@ -39,7 +48,8 @@ def test_unpacking_gives_a_code_for_each_weight_and_leaves_the_blocks_alone(form
     assert (parts.codes.dtype, parts.codes.shape) == (torch.uint8, (5, 768))
     assert parts.scales.dtype == torch.float32
     assert torch.equal(stored.data, random_bytes(form).data)
-    assert len(parts.levels) in ((0, 16) if form in ROCMFP_FORMATS else (16 * (form in LEVEL_FORMATS + GRID_FORMATS),))
+    levels = 256 if form in FP8_FORMATS else 16 * (form in LEVEL_FORMATS + GRID_FORMATS + TERNARY_FORMATS)
+    assert len(parts.levels) in ((0, 16) if form in ROCMFP_FORMATS else (levels,))
 
 
 @pytest.mark.parametrize("form", GRID_FORMATS, ids=lambda form: form.name)

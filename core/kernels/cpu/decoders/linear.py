@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lanewise.core.kernels.cpu.decoders.parts import block_scale, field, half, word
+from lanewise.core.kernels.cpu.decoders.parts import block_scale, field, half, single_scale, word
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.pairs import Pairs, pair, paired, signed_pair
 from lanewise.core.kernels.cpu.panels import Block
 from lanewise.core.kernels.cpu.vectors import Vector, to_float
+from lanewise.core.weights import formats
 from lanewise.core.weights.formats import Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
 
 
 class LinearDecoder(NamedTuple):
-    """A weight is `code * scale - minimum`, and a code is an integer of at most 8 bits."""
+    """A weight is `code * scale - minimum`, and a code is an integer of at most 8 bits and a sign."""
 
     group_size: int  # columns that share a scale and a minimum: 16 or 32
     scale: Callable[[Block, int], Vector]  # of a group of a block
@@ -136,6 +137,21 @@ def _q6_k(block: Block, group: int, i: int) -> Pairs:
     return (low | high) - 32
 
 
+@inline
+def _zero_point(block: Block) -> Pairs:
+    return paired(block[4] | block[4] << 16)
+
+
+@inline
+def _int4(block: Block, group: int, i: int) -> Pairs:
+    return _nibbles(block, 6 + 16 * (group >> 1), group & 1, i) - (_zero_point(block) & 15)
+
+
+@inline
+def _int8(block: Block, group: int, i: int) -> Pairs:
+    return pair(block, 6 + i) - _zero_point(block)
+
+
 DECODERS = {
     Q8_0: LinearDecoder(32, block_scale, _q8_0),
     Q4_0: LinearDecoder(16, block_scale, _q4_0, together=2),
@@ -147,4 +163,7 @@ DECODERS = {
     Q4_K: LinearDecoder(32, _k_scale, _q4_k, together=2, minimum=_k_minimum),
     Q5_K: LinearDecoder(32, _k_scale, _q5_k, together=2, minimum=_k_minimum),
     Q6_K: LinearDecoder(16, _q6_k_scale, _q6_k, together=8),
+    formats.INT4_32: LinearDecoder(16, single_scale, _int4, together=2),
+    formats.INT4_128: LinearDecoder(16, single_scale, _int4, together=2),
+    formats.INT8_32: LinearDecoder(32, single_scale, _int8),
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lanewise.core.kernels.cpu.jit import inline
 from lanewise.core.kernels.cpu.panels import Block
-from lanewise.core.kernels.cpu.vectors import Vector, from_half_bits
+from lanewise.core.kernels.cpu.vectors import Vector, from_bits, from_half_bits
 
 
 class Decoder(NamedTuple):
@@ -41,3 +41,9 @@ def nibble(block: Block, start: int, group: int, i: int) -> Vector:
 @inline
 def block_scale(block: Block, group: int) -> Vector:
     return half(block, 0)
+
+
+@inline
+def single_scale(block: Block, group: int) -> Vector:
+    """The float32 that a block starts with."""
+    return from_bits(word(block, 0) | word(block, 2) << 16)

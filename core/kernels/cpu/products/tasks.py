@@ -53,16 +53,17 @@ def over_panels(product: Product) -> Kernel:
 
     @Kernel
     def matmul(
-        task: int, tasks: int, x: Any, fan: int, panels: Array, factor: float, adds: bool, residual: Array,
-        by: Groups, out: Array,
+        task: int, tasks: int, x: Any, fan: int, panels: Array, factor: float, expert_scales: Array, adds: bool,
+        residual: Array, by: Groups, out: Array,
     ) -> None:  # fmt: skip
-        """A row of x serves `fan` rows of the result."""
+        """A row of x serves `fan` rows of the result. `expert_scales` is empty if there are none."""
         sums, sources = local(np.float32, batch, PANEL), local(np.int64, batch)
         each, table = (out.shape[1] + PANEL - 1) // PANEL, by.table
         jobs = int(table[0, 0]) * each
         for job in range(task * jobs // tasks, (task + 1) * jobs // tasks):
             entry, index = 1 + job // each, job % each
             expert, first, end = int(table[entry, 0]), int(table[entry, 1]), int(table[entry, 1] + table[entry, 2])
+            own = factor * expert_scales[expert] if len(expert_scales) else factor
             for top in range(first, end, batch):
                 rows = min(batch, end - top)
                 for row in range((rows + height - 1) // height * height):
@@ -71,7 +72,7 @@ def over_panels(product: Product) -> Kernel:
                 multiply(panels[expert * each + index], x, sources, rows, sums)
                 for row in range(rows):
                     at = int(by.order[top + row])
-                    _finish(sums[row], factor, index * PANEL, adds, residual[at], out[at])
+                    _finish(sums[row], own, index * PANEL, adds, residual[at], out[at])
 
     return matmul
 
