@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lanewise.core.errors import ModelError
 from lanewise.core.weights.blocks import decode
-from lanewise.core.weights.formats import FORMATS, I32, Format, Stored
+from lanewise.core.weights.formats import FORMATS, I32, I64, Format, Stored
 from lanewise.core.weights.matrices import Matrix
 from lanewise.core.weights.settings import Settings, refusal
 
@@ -82,7 +82,7 @@ class Checkpoint(ABC):
         """Refuse a tensor that is missing, in an unsupported format, or of another shape. Axes of 1 do not count."""
         info = self.info(name)
         if info.format not in FORMATS:
-            supported = ", ".join(form.name for form in FORMATS)
+            supported = ", ".join(form.name for form in FORMATS if form.ggml_id >= 0)
             raise self.error(f"the tensor {name} has the unsupported type {info.format.name} (supported: {supported})")
         if [size for size in info.shape if size != 1] != [size for size in shape if size != 1]:
             raise self.error(f"the tensor {name} has the shape {list(info.shape)}, but should have {list(shape)}")
@@ -100,8 +100,10 @@ class Checkpoint(ABC):
         return decode(self.matrix(name, *shape)).view(shape).clone()
 
     def ids(self, name: str, *shape: int) -> Tensor:
-        """A table of int32, in memory of its own."""
-        if (info := self.info(name)) != TensorInfo(I32, shape):
+        """A table of int32, in memory of its own. Wider ids that do not fit become the nearest that does."""
+        if (info := self.info(name)) == TensorInfo(I64, shape):
+            return self._read(name).clone().view(torch.int64).view(shape).clamp(-(2**31), 2**31 - 1).int()
+        if info != TensorInfo(I32, shape):
             found = f"{info.format.name} {list(info.shape)}"
             raise self.error(f"the tensor {name} is {found}, but should be I32 {list(shape)}")
         return self._read(name).view(torch.int32).view(shape).clone()
@@ -110,9 +112,11 @@ class Checkpoint(ABC):
         """A hash of all settings and of every byte of the weights."""
 
         def digest(name: str) -> str:
-            return f"{hashlib.sha256(self._read(name).cpu().flatten().numpy().data).hexdigest()} {self._scale(name)}"
+            scale = torch.as_tensor(self._scale(name), dtype=torch.float64).tolist()
+            return f"{hashlib.sha256(self._read(name).cpu().flatten().numpy().data).hexdigest()} {scale}"
 
-        names = sorted(name for name, info in self.tensors.items() if info.format in (*FORMATS, I32) and info.nbytes)
+        known = {*FORMATS, I32, I64}
+        names = sorted(name for name, info in self.tensors.items() if info.format in known and info.nbytes)
         with ThreadPoolExecutor(4) as threads:
             tensors = [
                 (name, self.tensors[name].format.name, self.tensors[name].shape, found)
@@ -123,8 +127,8 @@ class Checkpoint(ABC):
     def error(self, cause: str) -> ModelError:
         return refusal(self.name, cause)
 
-    def _scale(self, name: str) -> float:
-        """What multiplies all of a tensor's weights."""
+    def _scale(self, name: str) -> float | Tensor:
+        """What multiplies all of a tensor's weights, or each expert's."""
         return 1.0
 
     @abstractmethod

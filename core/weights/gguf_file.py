@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
+from lanewise.core.weights import nvfp4
 from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.gathered import gather
 from lanewise.core.weights.gguf_header import read_header
 from lanewise.core.weights.mapped import MappedCheckpoint, MappedFile, index_extents
-from lanewise.core.weights.nvfp4 import gather_gguf
+from lanewise.core.weights.pulsar import Rearranged
 from lanewise.core.weights.settings import Settings, refusal
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
@@ -57,6 +59,8 @@ def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
     if (kind := metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
         raise settings.error(f"this file is an {kind}, not a model")
     extents = index_extents(extent for _, extents in headers for extent in extents)
+    if len(shards) > 1 and any(isinstance(extent, Rearranged) for extent in extents.values()):
+        raise settings.error("pulsar's types are not supported in shards, since one without FP8 would pass for ggml's")
     if (expected := settings.integer("split.tensors.count", len(extents), least=0)) != len(extents):
         raise settings.error(f"its shards hold {len(extents)} tensors, but should hold {expected}")
     checkpoint = MappedCheckpoint(
@@ -68,7 +72,7 @@ def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
         folder=None,
         extents=extents,
     )
-    return gather_gguf(checkpoint)
+    return gather(checkpoint, nvfp4.from_gguf)
 
 
 def _check_place(split: Settings, index: int, count: int) -> None:

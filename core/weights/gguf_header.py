@@ -4,7 +4,8 @@ import struct
 from typing import Any
 
 from lanewise.core.errors import ModelError
-from lanewise.core.weights.checkpoint import TensorInfo
+from lanewise.core.weights import pulsar
+from lanewise.core.weights.checkpoint import Shape, TensorInfo
 from lanewise.core.weights.formats import FORMATS, I32, Format
 from lanewise.core.weights.mapped import Extent, MappedFile
 from lanewise.core.weights.settings import Settings, refusal
@@ -19,10 +20,9 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _FORMATS = {form.ggml_id: form for form in (*FORMATS, I32)}
-_PRIVATE_TYPES = {  # ids that other engines use for layouts which are not published, so even a tensor's size is unknown
-    38: "pulsar's FP8",
-    41: "pulsar's swizzled FP8, or ggml's Q1_0",
-    42: "pulsar's reordered IQ2_XXS, ggml's Q2_0 or Lucebox's TQ3_0",
+_PRIVATE_TYPES = {  # ids that have several meanings, or layouts that are not published, so even their size is unknown
+    41: "ggml's Q1_0, in a file that is not pulsar's",
+    42: "ggml's Q2_0 or Lucebox's TQ3_0, in a file that is not pulsar's",
     105: "Lucebox's 3 bits with a codebook for each expert",
     106: "Lucebox's 2 bits with a codebook for each expert",
 }
@@ -49,10 +49,12 @@ def read_header(file: MappedFile) -> tuple[dict[str, Any], list[Extent]]:
     tensors = [cursor.tensor() for _ in range(tensor_count)]
 
     alignment = Settings(str(file.path), metadata).integer("general.alignment", 32)
-    if alignment.bit_count() != 1 or any(offset % alignment for _, _, offset in tensors):
+    if alignment.bit_count() != 1 or any(offset % alignment for *_, offset in tensors):
         raise cursor.damaged(f"its tensors do not keep to the alignment of {alignment}")
     start = cursor.at + -cursor.at % alignment
-    return metadata, [Extent(name, info, file, start + offset) for name, info, offset in tensors]
+    layouts = pulsar.LAYOUTS if pulsar.is_pulsars([tensor[1:] for tensor in tensors]) else {}
+    extents = [cursor.extent(name, shape, kind, start + at, layouts.get(kind)) for name, shape, kind, at in tensors]
+    return metadata, extents
 
 
 class _Cursor:
@@ -90,14 +92,18 @@ class _Cursor:
         self.items_left -= count
         return self._values(key, kind, count)
 
-    def tensor(self) -> tuple[str, TensorInfo, int]:
-        """A tensor's name, description and offset."""
+    def tensor(self) -> tuple[str, Shape, int, int]:
+        """A tensor's name, shape, type and offset."""
         name = self.string()
         shape = self.scalars("Q", self.count("I", _MAX_AXES, f"axes for the tensor {name}"))[::-1]
-        info = TensorInfo(self._format(name, self.scalar("I")), shape)
+        return name, shape, self.scalar("I"), self.scalar("Q")
+
+    def extent(self, name: str, shape: Shape, ggml_id: int, start: int, layout: pulsar.Layout | None) -> Extent:
+        info = TensorInfo(layout.format if layout else self._format(name, ggml_id), shape)
         if info.columns % info.format.block:
             raise self.damaged(f"the tensor {name} has rows that are not whole {info.format.name} blocks")
-        return name, info, self.scalar("Q")
+        place = name, info, self.file, start
+        return pulsar.Rearranged(*place, layout) if layout else Extent(*place)
 
     def _values(self, key: str, kind: int, count: int) -> list[Any]:
         if kind == _STRING:

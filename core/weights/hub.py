@@ -10,7 +10,7 @@ from pathlib import Path
 from lanewise.core.errors import ModelError
 from lanewise.core.options import cache_folder
 from lanewise.core.weights.gguf_file import companion_kind, gguf_models, model_name, shard_names, without_companions
-from lanewise.core.weights.safetensors_file import CONFIG, INDEX, WEIGHTS, indexed_shards
+from lanewise.core.weights.safetensors_file import CONFIG, INDEX, QUANT_CONFIG, WEIGHTS, indexed_shards
 from lanewise.core.weights.settings import refusal
 
 TIMEOUT_S = 15
@@ -19,6 +19,7 @@ _NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+)|/(?P<file
 _TOKENIZER = "tokenizer.json"
 _SMALL_FILES = (
     CONFIG,
+    QUANT_CONFIG,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -30,8 +30,15 @@ class Extent:
     start: int
 
     @property
+    def size(self) -> int:
+        return self.info.nbytes
+
+    @property
     def end(self) -> int:
-        return self.start + self.info.nbytes
+        return self.start + self.size
+
+    def read(self) -> Tensor:
+        return self.file.read(self.start, self.size)
 
 
 class MappedFile:
@@ -82,5 +89,4 @@ class MappedCheckpoint(Checkpoint):
     extents: Mapping[str, Extent]
 
     def _read(self, name: str) -> Tensor:
-        extent = self.extents[name]
-        return extent.file.read(extent.start, extent.info.nbytes)
+        return self.extents[name].read()

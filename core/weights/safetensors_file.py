@@ -2,28 +2,34 @@
 
 import json
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lanewise.core.weights.checkpoint import Checkpoint, TensorInfo
-from lanewise.core.weights.formats import FLOAT_TYPES, Format
+from lanewise.core.weights.formats import FLOAT_TYPES, I32, I64, Format
+from lanewise.core.weights.gathered import Finder, gather
 from lanewise.core.weights.mapped import Extent, MappedCheckpoint, MappedFile, index_extents
-from lanewise.core.weights.nvfp4 import gather_modelopt, is_modelopt
+from lanewise.core.weights.schemes import finder_for
 from lanewise.core.weights.settings import Settings, refusal
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+QUANT_CONFIG = "hf_quant_config.json"  # where older exports of ModelOpt say how they are quantised
 
 _ADAPTER = "adapter_model.safetensors"
 _MAX_JSON_BYTES = 1 << 25
 _MAX_JSON_ITEMS = 1 << 21
 _MAX_AXES = 8
+# What trainers' wrappers put before every name, and the `language_model.` that some versions of transformers repeat.
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|base_model\.model\.)+|(?<=language_model\.)(language_model\.)+")
 
 # Types that no back end reads are described too, so that a refusal can name them.
-_OTHER_TYPES = {1: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0", 2: "U16 I16", 4: "U32 I32", 8: "U64 I64 F64"}
+_OTHER_TYPES = {1: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0", 2: "U16 I16", 4: "U32", 8: "U64 F64"}
 _FORMATS = {name: Format(name, -1, 1, size) for size, names in _OTHER_TYPES.items() for name in names.split()}
-_FORMATS |= {form.name: form for form in FLOAT_TYPES}
+_FORMATS |= {form.name: form for form in (*FLOAT_TYPES, I32, I64)}
 
 
 def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
@@ -37,7 +43,8 @@ def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
     files = _weight_files(path, folder)
     if files[0].name == _ADAPTER:
         raise config.error("this is an adapter, not a model; merge it into the model that it was trained on")
-    extents = index_extents(extent for file in files for extent in read_header(MappedFile(file)))
+    listed = (extent for file in files for extent in read_header(MappedFile(file)))
+    extents = index_extents(replace(extent, name=_WRAPPERS.sub("", extent.name)) for extent in listed)
     has_own_name = files == [path] and path.name != WEIGHTS
     checkpoint = MappedCheckpoint(
         name=name or (path.stem if has_own_name else _folder_name(folder)),
@@ -48,15 +55,14 @@ def open_safetensors(path: Path, name: str | None = None) -> Checkpoint:
         folder=folder,
         extents=extents,
     )
-    return gather_modelopt(checkpoint) if is_modelopt(config.section("quantization_config")) else checkpoint
+    find = _finder(config, folder)
+    return gather(checkpoint, find) if find else checkpoint
 
 
 def read_config(path: Path, model: str) -> Settings:
     """Refuses a config whose weights are quantised in a way that is not read."""
     config = Settings(model, _read_json(path))
-    if (quantization := config.section("quantization_config")).values and not is_modelopt(quantization):
-        method = f"{quantization.text('quant_method', 'unnamed method')} {quantization.text('quant_algo', '')}".strip()
-        raise config.error(f"quantised safetensors ({method}) are not supported; use a GGUF or the original weights")
+    _finder(config, path.parent)
     return config
 
 
@@ -66,6 +72,14 @@ def indexed_shards(index: Path) -> list[str]:
     if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
         raise refusal(index, "its weight_map must name files in its own folder")
     return sorted(set(names))
+
+
+def _finder(config: Settings, folder: Path) -> Finder | None:
+    """None if the weights are not quantised."""
+    places = [level.section("quantization_config") for level in (config, config.section("text_config"))]
+    if not any(place.values for place in places) and (folder / QUANT_CONFIG).exists():
+        places = [Settings(config.model, _read_json(folder / QUANT_CONFIG)).section("quantization")]
+    return next((finder_for(place) for place in places if place.values), None)
 
 
 def _folder_name(folder: Path) -> str:

@@ -26,7 +26,7 @@ class _Split(Checkpoint):
     source: Checkpoint
     places: Mapping[str, tuple[str, int]]  # of each part: the fused tensor, and its first row there
 
-    def _scale(self, name: str) -> float:
+    def _scale(self, name: str) -> float | Tensor:
         return self.source._scale(self.places[name][0] if name in self.places else name)
 
     def _read(self, name: str) -> Tensor:

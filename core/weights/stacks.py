@@ -35,12 +35,11 @@ class Place:
 
     def read(self, checkpoint: Checkpoint) -> Stored:
         parts = [checkpoint.matrix(name, *self.shape) for name in self.names]
-        if any(part.scale != parts[0].scale for part in parts):
-            raise checkpoint.error(f"experts with global scales of their own are not supported ({self.names[0]})")
+        scales = [scale for part in parts for scale in part.scales]
         data = torch.cat([part.data for part in parts]) if len(parts) > 1 else parts[0].data
         if self.half is not None:
             data = torch.unflatten(data, 0, (self.shape[0], 2, -1))[:, self.half].flatten(0, 1)
-        return Stored(parts[0].format, data, parts[0].scale)
+        return Stored(parts[0].format, data, torch.tensor(scales) if len(set(scales)) > 1 else scales[0])
 
 
 def locate(checkpoint: Checkpoint, rename: Callable[[str], str], name: str, shape: Shape) -> Place:
@@ -51,7 +50,7 @@ def locate(checkpoint: Checkpoint, rename: Callable[[str], str], name: str, shap
         return whole
 
     count, rows, columns = shape
-    if checkpoint.dialect == "hf":
+    if checkpoint.dialect == "hf" or not whole.names[0].endswith(".weight"):
         module, _, projection = rename(name).rpartition(".")
         experts = range(min(count, len(checkpoint.tensors) + 1))  # a damaged config may claim billions
         names = tuple(f"{module}.{expert}.{projection}.weight" for expert in experts)

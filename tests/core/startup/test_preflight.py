@@ -78,8 +78,9 @@ def test_a_gguf_is_refused_from_its_header(hub, llama, change, cause, obeys_rang
 @pytest.mark.parametrize(
     ("config", "cause", "needs_headers"),
     [
-        ({"model_type": "deepseek_v4"}, "the architecture deepseek_v4 is not supported", False),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"^org/repo: quantised safetensors \(fp8\)", False),
+        ({"model_type": "mamba"}, "the architecture mamba is not supported", False),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"^org/repo: quantised safetensors \(hqq\)", False),
+        ({"quantization_config": {"quant_method": "gptq", "group_size": 32, "desc_act": True}}, "act-order", False),
         ({"final_logit_softcapping": 30}, "a soft cap is not supported", True),
         ({"num_hidden_layers": 3}, "the tensor model.layers.2.* is missing", True),
     ],

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch
 
+from lanewise.core.kernels.ops import Router
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.formats import NVFP4
 from lanewise.core.weights.source import open_checkpoint
+from lanewise.core.weights.stacks import Place
 from lanewise.core.weights.synthetic import random_matrix
 from tests.support.files import refused, write_gguf, write_safetensors
 from tests.support.kernels import randn, relative_error, tolerance
@@ -82,6 +84,39 @@ def test_a_gguf_may_keep_a_global_scale_beside_a_matrix(tmp_path, scale):
     np.testing.assert_array_equal(checkpoint.floats("a.weight", 4, 128), expected)
 
 
+@pytest.mark.interpreter
+def test_each_expert_keeps_its_own_global_scale(tmp_path, ops):
+    sizes = {"gate": (1, 30, 0.01), "up": (1, 30, 0.01), "other": (5, 1, 2)}
+    weights = {f"{name}{n}.weight": size * randn(8, 48) for name in sizes for n, size in enumerate(sizes[name])}
+    tensors = {part: values for name in weights for part, values in quantised(name, weights[name]).items()}
+    checkpoint, x = opened(tmp_path, tensors), randn(3, 48, seed=2)
+    stacks = [Place(tuple(f"{name}{n}.weight" for n in range(3)), (8, 48)).read(checkpoint) for name in sizes]
+    exact = torch.stack([dequantised(tensors, name) for name in weights]).view(3, 3, 8, 48)
+    assert torch.equal(decode(stacks[0].take(slice(6, 18))), exact[0].flatten(0, 1)[6:18])
+
+    experts, slots = ops.pack_experts(3, 1, *stacks), torch.zeros(3, dtype=torch.int32, device=ops.device)
+    assert [part.rows for part in experts.parts] == [16, 8]  # equal scales share a launch
+    routes = ops.route(torch.eye(3, device=ops.device), Router(1), slots)
+    for n, product in enumerate(ops.expert_matmul(ops.operand(x.to(ops.device)), experts, routes)):
+        assert relative_error(product, exact[:, n].flatten(0, 1).double() @ x[n].double()) < tolerance(ops)
+
+
+def stack_in_gguf(path, scales):
+    blocks, kind = random_matrix(NVFP4, 12, 64, torch.Generator().manual_seed(0)).data, gguf.GGMLQuantizationType.NVFP4
+    stack, beside = blocks.view(3, 4, -1).numpy(), {"a.scale": np.float32(scales), "a.input_scale": np.float32(scales)}
+    write_gguf(path, beside, lambda file: file.add_tensor("a.weight", stack, None, kind))
+    return open_checkpoint(str(path)), gguf.dequantize(stack, kind)
+
+
+def test_a_gguf_may_keep_a_global_scale_for_each_expert(tmp_path):
+    checkpoint, values = stack_in_gguf(tmp_path / "a.gguf", scales := [0.5, 3, 0.01])
+    assert list(checkpoint.tensors) == ["a.weight"]
+    np.testing.assert_array_equal(checkpoint.floats("a.weight", 3, 4, 64), values * np.float32(scales)[:, None, None])
+    assert checkpoint.fingerprint() != stack_in_gguf(tmp_path / "b.gguf", [0.5, 3, 0.010000002])[0].fingerprint()
+    with refused("a.scale must be a single number, or one for each expert"):
+        stack_in_gguf(tmp_path / "c.gguf", [1, 2])[0].check("a.weight", 3, 4, 64)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -89,8 +124,8 @@ def test_a_gguf_may_keep_a_global_scale_beside_a_matrix(tmp_path, scale):
         ({"a.weight_scale_2": None}, "a.weight_scale_2 is missing"),
         ({"a.weight_scale": torch.ones(4, 2)}, r"a.weight_scale must be F8_E4M3 of the shape \[4, 2\]"),
         ({"a.weight_scale": torch.ones(4, 1).to(torch.float8_e4m3fn)}, r"of the shape \[4, 2\]"),
-        ({"a.weight_scale_2": torch.ones(4)}, "a.weight_scale_2 must be a single F32"),
-        ({"a.weight_scale_2": torch.tensor(torch.nan)}, "a.weight_scale_2 is not a finite scale"),
+        ({"a.weight_scale_2": torch.ones(4)}, "a.weight_scale_2 must be a single number"),
+        ({"a.weight_scale_2": torch.tensor(torch.nan)}, "a.weight_scale_2 holds a scale that is not finite"),
         ({"a.weight": torch.zeros(4, 12, dtype=torch.uint8)}, "a.weight is not a matrix of whole NVFP4 blocks"),
     ],
 )
@@ -101,6 +136,6 @@ def test_a_damaged_matrix_is_refused_by_name(tmp_path, changes, cause):
 
 
 def test_modelopts_other_formats_are_refused_by_name(tmp_path):
-    write_safetensors(tmp_path, {"a": randn(4)}, quantization_config=MODELOPT | {"quant_algo": "FP8"})
-    with refused(r"quantised safetensors \(modelopt FP8\) are not supported"):
+    write_safetensors(tmp_path, {"a": randn(4)}, quantization_config=MODELOPT | {"quant_algo": "W4A8_AWQ"})
+    with refused(r"quantised safetensors \(modelopt W4A8_AWQ\) are not supported"):
         open_checkpoint(str(tmp_path))

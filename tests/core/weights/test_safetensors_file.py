@@ -103,7 +103,7 @@ def test_a_damaged_entry_is_refused_by_its_cause(whole, change, cause):
         ("[" * 100_000, "JSON is damaged"),
         ("[]", "not an object"),
         ("{}", "model_type is missing"),
-        ('{"quantization_config": {"quant_method": "awq"}}', r"quantised safetensors \(awq\) are not supported"),
+        ('{"quantization_config": {"quant_method": "hqq"}}', r"quantised safetensors \(hqq\) are not supported"),
     ],
     ids=["cut", "deep", "list", "empty", "quantised"],
 )
