@@ -41,6 +41,7 @@ class Config:
         keys.expect("expert_weights_norm", True, feature="a router whose weights are not normalised")
         keys.expect("expert_group_count", 0, 1, feature="routing by groups of experts")
         keys.expect("attention.key_length_swa", keys.get("attention.key_length"), feature="a second head size")
+        keys.expect("attention.sink_enabled", False, feature="an attention sink")
         stated = _head_counts(keys, "attention.head_count")
         decoder = Decoder.from_gguf(checkpoint, mixture=True, heads=stated[0])
         heads = stated if isinstance(keys.get("attention.head_count"), list) else stated * decoder.layers

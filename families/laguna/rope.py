@@ -16,14 +16,17 @@ class Rope:
     def from_gguf(cls, keys: Settings, head_size: int, slides: bool) -> "Rope":
         """Scaling is for the full layers. Files hold 1 or the finished magnitude, so it follows from the stretch."""
         keys.expect("rope.scaling.type", "none", "yarn", feature="this rope scaling")
-        suffix, yarn = "_swa" if slides else "", None
+        keys.expect("rope.swa.scaling.factor", 0, 1, feature="rope scaling in the sliding layers")
+        yarn, pattern = None, "rope.{}"
+        if slides:
+            pattern = "rope.{}_swa" if keys.get("rope.swa.freq_base") is None else "rope.swa.{}"  # which is Ollama's
         if keys.get("rope.scaling.type") == "yarn" and not slides:
             yarn = Yarn.from_gguf(keys)
             yarn = replace(yarn, magnitude=magnitude_at(yarn.stretch))
             for key in ("rope.scaling.yarn_attn_factor", "rope.scaling.attn_factor"):  # the second is Ollama's
                 keys.expect_near(key, 1, yarn.magnitude, feature="this magnitude of YaRN")
-        width = checked_width(keys, keys.integer(f"rope.dimension_count{suffix}", head_size), head_size)
-        return cls(Rotary(width, keys.number(f"rope.freq_base{suffix}")), yarn)._checked(keys)
+        width = checked_width(keys, keys.integer(pattern.format("dimension_count"), head_size), head_size)
+        return cls(Rotary(width, keys.number(pattern.format("freq_base"))), yarn)._checked(keys)
 
     @classmethod
     def from_hf(cls, config: Settings, head_size: int, slides: bool) -> "Rope":

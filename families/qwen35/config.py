@@ -1,6 +1,6 @@
 """A Qwen3.5's settings, and the tensors that they call for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.decoder import Decoder
@@ -10,6 +10,8 @@ from lanewise.core.weights.routed import Routed
 from lanewise.core.weights.settings import Settings
 
 SHARED_GATE = "ffn_gate_inp_shexp.weight"
+
+_KV_HEADS = "attention.head_count_kv"
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,13 @@ class Config:
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> "Config":
         keys = checkpoint.settings
-        if isinstance(keys.get("attention.head_count_kv"), list) or "blk.0.ssm_dt" in checkpoint.tensors:
-            raise keys.error("Ollama's own export of this model is not supported; use a GGUF made by llama.cpp")
-        mixture = checkpoint.architecture == "qwen35moe"
+        mixture, counts = checkpoint.architecture == "qwen35moe", _kv_head_counts(keys)
+        if counts:
+            checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, keys.prefix + _KV_HEADS: max(counts)})
         decoder = Decoder.from_gguf(checkpoint, mixture)
-        if keys.get("attention.recurrent_layers") is None:
+        if 0 in counts:
+            recurrent = tuple(not count for count in counts[: decoder.layers])
+        elif keys.get("attention.recurrent_layers") is None:
             recurrent = _by_interval(keys, decoder.layers)
         else:
             flags = keys.choices("attention.recurrent_layers", keys.integer("block_count"), True, False)
@@ -122,6 +126,13 @@ class Config:
         if all(self.recurrent) or not any(self.recurrent):
             raise settings.error("a model without both DeltaNet and attention blocks is not supported")
         return self
+
+
+def _kv_head_counts(keys: Settings) -> list[int]:
+    """Ollama lists them by block, with 0 for DeltaNet. Empty for any other file."""
+    if not isinstance(keys.get(_KV_HEADS), list):
+        return []
+    return keys.choices(_KV_HEADS, keys.integer("block_count"), 0, max(keys.integers(_KV_HEADS), default=0))
 
 
 def _by_interval(settings: Settings, layers: int) -> tuple[bool, ...]:

@@ -6,6 +6,7 @@ from torch import Tensor
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.formats import Stored
 from lanewise.core.weights.loading import HF_NAMES, Dialect, Fix, hf_renamer, on_values, role
+from lanewise.core.weights.stacks import HF_STACK_NAMES
 from lanewise.families.qwen35.config import SHARED_GATE, Config
 
 _HF_NAMES = HF_NAMES | {
@@ -27,19 +28,26 @@ _HF_MTP_NORMS = {
     "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
     "nextn.shared_head_norm.weight": "mtp.norm.weight",
 }
-_HF_MTP_NAMES = {name: f"mtp.layers.0.{own}" for name, own in _HF_NAMES.items()}
-_HF_MTP_NAMES |= _HF_MTP_NORMS | {"nextn.eh_proj.weight": "mtp.fc.weight"}
+_HF_MTP_NAMES = _HF_MTP_NORMS | {
+    "nextn.eh_proj.weight": "mtp.fc.weight",
+    "nextn.embed_tokens.weight": "mtp.embed_tokens.weight",
+    "nextn.shared_head_head.weight": "mtp.shared_head.head.weight",
+}
+_NESTED = "model.language_model."
 
 _plus_one = on_values(lambda weight: weight + 1)
 _HF_NORM_FIXES = {f"{norm}.weight": _plus_one for norm in _NORMS_AROUND_ZERO}
 
 
 def gguf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
-    """Blocks past the last layer belong to the MTP head."""
+    """Blocks past the last layer belong to the MTP head. Ollama keeps that apart, and a vision tower in the file."""
     extra = checkpoint.settings.integer("nextn_predict_layers", 0, least=0)
     if extra > config.decoder.layers:
         raise checkpoint.error(f"it claims {extra:,} MTP blocks for {config.decoder.layers} layers")
-    return Dialect(ignored=tuple(f"blk.{config.decoder.layers + index}.*" for index in range(extra)))
+    ignored = (*(f"blk.{config.decoder.layers + index}.*" for index in range(extra)), "mtp.*", "v.*", "mm.*")
+    if any(role(name) == "ssm_dt" for name in checkpoint.tensors):
+        return Dialect(lambda name: name.replace("ssm_dt.bias", "ssm_dt"), ignored=ignored)
+    return Dialect(ignored=ignored)
 
 
 def hf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
@@ -52,6 +60,9 @@ def hf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
         return Stored(stored.format, regroup(stored.data, 0), stored.scale)
 
     def columns(stored: Stored) -> Stored:
+        """Blocks move whole, with their scales. One that holds parts of two heads has to be decoded first."""
+        if stored.columns // config.value_heads % stored.format.block:
+            return on_values(lambda values: regroup(values, 1))(stored)
         return Stored(stored.format, regroup(stored.data, 1), stored.scale)
 
     def value_rows(stored: Stored) -> Stored:
@@ -68,14 +79,25 @@ def hf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:
         "ssm_dt.bias": columns,
         "ssm_out.weight": columns,
     }
-    nested = any(name.startswith("model.language_model.") for name in checkpoint.tensors)
-    rename = hf_renamer("model.language_model." if nested else "model.", _HF_NAMES)
-    return Dialect(rename, fixes | _HF_NORM_FIXES, ignored=("mtp.*", "model.visual.*", "visual.*"))
+    nested = any(name.startswith(f"{_NESTED}layers.") for name in checkpoint.tensors)
+    ignored = tuple(f"{prefix}{part}.*" for prefix in ("", "model.", _NESTED) for part in ("mtp", "visual"))
+    return Dialect(hf_renamer(_NESTED if nested else "model.", _HF_NAMES), fixes | _HF_NORM_FIXES, ignored)
 
 
 def mtp_dialect(checkpoint: Checkpoint) -> Dialect:
-    """Of the MTP head alone, whatever else its file holds."""
+    """Of the MTP head alone, whatever else its file holds.
+
+    Ollama's is transformers', with its norms as they were, but the tensors of its block have a GGUF's names.
+    """
+    block_names, tensors = _HF_NAMES, checkpoint.tensors
     if checkpoint.dialect == "gguf":
-        return Dialect(ignored=("*",), own_settings=False)
+        if any(".nextn." in name for name in tensors) or not any(name.startswith("mtp.") for name in tensors):
+            return Dialect(ignored=("*",), own_settings=False)
+        block_names = HF_STACK_NAMES if any(name.startswith("mtp.layers.0.mlp.experts.") for name in tensors) else {}
+    prefix = next((own for own in ("model.", _NESTED) if any(name.startswith(f"{own}mtp.") for name in tensors)), "")
+
+    def rename(name: str) -> str:
+        return prefix + _HF_MTP_NAMES.get(role(name), f"mtp.layers.0.{block_names.get(role(name), role(name))}")
+
     fixes = _HF_NORM_FIXES | dict.fromkeys(_HF_MTP_NORMS, _plus_one)
-    return Dialect(lambda name: _HF_MTP_NAMES[role(name)], fixes, ignored=("*",), own_settings=False)
+    return Dialect(rename, fixes, ignored=("*",), own_settings=False)

@@ -20,6 +20,7 @@ from lanewise.families.qwen35.loader import load_block
 
 _EH_PROJ = "nextn.eh_proj.weight"
 _TABLES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")  # if present, in place of the target's
+_NORM = "nextn.shared_head_norm.weight"  # likewise
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +52,10 @@ def load_mtp(checkpoint: Checkpoint, target: Qwen35, name: str) -> MtpHead | Non
     prefix, dialect = f"blk.{decoder.layers}.", mtp_dialect(checkpoint)
     if dialect.rename(prefix + _EH_PROJ) not in checkpoint.tensors:
         return None
-    tables = [table for table in _TABLES if prefix + table in checkpoint.tensors]
+    tables = [table for table in _TABLES if dialect.rename(prefix + table) in checkpoint.tensors]
     shapes = config.mtp_shapes() | {prefix + table: (decoder.vocab, decoder.width) for table in tables}
+    if dialect.rename(prefix + _NORM) not in checkpoint.tensors:
+        del shapes[prefix + _NORM]
     weights = Weights.open(checkpoint, ops, shapes, dialect).block(decoder.layers)
 
     embedding, output = (
@@ -65,7 +68,7 @@ def load_mtp(checkpoint: Checkpoint, target: Qwen35, name: str) -> MtpHead | Non
         embedding=embedding,
         output=output,
         blocks=(load_block(weights, config, recurrent=False, frequencies=config.rotary.frequencies().to(ops.device)),),
-        output_norm=weights.floats("nextn.shared_head_norm.weight"),
+        output_norm=weights.floats(_NORM) if prefix + _NORM in shapes else target.output_norm,
         cache=cache,
         state=(cache,),
     )

@@ -16,8 +16,10 @@ import torch
 from lanewise.core.errors import ModelError
 from lanewise.core.family import family_of
 from lanewise.core.kernels.ops import Ops
+from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.checkpoint import Checkpoint
-from lanewise.core.weights.matrices import Packed
+from lanewise.core.weights.formats import Stored
+from lanewise.core.weights.matrices import Matrix, Packed
 from lanewise.core.weights.source import open_checkpoint
 from tests.support.convert import finish
 
@@ -49,6 +51,30 @@ def tensors_of(value: Any, path: str = "") -> dict[str, torch.Tensor]:
     if isinstance(value, tuple):
         children = enumerate(value)
     return {key: tensor for name, child in children for key, tensor in tensors_of(child, f"{path}.{name}").items()}
+
+
+def values_of(value: Any, path: str = "") -> dict[str, torch.Tensor]:
+    """The same from `HoldingOps`, but each matrix is decoded and joined, to [experts, rows, columns]."""
+    if isinstance(value, Matrix):
+        return {path: torch.cat([_decoded(part, getattr(value, "count", 1)) for part in value.parts], 1)}
+    if isinstance(value, torch.Tensor):
+        return {path: value}
+    children = vars(value).items() if dataclasses.is_dataclass(value) else ()
+    if isinstance(value, tuple | list):
+        children = enumerate(value)
+    return {key: tensor for name, child in children for key, tensor in values_of(child, f"{path}.{name}").items()}
+
+
+def assert_same_values(one: Any, other: Any, rtol: float = 0) -> None:
+    """Of two loaded models, whatever their formats."""
+    values = values_of(one)
+    assert len(values) > 10
+    torch.testing.assert_close(values, values_of(other), rtol=rtol, atol=0)
+
+
+def _decoded(part: Packed, count: int) -> torch.Tensor:
+    scale = part.scale if part.expert_scales is None else part.scale * part.expert_scales
+    return decode(Stored(part.format, part.tensors[0], scale)).view(count, -1, part.columns)[:, : part.rows]
 
 
 def edited(path: Path, settings: Mapping[str, Any] = {}, tensors: Mapping[str, Any] = {}) -> Checkpoint:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -6,9 +8,10 @@ from lanewise.core.state.kinds import Pages, Ring
 from lanewise.core.weights.checkpoint import TensorInfo
 from lanewise.core.weights.formats import F32
 from lanewise.core.weights.loading import Dialect, Weights
+from lanewise.core.weights.source import open_checkpoint
 from lanewise.families.laguna.config import Config
 from tests.families.laguna.models import FULL, ROPES, SLIDING
-from tests.support.files import edited, load, refused
+from tests.support.files import assert_same_values, edited, load, refused
 
 
 def with_full_rope(**changes):
@@ -31,6 +34,8 @@ def with_full_rope(**changes):
         ("block_count", 2**30, "claims 1,073,741,824 layers"),
         ("rope.scaling.type", "longrope", "this rope scaling"),
         ("rope.dimension_count_swa", 128, "cannot turn 128 values in heads of 64"),
+        ("rope.swa.scaling.factor", 2.0, "rope scaling in the sliding layers"),
+        ("attention.sink_enabled", True, "an attention sink"),
         ("rope.freq_base", 1.0, "rotary base must be more than 1"),
         ("rope.freq_base_swa", None, "freq_base_swa is missing"),
     ],
@@ -56,6 +61,21 @@ def test_a_gguf_that_asks_for_what_the_forward_lacks_is_refused(tiny, key, value
 def test_a_config_that_asks_for_what_the_forward_lacks_is_refused(tiny, settings, cause):
     with refused(cause):
         load(edited(tiny.parent, settings))
+
+
+def test_ollamas_blob_holds_the_same_model(tiny):
+    own = open_checkpoint(str(tiny))
+    moved = {f"rope.{key}_swa": f"rope.swa.{key}" for key in ("freq_base", "dimension_count")}
+    moved |= {f"rope.scaling.yarn_{key}": f"rope.scaling.{key}" for key in ("beta_fast", "beta_slow", "attn_factor")}
+    keys = {key: own.metadata.get(f"laguna.{old}") for old, key in moved.items()} | dict.fromkeys(moved)
+    keys |= {"rope.swa.scaling.type": "linear", "rope.swa.scaling.factor": 1.0, "rope.partial_rotary_factor": 0.5}
+    keys |= {"attention.sink_enabled": False, "attention.layer_types": [0, 1, 1], "attention.gating_type": 1}
+    blob = edited(tiny, {f"laguna.{key}": value for key, value in keys.items()})
+    renamed = {
+        part: {name.replace("attn_gate", "attn_g"): entry for name, entry in getattr(blob, part).items()}
+        for part in ("tensors", "extents")
+    }
+    assert_same_values(load(replace(blob, **renamed)), load(tiny))
 
 
 def test_a_tensor_of_unknown_role_is_refused(tiny):

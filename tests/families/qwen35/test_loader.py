@@ -14,7 +14,8 @@ from lanewise.core.weights.synthetic import synthesize
 from lanewise.families.qwen35.forward import DeltaMixer
 from lanewise.families.qwen35.shapes import blueprint
 from tests.families.qwen35.models import tiny_qwen35
-from tests.support.files import edited, load, refused, tensors_of, write_safetensors
+from tests.support.files import assert_same_values, edited, load, refused, tensors_of, write_safetensors
+from tests.support.quantisers import GPTQ, quantised_twins
 
 VECTOR = TensorInfo(F32, (6,))
 
@@ -33,14 +34,28 @@ def test_a_gguf_and_its_safetensors_load_the_same_bits(gguf_path):
     assert_same_bits(load(gguf_path), load(gguf_path.parent))
 
 
-def test_a_multimodal_checkpoint_loads_as_its_text_model(gguf_path, tmp_path):
+@pytest.mark.parametrize(
+    ("wrapper", "decoder", "tower"),
+    [
+        ("", "model.language_model.", "model."),
+        ("", "model.language_model.", "model.language_model."),
+        ("", "model.language_model.language_model.language_model.", "model.language_model."),
+        ("_orig_mod.module.", "model.", ""),
+    ],
+)
+def test_a_multimodal_checkpoint_or_its_fine_tune_loads_as_the_text_model(gguf_path, tmp_path, wrapper, decoder, tower):
     folder = gguf_path.parent
     text = load_file(folder / "model.safetensors")
-    nested = {name.replace("model.", "model.language_model."): values for name, values in text.items()}
-    others = {"model.visual.blocks.0.attn.qkv.bias": torch.ones(3), "mtp.fc.weight": torch.ones(2, 4)}
+    nested = {wrapper + name.replace("model.", decoder): values for name, values in text.items()}
+    others = {f"{wrapper}{tower}visual.blocks.0.attn.qkv.bias": torch.ones(3), "mtp.fc.weight": torch.ones(2, 4)}
     text_config = json.loads((folder / "config.json").read_text())
     write_safetensors(tmp_path, nested, others, model_type="qwen3_5", text_config=text_config)
     assert_same_bits(load(tmp_path), load(folder))
+
+
+def test_heads_that_end_inside_a_block_are_regrouped_rightly(tmp_path):
+    source = tiny_qwen35(tmp_path / "source", linear_num_value_heads=4)  # one group of 128 columns holds four heads
+    assert_same_values(*map(load, quantised_twins(source, tmp_path, GPTQ)))
 
 
 def test_the_state_is_declared_for_the_layers_that_have_it(gguf_path):
@@ -74,8 +89,7 @@ def test_the_mtp_block_is_skipped(gguf_path):
 @pytest.mark.parametrize(
     ("settings", "tensors", "cause"),
     [
-        ({"qwen35.attention.head_count_kv": [0, 0, 0, 2]}, {}, "Ollama"),
-        ({}, {"blk.0.ssm_dt.bias": None, "blk.0.ssm_dt": VECTOR}, "Ollama"),
+        ({"qwen35.attention.head_count_kv": [0, 1, 0, 2]}, {}, "head_count_kv must be a list of 4, each 0 or 2"),
         ({"qwen35.expert_count": 8}, {}, "mixture of experts"),
         ({"qwen35.rope.scaling.type": "yarn"}, {}, "rope scaling is not supported .*yarn"),
         ({"qwen35.ssm.state_size": 48}, {}, "heads of 48 are not supported"),

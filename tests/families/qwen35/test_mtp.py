@@ -1,7 +1,9 @@
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from lanewise.core.family import open_synthetic
 from lanewise.core.lanes.window import Window
@@ -14,7 +16,8 @@ from lanewise.families.qwen35.config import Config
 from tests.families.qwen35.drafter_reference import final_states, mtp_states, weights_in
 from tests.families.qwen35.drafters import rewrite_gguf, rounded, tiny_qwen35_mtp
 from tests.families.qwen35.models import MOE, tiny_qwen35
-from tests.support.files import edited, refused
+from tests.support.convert import finish
+from tests.support.files import HoldingOps, assert_same_values, edited, refused
 from tests.support.kernels import randn
 from tests.support.models import random_tokens, unstack_experts
 from tests.support.networks import Pair, Stage, assert_close
@@ -81,6 +84,49 @@ def test_the_head_of_a_mixture_follows_the_reference(moe_path, tmp_path, ops, fo
 
 def test_a_head_in_a_file_of_its_own_serves_a_model_without_one(path, headless_path, ops):
     assert_follows(Pair(headless_path, ops).drafter(head_alone(path)), weights_in(path.parent))
+
+
+def test_a_head_without_its_last_norm_takes_the_targets(path, ops):
+    pair, weights = Pair(path, ops), weights_in(path.parent)
+    head = pair.drafter(head_alone(path, {"blk.4.nextn.shared_head_norm.weight": None}))
+    assert_follows(head, weights | {"mtp.norm": weights["model.norm"]})
+
+
+def as_ollama_writes(source, path, experts_apart):
+    """The head has transformers' values, so its norms lack the 1."""
+    reader, own = gguf.GGUFReader(source), load_file(source.parent / "model.safetensors")
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    keys = {key.removeprefix(f"{writer.arch}."): field.contents() for key, field in reader.fields.items()}
+    keys = {key: value for key, value in keys.items() if f"{writer.arch}.{key}" in reader.fields}
+    del keys["nextn_predict_layers"], keys["attention.recurrent_layers"]
+    keys |= {"block_count": 4, "attention.head_count_kv": [0, 0, 0, 2], "ssm.v_head_reordered": True}
+    for key, value in (keys | {"rope.mrope_interleaved": True, "vision.block_count": 1}).items():
+        writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        name = tensor.name.replace("ssm_dt.bias", "ssm_dt").replace("blk.4.", "mtp.layers.0.")
+        if name.startswith("mtp.") and "_exps" in name and experts_apart:
+            parts = name.split("_")[1:-1]
+            for n, expert in enumerate(tensor.data.reshape(len(tensor.data), len(parts), -1, tensor.data.shape[2])):
+                for part, rows in zip(parts, expert, strict=True):
+                    name = f"mtp.layers.0.mlp.experts.{n}.{part}_proj.weight"
+                    writer.add_tensor(name, rows, raw_dtype=tensor.tensor_type)
+        elif ".nextn." not in name:
+            lacks_one = name.startswith("mtp.") and name.endswith("norm.weight")
+            writer.add_tensor(name, tensor.data - 1 if lacks_one else tensor.data, raw_dtype=tensor.tensor_type)
+    for name in ("mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"):
+        writer.add_tensor(f"{name}.weight", own[f"{name}.weight"].float().numpy())
+    for name in ("v.blk.0.attn_q.bias", "mm.0.weight"):
+        writer.add_tensor(name, torch.ones(3).numpy())
+    finish(writer)
+    return path
+
+
+@pytest.mark.parametrize("form", ["dense", "stacked experts", "experts one by one"])
+def test_ollamas_blob_holds_the_same_model_and_head(path, moe_path, tmp_path, monkeypatch, form):
+    monkeypatch.setattr("lanewise.families.qwen35.loader.kernels_for", lambda ops: None)
+    source, ops = path if form == "dense" else moe_path, HoldingOps(torch.device("cpu"))
+    pairs = Pair(as_ollama_writes(source, tmp_path / "sha256-0a", form == "experts one by one"), ops), Pair(source, ops)
+    assert_same_values(*((pair.target, pair.built_in()) for pair in pairs))
 
 
 def test_a_model_without_a_head_has_no_built_in_drafter(headless_path, ops):
