@@ -9,7 +9,7 @@ from lanewise.families.deepseek4.shapes import SYNTHETIC
 FAMILY = Family(
     "deepseek4",
     architectures=("deepseek4",),
-    model_types=(),
+    model_types=("deepseek_v4",),
     load=load,
     load_rounded=load_rounded,
     markup=markup,

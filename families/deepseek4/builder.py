@@ -13,7 +13,8 @@ from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.routed import ROUTER
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
 from lanewise.families.deepseek4.blocks import Attention, Block, Compression, Indexer, Mixer, Mixture
-from lanewise.families.deepseek4.config import BIAS, INDEX_SIZE, INDEXED, PLAIN, Config, Layer, overlap_of
+from lanewise.families.deepseek4.config import INDEXED, PLAIN, Config, Layer, overlap_of
+from lanewise.families.deepseek4.dialects import BIAS
 from lanewise.families.deepseek4.kernels.codecs import ROUNDINGS, Codec
 from lanewise.families.deepseek4.kernels.interface import COPIES, Attending, Compressor, Head, Mixing
 
@@ -29,7 +30,7 @@ class Builder:
                 f"--cache-rounding needs whole groups, but {still} values of a head do not turn"
             )
         self._codec = Codec(size, still, 8) if rounded else Codec(size)
-        self._index_codec = Codec(INDEX_SIZE, INDEX_SIZE, 4) if rounded else Codec(INDEX_SIZE)
+        self._index_codec = Codec(config.index_size, config.index_size, 4) if rounded else Codec(config.index_size)
         self._ones = torch.ones(size, device=ops.device)
         self._near = config.rotary.frequencies().to(ops.device)
         self._far = config.yarn.frequencies(config.far_rotary).to(ops.device)

@@ -1,6 +1,8 @@
-"""DeepSeek-V4's settings, and the tensors that follow from them. Every converter uses the same keys and names."""
+"""DeepSeek-V4's settings, and the tensors that follow from them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from lanewise.core.kernels.ops import LARGEST_LIMIT
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
@@ -10,13 +12,13 @@ from lanewise.core.weights.routed import ROUTER, Routed
 from lanewise.core.weights.settings import Settings
 from lanewise.core.weights.stacks import DOWNS
 from lanewise.core.weights.yarn import Yarn
-from lanewise.families.deepseek4.kernels.interface import COPIES, MOST_CHOSEN, SIZES
+from lanewise.families.deepseek4.dialects import BIAS, keys_of, name_in
+from lanewise.families.deepseek4.kernels.interface import COPIES, INDEX_SIZES, MOST_CHOSEN, SIZES
 
 INDEXED, PLAIN = 4, 128  # the ratios of layers with an indexer and overlapping pools, and of those with neither
-INDEX_SIZE = 128
-TABLE, BIAS = "ffn_gate_tid2eid.weight", "exp_probs_b.bias"
 
-_SQRT_SOFTPLUS = 4
+_USUAL_INDEX_SIZE = 128
+_SQRT_SOFTPLUS = (4, "sqrtsoftplus")  # in a GGUF, and in a config
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Config:
     group_rank: int
     window: int
     index_heads: int
+    index_size: int
     index_count: int  # blocks that the indexer keeps
     rotary: Rotary  # of the layers that compress nothing
     far_rotary: Rotary  # of the others
@@ -56,40 +59,42 @@ class Config:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Config":
-        keys = checkpoint.settings
-        size, routed = keys.integer("attention.key_length"), Routed.from_gguf(keys)
-        keys.expect("attention.key_length", *SIZES, feature="this head size")
-        keys.expect("attention.value_length", size, feature="a value size other than the key size")
-        keys.expect("attention.head_count_kv", 1, feature="more than one key head")
-        keys.expect("attention.indexer.key_length", INDEX_SIZE, feature="this size of the indexer's heads")
-        keys.expect("hyper_connection.count", COPIES, feature="this number of residual lanes")
-        keys.expect("expert_gating_func", _SQRT_SOFTPLUS, feature="this score of experts")
-        keys.expect("expert_weights_norm", True, feature="routing without normalised weights")
-        keys.expect("rope.scaling.type", "yarn", feature="this rope scaling")
-        turned = checked_width(keys, keys.integer("rope.dimension_count"), INDEX_SIZE)
+        keys, own = checkpoint.settings, keys_of(checkpoint)
+        size, index_size = keys.integer(own["head_size"]), keys.integer(own["index_size"], _USUAL_INDEX_SIZE)
+        routed = Routed(*(keys.integer(own[name]) for name in ("experts", "used", "ffn_width"))).checked(keys)
+        keys.expect(own["head_size"], *SIZES, feature="this head size")
+        keys.expect(own["value_size"], size, feature="a value size other than the key size")
+        keys.expect(own["kv_heads"], 1, feature="more than one key head")
+        keys.expect(own["index_size"], *INDEX_SIZES, feature="this size of the indexer's heads")
+        keys.expect(own["lanes"], COPIES, feature="this number of residual lanes")
+        keys.expect(own["score"], *_SQRT_SOFTPLUS, feature="this score of experts")
+        keys.expect(own["normalised"], True, feature="routing without normalised weights")
+        keys.expect("topk_method", "noaux_tc", feature="this choice of experts")
+        turned = checked_width(keys, keys.integer(own["turned"]), min(size, index_size))
         return cls(
-            vocab=checkpoint.info(EMBEDDING).rows,
-            width=keys.integer("embedding_length"),
+            vocab=checkpoint.info(name_in(checkpoint, EMBEDDING)).rows,
+            width=keys.integer(own["width"]),
             layers=_layers(checkpoint, routed.used),
-            max_context=keys.integer("context_length"),
-            eps=keys.number("attention.layer_norm_rms_epsilon"),
-            heads=keys.integer("attention.head_count"),
+            max_context=keys.integer(own["max_context"]),
+            eps=keys.number(own["eps"]),
+            heads=keys.integer(own["heads"]),
             head_size=size,
-            query_rank=keys.integer("attention.q_lora_rank"),
-            groups=keys.integer("attention.output_group_count"),
-            group_rank=keys.integer("attention.output_lora_rank"),
-            window=keys.integer("attention.sliding_window"),
-            index_heads=keys.integer("attention.indexer.head_count"),
-            index_count=keys.integer("attention.indexer.top_k"),
-            rotary=Rotary(turned, keys.number("rope.freq_base")),
-            far_rotary=Rotary(turned, keys.number("attention.compress_rope_freq_base")),
-            yarn=Yarn.from_gguf(keys),
+            query_rank=keys.integer(own["query_rank"]),
+            groups=keys.integer(own["groups"]),
+            group_rank=keys.integer(own["group_rank"]),
+            window=keys.integer(own["window"]),
+            index_heads=keys.integer(own["index_heads"]),
+            index_size=index_size,
+            index_count=keys.integer(own["index_count"]),
+            rotary=Rotary(turned, keys.number(own["base"])),
+            far_rotary=Rotary(turned, keys.number(own["far_base"])),
+            yarn=_yarn(checkpoint),
             used=routed.used,
             ffn_width=routed.ffn_width,
-            shared_width=routed.ffn_width * keys.integer("expert_shared_count", 1),
-            routed_scale=keys.number("expert_weights_scale"),
-            rounds=keys.integer("hyper_connection.sinkhorn_iterations"),
-            delta=keys.number("hyper_connection.epsilon"),
+            shared_width=routed.ffn_width * keys.integer(own["shared"], 1),
+            routed_scale=keys.number(own["routed_scale"]),
+            rounds=keys.integer(own["rounds"]),
+            delta=keys.number(own["delta"]),
         )._checked(keys)
 
     def shapes(self) -> dict[str, Shape]:
@@ -126,8 +131,8 @@ class Config:
         if layer.ratio:
             shapes |= self._compressor_shapes("attn_compressor", layer.ratio, self.head_size)
         if layer.ratio == INDEXED:
-            shapes |= self._compressor_shapes("indexer_compressor", INDEXED, INDEX_SIZE)
-            shapes["indexer.attn_q_b.weight"] = (self.index_heads * INDEX_SIZE, rank)
+            shapes |= self._compressor_shapes("indexer_compressor", INDEXED, self.index_size)
+            shapes["indexer.attn_q_b.weight"] = (self.index_heads * self.index_size, rank)
             shapes["indexer.proj.weight"] = (self.index_heads, width)
         return shapes
 
@@ -159,27 +164,53 @@ def overlap_of(ratio: int) -> int:
     return 2 if ratio == INDEXED else 1
 
 
-def expert_counts(checkpoint: Checkpoint, prefix: str, used: int) -> tuple[int, int]:
+def expert_counts(checkpoint: Checkpoint, rename: Callable[[str], str], block: int, used: int) -> tuple[int, int]:
     """A block's experts, and its router's rows. The tensors say, since a pruned file's settings do not."""
-    stack, rows = checkpoint.info(prefix + DOWNS).shape, checkpoint.info(prefix + ROUTER).rows
-    if len(stack) != 3 or stack[0] < used:
-        raise checkpoint.error(f"the tensor {prefix}{DOWNS} is not a stack of at least {used} experts")
+    downs, router = (rename(f"blk.{block}.{name}") for name in (DOWNS, ROUTER))
+    rows = checkpoint.info(router).rows
+    if checkpoint.dialect == "hf":  # each expert has tensors of its own
+        if rows < used:
+            raise checkpoint.error(f"the tensor {router} routes to fewer than {used} experts")
+        return rows, rows
+    if len(stack := checkpoint.info(downs).shape) != 3 or stack[0] < used:
+        raise checkpoint.error(f"the tensor {downs} is not a stack of at least {used} experts")
     return stack[0], max(rows, stack[0])
+
+
+def _yarn(checkpoint: Checkpoint) -> Yarn:
+    keys = checkpoint.settings
+    if checkpoint.dialect == "gguf":
+        keys.expect("rope.scaling.type", "yarn", feature="this rope scaling")
+        return Yarn.from_gguf(keys)
+    rope = keys.section("rope_scaling")
+    for key in ("rope_type", "type"):
+        rope.expect(key, "yarn", feature="this rope scaling")
+    return Yarn.from_hf(rope)
 
 
 def _layers(checkpoint: Checkpoint, used: int) -> tuple[Layer, ...]:
     """Lists may run on into a drafter's blocks. ds4 claims an MTP block that is neither counted nor there."""
-    keys = checkpoint.settings
-    count, hashed = keys.integer("block_count"), keys.integer("hash_layer_count", least=0)
-    ratios = keys.integers("attention.compress_ratios")[:count]
+    keys, own, rename = checkpoint.settings, keys_of(checkpoint), partial(name_in, checkpoint)
+    count, hashed = keys.integer(own["layers"]), keys.integer(own["hashed"], least=0)
+    ratios = keys.integers(own["ratios"])[:count]
     if len(ratios) < count or not {*ratios} <= {0, INDEXED, PLAIN}:
-        raise keys.error(f"attention.compress_ratios must give each of {count} layers 0, {INDEXED} or {PLAIN}")
-    limits = _limits(keys, "swiglu_clamp_exp", count)
+        raise keys.error(f"{own['ratios']} must give each of {count} layers 0, {INDEXED} or {PLAIN}")
+    limits = _limits(keys, own["limit"], count)
     shared = limits if keys.get("swiglu_clamp_shexp") is None else _limits(keys, "swiglu_clamp_shexp", count)
-    return tuple(
-        Layer(ratio, index < hashed, *expert_counts(checkpoint, f"blk.{index}.", used), limits[index], shared[index])
+    layers = tuple(
+        Layer(ratio, index < hashed, *expert_counts(checkpoint, rename, index, used), limits[index], shared[index])
         for index, ratio in enumerate(ratios)
     )
+    _check_pruning(Settings(checkpoint.name, checkpoint.metadata, "reap."), layers)
+    return layers
+
+
+def _check_pruning(keys: Settings, layers: tuple[Layer, ...]) -> None:
+    """The experts that are left must be all that the file holds, numbered anew."""
+    if keys.flag("enabled", False):
+        keys.expect("layout", "ds4-compact-v1", feature="this layout of pruned experts")
+        if keys.integers("layer.keep_count")[: len(layers)] != [layer.experts for layer in layers]:
+            raise keys.error("reap.layer.keep_count does not give the number of experts that each layer holds")
 
 
 def _limits(keys: Settings, key: str, count: int) -> list[float]:

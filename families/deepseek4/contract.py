@@ -17,6 +17,7 @@ _GPU_ROWS, _HEADS, _INDEXER, _GPU = (
     f"lanewise.families.deepseek4.kernels.gpu.{name}" for name in ("rowwise", "heads", "indexer", "attention")
 )
 _SMALL, _LARGE, _FP8, _FP4 = Codec(128), Codec(512), Codec(512, 448, bits=8), Codec(128, 128, bits=4)
+_INDEXED = (Codec(32), Codec(64, 64, bits=4), Codec(256), _FP4)  # the indexer's heads have the file's size
 
 GATHER = Operation(
     "gather",
@@ -43,7 +44,7 @@ SPREAD = Operation(
 
 TURN = Operation(
     "turn",
-    edges=[Turn(3, _SMALL), Turn(1, Codec(256, 192, bits=8)), Turn(2, _FP4, normed=False)],
+    edges=[Turn(3, _SMALL), Turn(1, Codec(256, 192, bits=8)), *(Turn(2, own, normed=False) for own in _INDEXED)],
     cpu=[kernel(_CPU, "turn", Control(Gate.BOUND, "has a wrong sign", "u * sin + v * cos", "v * cos - u * sin"))],
     gpu=[
         kernel(_HEADS, "_turn", Control(Gate.MEMORY, "skips a head", "WIDTH, head < HEADS", "WIDTH, head < HEADS - 1"))
@@ -52,7 +53,7 @@ TURN = Operation(
 
 COMPRESS = Operation(
     "compress",
-    edges=[Compress(_SMALL, ratio=3, overlap=2)],
+    edges=[Compress(codec, ratio=3, overlap=2) for codec in (_SMALL, *_INDEXED)],
     cpu=[
         kernel(
             _CPU, "compress", Control(Gate.BOUND, "swaps halves", "position >= end - ratio", "position < end - ratio")
@@ -70,7 +71,7 @@ COMPRESS = Operation(
 
 SELECT = Operation(
     "select",
-    edges=[Select(_SMALL, heads=3, ratio=1, count=3)],
+    edges=[Select(codec, heads=3, ratio=1, count=3) for codec in (_SMALL, *_INDEXED)],
     dots=True,
     cpu=[kernel(_CPU, "select", Control(Gate.BOUND, "gives ties to the later", "score > scores[", "score >= scores["))],
     gpu=[

@@ -12,7 +12,8 @@ from lanewise.core.weights.routed import ROUTER, SPREADING, Routed
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
 from lanewise.core.weights.synthetic import Blueprint
 from lanewise.core.weights.yarn import Yarn
-from lanewise.families.deepseek4.config import BIAS, INDEXED, PLAIN, TABLE, Config, Layer
+from lanewise.families.deepseek4.config import INDEXED, PLAIN, Config, Layer
+from lanewise.families.deepseek4.dialects import BIAS, TABLE
 from lanewise.families.deepseek4.dspark.forms import PULSAR
 from lanewise.families.deepseek4.dspark.loader import dspark_shapes
 
@@ -38,6 +39,7 @@ def flash(experts: int) -> Config:
         group_rank=1024,
         window=128,
         index_heads=64,
+        index_size=128,
         index_count=512,
         rotary=Rotary(64, 1e4),
         far_rotary=Rotary(64, 1.6e5),
@@ -87,6 +89,7 @@ def _settings(config: Config) -> dict[str, object]:
         "attention.sliding_window": config.window,
         "attention.layer_norm_rms_epsilon": config.eps,
         "attention.indexer.head_count": config.index_heads,
+        "attention.indexer.key_length": config.index_size,
         "attention.indexer.top_k": config.index_count,
         "attention.compress_ratios": [layer.ratio for layer in config.layers],
         "attention.compress_rope_freq_base": config.far_rotary.base,

@@ -1,11 +1,12 @@
-"""The four ways in which files hold a DSpark. The loader is written for llama.cpp's names."""
+"""The five ways in which files hold a DSpark. The loader is written for llama.cpp's names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import block_of, role
 from lanewise.core.weights.settings import Settings
+from lanewise.families.deepseek4.dialects import HF_BLOCK_NAMES, HF_OUTER_NAMES
 
 MAIN_PROJ, MAIN_NORM = "fc.weight", "enc.output_norm.weight"
 MARKOV_W1, MARKOV_W2, CONF_PROJ = "markov_w1.weight", "markov_w2.weight", "conf_proj.weight"
@@ -22,16 +23,17 @@ class Form:
     noise_key: str
     tap_shift: int = 0  # a file may name the layers whose inputs are tapped
     biased: bool = True  # its routers
+    roles: Mapping[str, str] = field(default_factory=dict)  # the names within a stage, where they differ
 
     def stages(self, checkpoint: Checkpoint) -> int:
         count = 0
-        while f"{self.stage}.{count}.attn_q_a.weight" in checkpoint.tensors:
+        while self.rename(f"blk.{count}.attn_q_a.weight", 0) in checkpoint.tensors:
             count += 1
         return count
 
     def rename(self, name: str, stages: int) -> str:
         if (stage := block_of(name)) is not None:
-            return f"{self.stage}.{stage}.{role(name)}"
+            return f"{self.stage}.{stage}.{self.roles.get(role(name), role(name))}"
         return self.names.get(name, name).format(last=stages - 1)
 
     def taps(self, checkpoint: Checkpoint) -> tuple[int, ...]:
@@ -83,11 +85,19 @@ _LLAMA_CPP = Form("blk", {}, "dflash.target_layers", "dflash.block_size", "token
 _LUCEBOX = Form("blk", _LUCEBOX_NAMES, "dflash.capture_layer_ids", "dflash.block_size", "dflash.mask_token_id")
 _DS4 = Form("mtp", _as_trained("mtp", "mtp.0"), *_DSPARK_KEYS)
 PULSAR = Form("dspark", _as_trained("dspark", "dspark"), *_DSPARK_KEYS, biased=False)
+_DEEPSEEK = Form(
+    "mtp",
+    _as_trained("mtp", "mtp.0") | {name: f"mtp.{{last}}.{own}" for name, own in HF_OUTER_NAMES.items()},
+    "dspark_target_layer_ids",
+    "dspark_block_size",
+    "dspark_noise_token_id",
+    roles=HF_BLOCK_NAMES,
+)
 
 
 def form_of(checkpoint: Checkpoint) -> Form | None:
     """By its tensors, since other families' drafters share an architecture with llama.cpp's."""
-    for form in (_LLAMA_CPP, _LUCEBOX, _DS4, PULSAR):
+    for form in (_LLAMA_CPP, _LUCEBOX, _DS4, PULSAR, _DEEPSEEK):
         if (stages := form.stages(checkpoint)) and form.rename(MAIN_PROJ, stages) in checkpoint.tensors:
             return form
     return None

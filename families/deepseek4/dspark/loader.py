@@ -13,7 +13,8 @@ from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.formats import F32, Stored
 from lanewise.core.weights.loading import EMBEDDING, OUTPUT, Dialect, Weights, in_blocks, role
 from lanewise.families.deepseek4.builder import Builder
-from lanewise.families.deepseek4.config import BIAS, Config, Layer, expert_counts
+from lanewise.families.deepseek4.config import Config, Layer, expert_counts
+from lanewise.families.deepseek4.dialects import BIAS, FOR_IMAGES, HF_OUTER_NAMES, name_in
 from lanewise.families.deepseek4.dspark.forms import (
     CONF_PROJ,
     MAIN_NORM,
@@ -25,11 +26,10 @@ from lanewise.families.deepseek4.dspark.forms import (
 )
 from lanewise.families.deepseek4.dspark.network import DSpark
 from lanewise.families.deepseek4.forward import DeepSeek4
-from lanewise.families.deepseek4.loader import refuse_ambiguous_types
 
 _LONGEST_BLOCK = 32
-_SPARE = (EMBEDDING, OUTPUT, "*.confidence.bias", "*.exp_probs_b_vl.bias")  # the target's, a zero, and for images
-_BESIDE = ("blk.*", "output_*")  # the rest of a target that it is merged into
+_SPARE = (EMBEDDING, OUTPUT, "*.confidence.bias", *FOR_IMAGES)  # the target's tables, and a zero
+_BESIDE = ("blk.*", "output_*", "layers.*", *HF_OUTER_NAMES.values())  # the rest of a target that it is merged into
 
 
 def load_dspark(checkpoint: Checkpoint, target: Model, settings: DrafterSettings) -> DSpark | None:
@@ -47,17 +47,14 @@ def load_dspark(checkpoint: Checkpoint, target: Model, settings: DrafterSettings
     if block_size > _LONGEST_BLOCK:
         raise checkpoint.error(f"a block of {block_size} is not supported (at most {_LONGEST_BLOCK})")
 
-    rename, merged = (
-        partial(form.rename, stages=len(config.layers)),
-        form.stage != "blk" and EMBEDDING in checkpoint.tensors,
-    )
+    rename = partial(form.rename, stages=len(config.layers))
+    merged = form.stage != "blk" and name_in(checkpoint, EMBEDDING) in checkpoint.tensors
     shapes = dspark_shapes(config, len(taps), checkpoint.info(rename(MARKOV_W1)).columns)
     shapes = {
         name: shape
         for name, shape in shapes.items()
         if form.biased or role(name) != BIAS or rename(name) in checkpoint.tensors
     }
-    refuse_ambiguous_types(checkpoint, map(rename, shapes))
     dialect = Dialect(rename, ignored=_SPARE + _BESIDE * merged, own_settings=False)
     weights = Weights.open(checkpoint, target.ops, shapes, dialect)
 
@@ -105,9 +102,8 @@ def _config(checkpoint: Checkpoint, form: Form, target: Config, settings: Drafte
     if settings.window == 0:
         raise SetupError("--drafter-window 0 does not apply to a DSpark, which always has a window")
     limits = target.layers[-1].limit, target.layers[-1].shared_limit
-    counts = [
-        expert_counts(checkpoint, f"{form.stage}.{stage}.", target.used) for stage in range(form.stages(checkpoint))
-    ]
+    rename = partial(form.rename, stages=(stages := form.stages(checkpoint)))
+    counts = [expert_counts(checkpoint, rename, stage, target.used) for stage in range(stages)]
     return replace(
         target,
         layers=tuple(Layer(0, False, *own, *limits) for own in counts),

@@ -106,8 +106,9 @@ def test_every_family_refuses_what_it_does_not_implement_by_the_key(tiny, family
         with refused(rf"is not supported \(.*{key} is"):
             load(in_gguf(path, {key: value}))
     for key, value in HF.items() if family.model_types else ():
-        with refused(key):
-            load(in_config(path.parent, {key: value}))
+        if (family.name, key) != ("deepseek4", "swiglu_limit"):  # which it implements
+            with refused(key):
+                load(in_config(path.parent, {key: value}))
 
 
 @pytest.mark.parametrize("family", families(), ids=lambda family: family.name)

@@ -1,12 +1,13 @@
-"""Tiny DeepSeek-V4s. Each is a GGUF in llama.cpp's layout, beside the safetensors that transformers reads."""
+"""Tiny DeepSeek-V4s. Each is a GGUF in llama.cpp's layout, beside safetensors in DeepSeek's."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.convert import finish
 from tests.support.models import VOCAB, reference_logits
@@ -39,6 +40,10 @@ SIZES = {
     "eos_token_id": None,
 }
 
+_AS_USUAL = (
+    *("model_type", "rms_norm_eps", "rope_theta", "compress_rope_theta", "routed_scaling_factor", "scoring_func"),
+    *("hc_mult", "hc_sinkhorn_iters"),
+)
 _NAMES = {
     "embed_tokens": "token_embd",
     "lm_head": "output",
@@ -79,8 +84,8 @@ def tiny_deepseek4(folder: Path, *, gguf: bool = True, quant: str = "BF16", seed
 
     sizes, generator = SIZES | changes, torch.Generator().manual_seed(seed)
     config = DeepseekV4Config(**sizes)
-    with torch.device("meta"):
-        shapes = {name: values.shape for name, values in AutoModelForCausalLM.from_config(config).state_dict().items()}
+    model = AutoModelForCausalLM.from_config(config)
+    shapes = {name: values.shape for name, values in model.state_dict().items()}
 
     tensors, weights = {}, {}
     for name, shape in shapes.items():
@@ -103,9 +108,12 @@ def tiny_deepseek4(folder: Path, *, gguf: bool = True, quant: str = "BF16", seed
                 own.replace("gate_up", part): (halves[:, n].copy(), kind) for n, part in enumerate(("gate", "up"))
             }
 
-    config.save_pretrained(folder)
-    save_file(weights, folder / "model.safetensors")
-    return write(folder / f"{folder.name}.gguf", "deepseek4", _keys(config, sizes), tensors)
+    model.load_state_dict(weights)
+    model.save_pretrained(folder)
+    file = folder / "model.safetensors"
+    save_file({_as_released(name): values.clone() for name, values in load_file(file).items()}, file)
+    (folder / "config.json").write_text(json.dumps({key: getattr(config, key) for key in _AS_USUAL} | sizes))
+    return write(folder / f"{folder.name}.gguf", "deepseek4", _keys(config, sizes), tensors) if gguf else folder
 
 
 def random_weight(name, shape, generator):
@@ -133,6 +141,12 @@ def write(path, architecture, keys, tensors):
         writer.add_tensor(name, data, raw_dtype=kind)
     finish(writer)
     return path
+
+
+def _as_released(name):
+    """transformers reads all of DeepSeek's names, but gives only most of them back."""
+    name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+    return name.replace("attn.norm", "attn.kv_norm")
 
 
 def _decoded(data, kind):
@@ -176,4 +190,9 @@ def _keys(config, sizes):
     return {"tokenizer.ggml.model": "none"} | {f"deepseek4.{key}": value for key, value in keys.items()}
 
 
-MODELS = Models(tiny_deepseek4, reference=reference_logits, synthetic=["deepseek4-flash-half"], safetensors=False)
+MODELS = Models(
+    tiny_deepseek4,
+    reference=reference_logits,
+    synthetic=["deepseek4-flash-half"],
+    variants={"small-indexer": {"index_head_dim": 64}},
+)

@@ -6,7 +6,7 @@ import torch
 
 from lanewise.core.family import open_synthetic
 from lanewise.core.weights.checkpoint import TensorInfo
-from lanewise.core.weights.formats import F32, NVFP4, ROCMFP2, ROCMFP3, ROCMFP4
+from lanewise.core.weights.formats import F32, ROCMFP2, ROCMFP3, ROCMFP4
 from lanewise.core.weights.source import open_checkpoint
 from lanewise.core.weights.synthetic import synthesize
 from lanewise.families.deepseek4 import shapes
@@ -116,12 +116,7 @@ def test_tables_and_routers_must_not_name_experts_that_are_missing(tiny, tmp_pat
             load(write(tmp_path / f"{layer}.gguf", "deepseek4", keys, tensors | cut))
 
 
-def test_the_type_that_is_nvfp4_elsewhere_is_refused_as_pulsars(tiny):
-    with refused("type 40, .* pulsar's swizzled MXFP4"):
-        load(edited(tiny, tensors={"blk.0.ffn_up_exps.weight": TensorInfo(NVFP4, (6, 32, 64))}))
-
-
-@pytest.mark.parametrize(("type_id", "owner"), [(38, "pulsar"), (41, "pulsar"), (42, "pulsar"), (105, "Lucebox")])
+@pytest.mark.parametrize(("type_id", "owner"), [(105, "Lucebox"), (106, "Lucebox")])
 def test_a_type_whose_layout_is_not_published_is_refused_by_name(tmp_path, type_id, owner):
     path = write(tmp_path / "private.gguf", "deepseek4", {}, {"odd": quantised(torch.zeros(256), "F32")})
     data = bytearray(path.read_bytes())
