@@ -69,6 +69,7 @@ class Config:
         keys.expect(own["lanes"], COPIES, feature="this number of residual lanes")
         keys.expect(own["score"], *_SQRT_SOFTPLUS, feature="this score of experts")
         keys.expect(own["normalised"], True, feature="routing without normalised weights")
+        keys.expect("query_pre_attn_scalar", size, feature="this scale of attention")
         keys.expect("topk_method", "noaux_tc", feature="this choice of experts")
         turned = checked_width(keys, keys.integer(own["turned"]), min(size, index_size))
         return cls(

@@ -17,7 +17,7 @@ _GPU_ROWS, _HEADS, _INDEXER, _GPU = (
     f"lanewise.families.deepseek4.kernels.gpu.{name}" for name in ("rowwise", "heads", "indexer", "attention")
 )
 _SMALL, _LARGE, _FP8, _FP4 = Codec(128), Codec(512), Codec(512, 448, bits=8), Codec(128, 128, bits=4)
-_INDEXED = (Codec(32), Codec(64, 64, bits=4), Codec(256), _FP4)  # the indexer's heads have the file's size
+_INDEXED = (Codec(64), Codec(64, 64, bits=4), Codec(256), _FP4)  # the indexer's heads have the file's size
 
 GATHER = Operation(
     "gather",

@@ -41,7 +41,7 @@ class Codec:
     The exponent's byte is a float32's, and 255 in a group that is not finite. Of two codes in a byte, the first is low.
     """
 
-    size: int  # a power of two, from 32 to 512
+    size: int  # a power of two, from 64 to 512
     rounded: int = 0  # the first values; whole groups, and all of them after a Hadamard transform
     bits: int = 0
 

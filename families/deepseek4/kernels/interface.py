@@ -12,7 +12,7 @@ from lanewise.families.deepseek4.kernels.codecs import Codec
 
 COPIES = 4  # of the residual, side by side in a row: the model's lanes
 SIZES = (128, 256, 512)  # of a head
-INDEX_SIZES = (32, 64, 128, 256)  # of the indexer's
+INDEX_SIZES = (64, 128, 256)  # of the indexer's
 MOST_CHOSEN = 2048  # blocks
 
 
