@@ -109,7 +109,7 @@ class Engine:
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """float32 [len(token_ids), vocab], on the CPU. Row t follows tokens 0..t."""
-        updates = self._finish(self._client.prepare(_as_prompt(token_ids), {}, score=True))
+        updates = self._finish(self._client.prepare(_as_prompt(token_ids), {}, logits=True))
         return torch.from_numpy(np.concatenate([update.logits for update in updates if update.logits is not None]))
 
     def close(self) -> None:

@@ -71,14 +71,18 @@ class EngineClient(ABC):
         controls: Controls,
         *,
         top_logprobs: int = 0,
-        score: bool = False,
+        score_from: int | None = None,
+        prompt_logprobs: int = 0,
+        logits: bool = False,
+        compress: bool = True,
         constraint: Constraint | None = None,
         special_tokens: bool | None = None,
         owner: str = "",
     ) -> Request:
         """Tokenise and check a request. This is the slow part, and runs on the caller's thread.
 
-        `owner` stands for the caller's API key: no request resumes from the prefixes of another's.
+        `owner` stands for the caller's API key: no request resumes from the prefixes of another's. A prompt that
+        is scored is never compressed.
         """
         reach = max(self.summary.context, self.summary.scoring.limit if self.summary.scoring else 0)
         defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
@@ -90,9 +94,11 @@ class EngineClient(ABC):
         else:
             request = request_of(encode_prompt(self.tokenizer, prompt, reach, special_tokens=special_tokens))
             request = self._constrained(request, constraint) if constraint else request
-        request = replace(request, top_logprobs=top_logprobs, score=score)
+        request = replace(request, top_logprobs=top_logprobs, logits=logits)
+        request = _scoring(request, score_from, prompt_logprobs) if score_from else request
+        compress = compress and not (logits or score_from)
         try:
-            if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and not score:
+            if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and compress:
                 request = self._compressor.plan(self.tokenizer, prompt, request) or request
             request.check(self.summary.vocab, self.summary.context)
         except RequestError as error:
@@ -219,7 +225,7 @@ class EngineClient(ABC):
 
         def go_on(scores: NDArray[np.float32]) -> None:
             try:
-                request = long.shorten(scores)
+                request = replace(long.shorten(scores), sampling=long.sampling)  # each choice has a seed of its own
             except Exception as error:
                 logger.exception("Cutting a prompt failed")
                 self._receive([Update(stream_id, error=f"cutting the prompt failed: {error!r}")])
@@ -245,3 +251,14 @@ class EngineClient(ABC):
                 self._loaded.set_exception(error)
             for stream_id in list(self._listeners):
                 self._deliver(Update(stream_id, error=self.failure))
+
+
+def _scoring(request: Request, first: int, top: int) -> Request:
+    """The request with its prompt scored from a token on. What comes before is kept, for other continuations."""
+    return replace(
+        request,
+        score_from=first,
+        prompt_logprobs=top,
+        checkpoints=(*request.checkpoints, first - 1) if first > 1 else request.checkpoints,
+        draft=request.draft and request.max_tokens not in (0, 1),
+    )

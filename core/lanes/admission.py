@@ -41,6 +41,9 @@ class WaitingRequest:
     def __post_init__(self) -> None:
         tokens = self.paused.tokens if self.paused else [*self.request.prompt, *self.request.given]
         self.prompt = np.array(tokens, np.int32)  # all that is to be read
+        unscored = self.paused.unscored if self.paused else self.request.score_from or len(self.request.prompt)
+        # The cache may give all of these but the last, whose row is the first that needs logits.
+        self.resumable = self.prompt[:unscored] if unscored < len(self.request.prompt) else self.prompt
         self.reserved_tokens = min(len(tokens) + HEADROOM, self.limit)  # to reserve at first
 
     @property
@@ -91,7 +94,7 @@ class Admission:
             ):
                 continue
             namespace = waiting.request.namespace
-            match = waiting.cache.find(namespace, waiting.prompt, waiting.pools) if waiting.cache else Match()
+            match = waiting.cache.find(namespace, waiting.resumable, waiting.pools) if waiting.cache else Match()
             if waiting.cache and _follow(waiting, match, streams):
                 continue
             if not match.has_room(waiting.pools, waiting.reserved_tokens):
@@ -104,7 +107,10 @@ class Admission:
 
 
 def _follow(waiting: WaitingRequest, match: Match, streams: Collection[Stream]) -> bool:
-    """If a stream is about to compute more of this prompt than the cache has, have it keep that, and wait for it."""
+    """If a stream is about to compute more of this prompt than the cache has, have it keep that, and wait for it.
+
+    That is worth a wait for a page of tokens, or for the choices of one prompt however short it is.
+    """
     for leader in streams:
         if leader.request.namespace != waiting.request.namespace:
             continue
@@ -115,9 +121,10 @@ def _follow(waiting: WaitingRequest, match: Match, streams: Collection[Stream]) 
             or leader.allocations.keys() < {*waiting.pools}
         ):
             continue
-        shared = shared_length(waiting.prompt[:-1], leader.prompt[:-1])
+        shared = shared_length(waiting.resumable[:-1], leader.prompt[:-1])
+        gain = 1 if waiting.request.prompt == leader.request.prompt else PAGE
         checkpoint = shared if leader.halts else max(shared, leader.allocation.length + 1)
-        if shared >= match.length + PAGE and leader.allocation.length < checkpoint < len(leader.prompt):
+        if shared >= match.length + gain and leader.allocation.length < checkpoint < len(leader.prompt):
             leader.checkpoints.add(checkpoint)
             waiting.leaders[leader] = checkpoint
             return True
@@ -136,7 +143,7 @@ def _open(waiting: WaitingRequest, match: Match) -> Allocations | None:
         return None
     fetched = waiting.fetching.result() if waiting.fetching else None
     if not fetched and waiting.fetches and cache.disk and Match().has_room(pools, waiting.reserved_tokens):
-        waiting.fetching = cache.disk.fetch(namespace, waiting.prompt, pools, match.length)
+        waiting.fetching = cache.disk.fetch(namespace, waiting.resumable, pools, match.length)
         if waiting.fetching:
             return None
 

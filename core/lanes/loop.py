@@ -131,15 +131,15 @@ class Lanes:
 
     def _waiting(self, stream_id: int, request: Request, paused: Stream | None = None) -> WaitingRequest:
         pools = [self.runner.pool, *(drafter.pool for drafter in self._drafters_of(request) if drafter.pool)]
-        cache = self.cache if request.cache and not request.score else None
+        cache = self.cache if request.cache and not request.logits else None
         guide = self._compilers.submit(Guide, request, self.tokenizer) if request.grammar and not paused else None
         return WaitingRequest(stream_id, request, pools, request.max_length(self.summary.context), cache, guide, paused)
 
     def _reserve(self) -> None:
         """Reserve tokens for each stream's longest path. Where the cache has none, the newest streams pause.
 
-        One stream alone always fits, so the oldest runs to its end. Scoring holds all its room from the start, and is
-        never paused, as it would send its logits twice.
+        One stream alone always fits, so the oldest runs to its end. A request for logits holds all its room from the
+        start, and is never paused, as it would send them twice.
         """
         for stream in list(self._streams.values()):
             needed = len(stream.tokens) + self.runner.limits.depth + 1
@@ -150,7 +150,7 @@ class Lanes:
             ):
                 continue
             while stream.id in self._streams and not stream.reserve(needed):
-                self.pause(next(other.id for other in reversed(self._streams.values()) if not other.request.score))
+                self.pause(next(other.id for other in reversed(self._streams.values()) if not other.request.logits))
 
     def _requeue(self, streams: Sequence[Stream]) -> None:
         for stream in streams:
@@ -214,7 +214,7 @@ class Lanes:
             self._stop_drafting(error)
 
     def _shed(self, windows: Mapping[Stream, Window], error: OutOfMemory) -> list[Update]:
-        """Fail the newest stream with most rows, and any that scores, which would send its logits twice.
+        """Fail the newest stream with most rows, and any that sends logits, which it would send twice.
 
         The others' slots may be torn, so they read their tokens again, first in line.
         """
@@ -222,7 +222,7 @@ class Lanes:
             raise error
         logger.error("A round ran out of memory, and its widest request failed: %s", error.__cause__)
         widest = max(reversed([*windows]), key=lambda stream: len(windows[stream].tokens))
-        failed = [stream for stream in windows if stream is widest or stream.request.score]
+        failed = [stream for stream in windows if stream is widest or stream.request.logits]
         for stream in failed:
             self._close(stream)
         self._requeue([stream for stream in windows if stream not in failed])

@@ -15,10 +15,12 @@ from lanewise.core.kernels.ops import Draws
 from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.batch import RowMap
 from lanewise.core.lanes.graph_runner import GraphRunner
+from lanewise.core.lanes.prompt_scorer import PromptScorer
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.extents import reach_of
 from lanewise.core.memory.pool import AcceptedPath, StatePool
+from lanewise.core.messages.request import TokenScore
 from lanewise.core.model import Stage
 from lanewise.core.state.kinds import Pools
 from lanewise.core.state.limits import Limits
@@ -29,6 +31,7 @@ class Forward:
     """What a round leaves on the device. The next round may overwrite it."""
 
     taps: dict[int, Tensor]  # the residual [rows, width] after each tapped layer
+    x: Tensor  # what the last layer passed on
     logits: Tensor
     draws: Draws
     draw: Callable[[Tensor, int], Draws]  # again at one output, from other logits [1, vocab]
@@ -36,12 +39,13 @@ class Forward:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """What a round drew at one window's outputs."""
+    """What a round drew at one window's outputs, and how it scored that window's targets."""
 
     tokens: list[int]
     logprobs: list[float]
     forward: Forward
     outputs: slice  # of the round's
+    scores: Sequence[TokenScore] = ()
 
     @property
     def logits(self) -> Tensor:
@@ -107,6 +111,7 @@ class Runner:
         homes = {kind: stage.model.ops for stage in stages for kind in stage.state.values()}
         self.pool = StatePool(list(homes), limits, homes)
         self.sampler = Sampler(limits.streams, self.model.vocab, self.model.ops.device)
+        self._scorer = PromptScorer(self.model, limits.outputs)
         self.buckets = sorted({rows for stage in stages for rows in limits.recorded_of(stage.model.ops.buckets)})
 
         layers = [_Layers(stage, self.pool.pools_as(stage.state), taps, limits.rows) for stage in stages]
@@ -141,6 +146,8 @@ class Runner:
         drafted = any(window.draft_parents for window in windows)
         moved = None if drafted else self._move(row_map, {window: window.certain - 1 for window in windows})
         meanwhile()
+        scored = any(window.targets.tokens for window in windows)
+        scores = self._scorer.score(forward.x, windows, len(forward.logits)) if scored else {}
         taps |= forward.taps
         if self._taps_to:  # devices pad a round differently
             taps = {layer: x[: _rows(windows)].to(self._taps_to) for layer, x in taps.items()}
@@ -148,7 +155,7 @@ class Runner:
         outcomes, first = [], 0
         for window in windows:
             outputs = slice(first, first := first + window.outputs)
-            outcomes.append(Outcome(tokens[outputs], logprobs[outputs], forward, outputs))
+            outcomes.append(Outcome(tokens[outputs], logprobs[outputs], forward, outputs, scores.get(window, ())))
         return Round(outcomes, taps, row_map, moved, download)
 
     def commit(self, round_: Round, last_rows: Mapping[Window, int]) -> list[AcceptedPath]:
@@ -167,7 +174,7 @@ class Runner:
         model, (x, taps) = self.model, self._last_layers(layout)
         logits = model.head(model.ops.take(x, layout.outputs))
         draws = model.ops.draw(logits, self.sampler.tables, layout)
-        return Forward(taps, logits, draws, partial(self._draw_at, layout))
+        return Forward(taps, x, logits, draws, partial(self._draw_at, layout))
 
     def _draw_at(self, layout: Layout, logits: Tensor, output: int) -> Draws:
         outputs = layout.outputs[output : output + 1].clone()  # aligned, as the kernels were compiled for

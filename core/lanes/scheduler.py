@@ -75,10 +75,10 @@ class Scheduler:
             self.costs.learn_round(streams, rows, ms)
             self.costs.by_drafts_ms(streams, self._limits.drafts)
 
-    def _read(self, prompts: Sequence[Stream], scored: int) -> dict[Stream, Window]:
+    def _read(self, prompts: Sequence[Stream], outputs: int) -> dict[Stream, Window]:
         """Chunks of the prompts that are nearest their ends. The oldest goes first when it has long been passed over.
 
-        `scored` is the most rows whose logits may be asked for.
+        `outputs` is the most rows whose logits may be asked for.
         """
         oldest, windows = prompts[0], dict[Stream, Window]()
         order = sorted(prompts, key=lambda stream: -1 if stream is oldest and self._is_starving else stream.pending)
@@ -86,10 +86,10 @@ class Scheduler:
         for stream in order:
             if windows and not self._decoding_rows and (stream.pending > rows or self._is_long(stream)):
                 break  # it would only hold up those that can end here
-            if share := min(rows, scored) if stream.request.score else rows:
+            if share := min(rows, outputs) if stream.request.logits else rows:
                 window = windows[stream] = stream.chunk(share)
                 rows -= window.certain
-                scored -= window.certain if stream.request.score else 0
+                outputs -= window.certain if stream.request.logits else 0
         self._passed_over = 0 if oldest in windows else self._passed_over + 1
         return windows
 

@@ -1,5 +1,8 @@
 """A request in flight."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,7 +10,7 @@ from lanewise.core.errors import GenerationError, allocating
 from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.runner import Outcome
-from lanewise.core.lanes.window import Window
+from lanewise.core.lanes.window import Targets, Window
 from lanewise.core.memory.prefixes import Allocations, needs_snapshot
 from lanewise.core.messages.request import Finish, FinishReason, Request, Update
 from lanewise.core.messages.stats import Lane
@@ -29,6 +32,7 @@ class Stream:
             *request.prompt,
             *request.given,
         ]  # then the reply; those past the allocation's length are pending
+        self.unscored = request.score_from or len(request.prompt)  # the first prompt token that has yet to be scored
         self.drafting = request.drafting
         self.backoff = DraftBackoff()
         self.guide = guide
@@ -89,18 +93,23 @@ class Stream:
             )
         ]
         draws = len(tokens) == self.pending and self.max_tokens_left > 0
-        return Window(self.allocation, tokens, outputs=len(tokens) if self.request.score else int(draws))
+        window = Window(self.allocation, tokens, outputs=len(tokens) if self.request.logits else int(draws))
+        if scored := self.request.prompt[self.unscored : start + len(tokens) + 1]:
+            return replace(window, targets=Targets(scored, self.unscored - 1 - start, self.request.prompt_logprobs))
+        return window
 
     def take(self, window: Window, outcome: Outcome) -> tuple[Update, int]:
         """Extend the reply by what the round verified, up to its end. Also returns the last row to commit."""
         update, root = Update(self.id), window.certain - 1
         if self.cached_tokens is None:
             update.cached_tokens = self.cached_tokens = self._cached
-        if self.request.score:
+        if window.targets.tokens:
+            self._report_scores(outcome, update)
+        if self.request.logits:
             _report_logits(outcome, update)
         if not self.max_tokens_left and window.certain == self.pending and not update.error:
             update.finish = self._finish("length")
-        if self.request.score or not window.outputs:
+        if self.request.logits or update.error or not window.outputs:
             return update, root
 
         self._rounds += 1
@@ -115,6 +124,14 @@ class Stream:
             if update.finish or update.error:
                 break
         return update, row
+
+    def _report_scores(self, outcome: Outcome, update: Update) -> None:
+        for score in outcome.scores:
+            if not score.logprob < math.inf:
+                update.error = f"the model's logits are not finite after token {self.unscored}"
+                return
+            update.scores.append(score)
+            self.unscored += 1
 
     def _emit(self, outcome: Outcome, output: int, update: Update) -> None:
         if self._unheard:

@@ -27,6 +27,17 @@ class Shape(NamedTuple):
         return [*range(row + 1), *reversed(drafts)]
 
 
+class Targets(NamedTuple):
+    """The prompt tokens that a window scores. Each comes after one of its rows."""
+
+    tokens: Sequence[int] = ()
+    row: int = 0  # that the first comes after
+    top: int = 0  # how many of the likeliest tokens are wanted with each
+
+
+_NO_TARGETS = Targets()
+
+
 @dataclass(frozen=True, eq=False)
 class Window:
     """Tokens that are certain to be the stream's next, then drafts that hang from the last of them.
@@ -38,6 +49,7 @@ class Window:
     tokens: Sequence[int]
     draft_parents: Sequence[int] = ()  # the row that each draft follows; parents come first
     outputs: int = 0  # how many of the last rows need logits
+    targets: Targets = _NO_TARGETS
 
     @property
     def certain(self) -> int:

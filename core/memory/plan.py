@@ -187,7 +187,8 @@ def gib(count: int) -> str:
 def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
     """The memory that a stage takes beside its weights.
 
-    Beside its network: what it takes in and hands on, and in the last the sampler's tables and copies of the logits.
+    Beside its network: what it takes in and hands on, and in the last the sampler's tables, copies of the logits,
+    and the rows that each recording keeps for scoring. Scored rows take turns in the room for a round's logits.
     `taps` are those of a drafter on another device. No layer passes on more than its widest matrix takes in.
     """
     model, ops = stage.model, stage.model.ops
@@ -196,7 +197,8 @@ def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
     own = Memory(0, 4 * handed * max(matrix.columns for matrix in matrices) * (limits.rows + sum(buckets)))
     if stage.last:
         copies = limits.outputs if ops.shares_scratch else 2 * (limits.outputs + sum(buckets))
-        own += Memory(8 * limits.streams * model.vocab, 4 * copies * model.vocab)
+        kept = model.output.columns * sum(buckets) * ops.shares_scratch  # other recordings keep every activation
+        own += Memory(8 * limits.streams * model.vocab, 4 * (copies + 2) * model.vocab + 4 * kept)
     return own + network_memory(ops, [*stage.state.values()], matrices, model.output if stage.last else None, limits)
 
 

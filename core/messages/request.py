@@ -1,9 +1,10 @@
 """Requests to the round loop, and the updates that come back. All of it can be pickled."""
 
+import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +76,9 @@ class Request:
     ignore_eos: bool = False
     draft: bool = True
     top_logprobs: int = 0
-    score: bool = False  # generate nothing, and report the logits of every prompt row
+    score_from: int | None = None  # report the logprobs of the prompt's tokens from this index on; at least 1
+    prompt_logprobs: int = 0  # how many of the likeliest tokens come with each of those
+    logits: bool = False  # generate nothing, and report the logits of every prompt row
     cache: bool = True  # resume from the prefix cache, and add to it
     namespace: bytes = b""  # requests share cached prefixes only within one
     checkpoints: tuple[int, ...] = ()  # lengths of the prompt at which later prompts are likely to part from it
@@ -87,23 +90,34 @@ class Request:
 
     @property
     def drafting(self) -> bool:
-        return self.draft and not self.score
+        return self.draft and not self.logits
 
     @property
     def prompt_tokens(self) -> int:
         """How many the model will read."""
         return len(self.prompt)
 
+    def choice(self, index: int) -> Self:
+        """The request for one of several replies to this prompt. Choice 0 is this one, and alone scores the prompt.
+
+        The others' seeds are hashed, so that requests with neighbouring seeds have no choice in common.
+        """
+        if not index:
+            return self
+        seed = int.from_bytes(hashlib.sha256(f"{self.sampling.seed % 2**64} {index}".encode()).digest()[:4])
+        return replace(self, sampling=replace(self.sampling, seed=seed), score_from=None)
+
     def max_length(self, context: int) -> int:
         """The most tokens that its stream can come to hold."""
-        reply = 0 if self.score else context if self.max_tokens is None else self.max_tokens
+        reply = 0 if self.logits else context if self.max_tokens is None else self.max_tokens
         return min(len(self.prompt) + reply, context)
 
     def check(self, vocab: int, context: int) -> None:
         """Raise a `RequestError` for the first field that a model of this size cannot honour."""
         if not self.prompt:
             raise RequestError("prompt", "prompt must hold at least one token")
-        if self.prompt_tokens > (limit := context if self.score else context - 1):
+        only_scores = self.logits or (self.score_from and self.max_tokens == 0)
+        if self.prompt_tokens > (limit := context if only_scores else context - 1):
             raise too_long("prompt", self.prompt_tokens, limit)
         for token in self.prompt:
             if type(token) is not int or not 0 <= token < vocab:
@@ -116,6 +130,7 @@ class Request:
         for token in self.stop_token_ids:
             _require_integer("stop_token_ids", token, 0, vocab - 1, "a token id in stop_token_ids")
         _require_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        _require_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
         if len(self.stop) > MAX_STOPS or not all(isinstance(stop, str) and stop for stop in self.stop):
             raise RequestError("stop", f"stop must be at most {MAX_STOPS} strings, none of them empty")
         self.sampling.check(vocab)
@@ -134,6 +149,14 @@ class Finish:
     stop: str | None = None  # the stop string that ended the reply, if one did
 
 
+class TokenScore(NamedTuple):
+    """How likely a token of the prompt was, under the unfiltered model."""
+
+    logprob: float
+    rank: int  # one more than the tokens that were likelier
+    top: list[tuple[int, float]]  # the likeliest tokens, with ties in the order of their ids
+
+
 @dataclass
 class Update:
     """What one round gave one stream. Its last update has either a `finish` or an `error`."""
@@ -144,16 +167,16 @@ class Update:
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # for each token, if asked for
     text: str = ""  # without any part of a stop string, and never half a character
     cached_tokens: int | None = None  # in a stream's first update, which comes from its first round, tokens or not
-    logits: NDArray[np.float32] | None = None  # [rows, vocab], when scoring
+    scores: list[TokenScore] = field(default_factory=list)  # of the prompt's next tokens, if asked for
+    logits: NDArray[np.float32] | None = None  # [rows, vocab], if asked for
     compression: Compression | None = None  # in every update, if the client compressed the prompt
     finish: Finish | None = None
     error: str | None = None
 
     @property
     def has_news(self) -> bool:
-        return (
-            bool(self.tokens or self.finish or self.error) or self.cached_tokens is not None or self.logits is not None
-        )
+        told = self.tokens or self.scores or self.finish or self.error
+        return bool(told) or self.cached_tokens is not None or self.logits is not None
 
 
 def _require_integer(name: str, value: object, low: int, high: float, subject: str | None = None) -> None:

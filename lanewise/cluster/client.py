@@ -33,6 +33,7 @@ class _Flight:
     request: Request
     member: Member | None = None
     tokens: list[int] = field(default_factory=list)  # that the caller has had
+    scored: int = 0  # and the prompt tokens whose scores it has had
     cached_tokens: int | None = None  # as the caller was told
     moves: int = 0
 
@@ -114,7 +115,9 @@ class ClusterClient(EngineClient):
             flight.member = self._router.choose(flight.request, free)
             request = flight.request  # with the server's context, which may be shorter than this replica's
             max_tokens = request.max_length(self._context) - len(request.prompt)
-            flight.member.send(Submit(stream_id, replace(request, max_tokens=max_tokens, given=tuple(flight.tokens))))
+            score_from = request.score_from and request.score_from + flight.scored
+            rest = replace(request, max_tokens=max_tokens, given=tuple(flight.tokens), score_from=score_from)
+            flight.member.send(Submit(stream_id, rest))
         else:
             self._end(stream_id, _NONE_UP)
 
@@ -143,6 +146,7 @@ class ClusterClient(EngineClient):
     def _noted(self, update: Update) -> Update:
         flight = self._flights[update.stream_id]
         flight.tokens += update.tokens
+        flight.scored += len(update.scores)
         if flight.cached_tokens is None:
             flight.cached_tokens = update.cached_tokens
         if update.finish:
@@ -178,7 +182,7 @@ class ClusterClient(EngineClient):
         for stream_id in stranded:
             flight = self._flights[stream_id]
             flight.moves += 1
-            if flight.moves > _MOVES or flight.request.score:
+            if flight.moves > _MOVES or flight.request.logits:
                 self._end(stream_id, f"its replica was lost: {error}")
             else:
                 self._place(stream_id)

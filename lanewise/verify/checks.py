@@ -8,10 +8,11 @@ from functools import partial
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.messages.request import Request
 from lanewise.verify.scripted import ScriptedDrafter
-from lanewise.verify.tracing import Trace, difference, rescheduled, scoring, shared_rows
+from lanewise.verify.tracing import Trace, difference, rescheduled, scoring, shared_rows, solo
 from lanewise.verify.trial import SAMPLINGS, Trial
 
 STREAMS = (1, 2, 8)
+_CHOICES = 3
 _CHUNK = 23  # rows; a prime, so that chunks start anywhere in a tile or a page
 
 Check = Callable[[Trial], list[Trace]]
@@ -22,7 +23,7 @@ class Result:
     check: str
     sampling: str
     streams: int
-    rows: int  # of logits compared
+    rows: int  # whose logits or scores were compared
     drafted: int  # draft rows that ran
     accepted: int
     cached: int  # prompt tokens that were resumed
@@ -43,6 +44,9 @@ def verify(lanes: Lanes, tokens: int) -> Iterator[Result]:
         for trial in map(whole.first, counts):
             for name, check in checks.items():
                 yield _result(name, sampling, trial, check(trial))
+        if lanes.cache:
+            alone = _choices_alone(whole)
+            yield _result("choices = alone", sampling, alone, _choices(alone))
 
 
 def _result(check: str, sampling: str, trial: Trial, traces: list[Trace]) -> Result:
@@ -54,7 +58,7 @@ def _result(check: str, sampling: str, trial: Trial, traces: list[Trace]) -> Res
         check,
         sampling,
         streams=len(traces),
-        rows=sum(len(shared_rows(*pair)) for pair in pairs),
+        rows=sum(len(shared_rows(got, plain) or got.logprobs) for got, plain in pairs),
         drafted=sum(finish.drafted for finish in finishes),
         accepted=sum(finish.accepted for finish in finishes),
         cached=sum(finish.cached_tokens for finish in finishes),
@@ -75,6 +79,29 @@ def _paused(trial: Trial) -> list[Trace]:
 
 def _scored(trial: Trial) -> list[Trace]:
     return trial.run(rescheduled(trial.lanes, rows=_CHUNK), [scoring(found.sequence) for found in trial.plain])
+
+
+def _logprobs_scored(trial: Trial) -> list[Trace]:
+    """Each reply is scored after its prompt. They join a round apart, in rounds as wide as there are."""
+    requests = [
+        replace(found.request, prompt=found.sequence, max_tokens=0, score_from=len(found.request.prompt))
+        for found in trial.plain
+    ]
+    return trial.run(rescheduled(trial.lanes), requests, arrivals=range(len(requests)))
+
+
+def _choices_alone(trial: Trial) -> Trial:
+    """Some choices for one of a trial's prompts, each from its seed alone."""
+    first = trial.plain[-1]
+    others = [first.request.choice(index) for index in range(1, min(_CHOICES, len(trial.plain)))]
+    return Trial(trial.lanes, [first, *solo(trial.lanes, others)])
+
+
+def _choices(trial: Trial) -> list[Trace]:
+    """All come at once, and share the first one's prefill."""
+    assert trial.lanes.cache
+    trial.lanes.cache.clear()
+    return trial.run(rescheduled(trial.lanes, cached=True), trial.requests)
 
 
 def _continued(trial: Trial) -> list[Trace]:
@@ -120,6 +147,7 @@ _CHECKS: dict[str, Check] = {
     "paused = unpaused": _paused,
     "prefill = decode, scored": _scored,
     "prefill = decode, continued": _continued,
+    "scored = generated": _logprobs_scored,
 }
 _DRAFTED_CHECKS: dict[str, Check] = {
     "drafted = plain, chains": partial(_scripted, branches=False),

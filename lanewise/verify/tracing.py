@@ -24,7 +24,7 @@ class Trace:
 
     request: Request
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of the prompt's tokens that were scored, then the reply's
     finish: Finish | None = None
     error: str | None = None
     logits: dict[Context, Tensor] = field(default_factory=dict, repr=False)  # on the host
@@ -74,7 +74,7 @@ def trace(
         for update in lanes.advance(observe):
             found = traces[update.stream_id]
             found.tokens += update.tokens
-            found.logprobs += update.logprobs
+            found.logprobs += [score.logprob for score in update.scores] + update.logprobs
             found.finish, found.error = update.finish, update.error
         for lane in reversed(lanes.stats().lanes) if round_ in pauses else ():
             lanes.pause(lane.stream_id)
@@ -89,12 +89,12 @@ def solo(lanes: Lanes, requests: Sequence[Request]) -> list[Trace]:
 
 def scoring(tokens: Sequence[int]) -> Request:
     """A request for the logits after each of these tokens, from reading them as a prompt."""
-    return Request(tuple(tokens), Sampling(0), score=True)
+    return Request(tuple(tokens), Sampling(0), logits=True)
 
 
 def shared_rows(got: Trace, plain: Trace) -> list[Context]:
-    """The rows of a plain reply that another run must have too: all but those inside a prompt that it did not score."""
-    return [context for context in plain.logits if got.request.score or len(context) >= len(got.request.prompt)]
+    """The rows of a plain reply that another run must have too: all but those inside a prompt that gave no logits."""
+    return [context for context in plain.logits if got.request.logits or len(context) >= len(got.request.prompt)]
 
 
 def difference(got: Trace, plain: Trace) -> str | None:
@@ -107,6 +107,8 @@ def difference(got: Trace, plain: Trace) -> str | None:
             return f"the logits after {len(context)} tokens differ, by up to {gap:.2g}"
     if got.sequence != plain.sequence:
         return got.error or "the same logits gave other tokens"
+    if (first := got.request.score_from) and got.logprobs != plain.logprobs[first - len(plain.request.prompt) :]:
+        return got.error or "scoring gave other logprobs than generating"
     if got.logprobs != plain.logprobs[len(plain.logprobs) - len(got.logprobs) :]:
         return "the same logits gave other logprobs"
     return None

@@ -88,8 +88,9 @@ def test_concurrent_equals_solo(lanes, seed):
 def test_prefill_equals_decode(lanes, rows):
     request = replace(random_requests(lanes, 20, 1)[0], prompt=(1, 2, 3), max_tokens=70 if rows == 1 else 280)
     (decoded,) = solo(lanes, [request])
-    (scored,) = trace(rescheduled(lanes, rows=rows), [scoring(decoded.sequence)])
+    (scored,) = trace(rescheduled(lanes, rows=rows), [replace(scoring(decoded.sequence), score_from=3)])
     assert difference(scored, decoded) is None
+    assert scored.logprobs == decoded.logprobs
 
 
 def test_a_long_prompt_gives_the_same_reply_at_any_chunk_size(lanes):

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from lanewise.commands import app
 from lanewise.core.errors import GenerationError, SetupError
+from lanewise.core.lanes import prompt_scorer
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.pool import StatePool
@@ -25,7 +26,9 @@ UNDRAFTED = {
     "prefill = decode, scored",
     "prefill = decode, continued",
     "resumed = fresh",
+    "scored = generated",
 }
+CHOICES = "choices = alone"
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +77,12 @@ def test_a_sound_engine_passes_every_check_greedy_and_seeded_at_1_2_and_8_stream
         for check in DRAFTED | UNDRAFTED
         for sampling in ("greedy", "seeded")
         for streams in (1, 2, 8)
-    }
+    } | {(CHOICES, "greedy", 3), (CHOICES, "seeded", 3)}
     for result in found:
         assert result.rows == result.streams * (6 if re.search("continued|resumed", result.check) else 12)
-        assert bool(result.cached) == result.check.startswith("resumed")
+        assert bool(result.cached) == result.check.startswith(("resumed", "choices"))
         assert 0 < result.accepted < result.drafted or not result.check.endswith(("chains", "trees"))
-    assert len({result.token_hash for result in found}) == 6
+    assert len({result.token_hash for result in found}) == 8
 
 
 def test_a_draft_model_takes_part(device, tmp_path):
@@ -92,7 +95,8 @@ def test_a_draft_model_takes_part(device, tmp_path):
 def test_the_checks_fit_what_the_flags_allow(results):
     found = results(no_drafts=True, parallel=3, context=40)
     assert not failed(found)
-    assert ({result.check for result in found}, {result.streams for result in found}) == (UNDRAFTED, {1, 2, 3})
+    assert {result.check for result in found} == UNDRAFTED | {CHOICES}
+    assert {result.streams for result in found} == {1, 2, 3}
     with pytest.raises(SetupError, match="--tokens 40 leaves no room"):
         results(tokens=40, context=40)
 
@@ -101,7 +105,7 @@ def test_the_checks_fit_what_the_flags_allow(results):
 def test_a_matmul_whose_last_bits_follow_the_row_count_is_caught_though_no_token_changes(results):
     found = results()
     assert failed(found) >= UNDRAFTED | {"drafted = plain, chains", "drafted = plain, trees"}
-    assert len({result.token_hash for result in found}) == 6
+    assert len({result.token_hash for result in found}) == 8
 
 
 def test_a_commit_that_keeps_rows_in_window_order_is_caught_by_trees_alone(results, monkeypatch):
@@ -119,7 +123,13 @@ def test_a_resumed_stream_that_lacks_its_last_page_is_caught_by_the_cache_checks
         return {kind: entries * 0 for kind, entries in sound(self, start).items()}
 
     monkeypatch.setattr(StatePool, "tails_of", faulty)
-    assert failed(results(parallel=2)) == {"resumed = fresh", "resumed = fresh, drafted"}
+    assert failed(results(parallel=2)) == {"resumed = fresh", "resumed = fresh, drafted", CHOICES}
+
+
+def test_scores_that_lose_their_last_bits_are_caught_by_their_check_alone(results, monkeypatch):
+    score = prompt_scorer._score
+    monkeypatch.setattr(prompt_scorer, "_score", lambda top, own, *rest: score(top, [round(own[0], 6)], *rest))
+    assert failed(results(tokens=8, parallel=1, no_drafts=True)) == {"scored = generated"}
 
 
 def test_accepting_a_wrong_draft_is_caught(results, monkeypatch):
@@ -150,8 +160,8 @@ def test_the_receipt_names_what_was_checked_and_is_the_same_each_time(command, d
     assert re.match(
         rf"Model +model\d* \(llama\)\nDrafters +copies, grammars\nDevice +{device}.*\nBuild +Lanewise", first.stdout
     )
-    assert len(re.findall(r" [0-9a-f]{12}  pass$", first.stdout, re.MULTILINE)) == 36
-    assert first.stdout.splitlines()[-1].startswith("PASS: 36 checks, 900 rows")
+    assert len(re.findall(r" [0-9a-f]{12}  pass$", first.stdout, re.MULTILINE)) == 42
+    assert first.stdout.splitlines()[-1].startswith("PASS: 42 checks, 1,100 rows")
 
 
 @pytest.mark.usefixtures("matmul_that_follows_the_row_count")
