@@ -5,6 +5,8 @@ from contextlib import asynccontextmanager, contextmanager
 
 from starlette.requests import Request
 
+from lanewise.core.errors import RequestError
+from lanewise.server.exchange import Job
 from lanewise.server.faults import Refusal
 from lanewise.server.limits import Limits
 
@@ -14,6 +16,7 @@ class Admission:
 
     def __init__(self, streams: int, limits: Limits) -> None:
         self.places = streams + limits.queue
+        self.most_replies = max(streams, limits.queue)  # to one request, which so leaves places for others
         self.taken = 0
         self.draining = False
         self._limits = limits
@@ -32,6 +35,21 @@ class Admission:
             yield
         finally:
             self.taken -= 1
+
+    @contextmanager
+    def more_places(self, job: Job) -> Iterator[None]:
+        """A job that holds a place takes another for each of its further replies."""
+        if job.replies > self.most_replies:
+            field = "prompt" if job.more_prompts else job.names["n"]
+            asked = f"{field} asks for {job.replies} replies (prompts times choices)"
+            raise RequestError(field, f"{asked}, and this server's limit is {self.most_replies}; split the request")
+        if self.taken + (more := job.replies - 1) > self.places:
+            raise Refusal(429, f"the queue has no room for {job.replies} replies; try again shortly", "queue_full")
+        self.taken += more
+        try:
+            yield
+        finally:
+            self.taken -= more
 
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytearray]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -63,10 +63,10 @@ def _holds(value: object, wanted: object) -> bool:
     return value is wanted or any(_holds(item, wanted) for item in items)
 
 
-def to_json(value: Json) -> str:
+def to_json(value: Json | Sequence[object]) -> str:
     """ASCII only: some clients split events at U+2028, and an error may quote half a surrogate pair."""
     return json.dumps(value, separators=(",", ":"))
 
 
-def json_response(value: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_response(value: Json | list[Json], status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")

@@ -10,6 +10,7 @@ from lanewise.server.protocols import answers
 from lanewise.server.protocols.chat_request import ChatFields
 from lanewise.server.protocols.completions import CompletionFields
 from lanewise.server.protocols.fields import Fields
+from lanewise.server.protocols.infill import InfillFields
 from lanewise.server.protocols.messages_request import MessagesFields
 from lanewise.server.protocols.responses_request import ResponsesFields
 from lanewise.server.protocols.table import EXCHANGES, is_anthropics
@@ -21,6 +22,7 @@ _POSTS: dict[str, tuple[str, Sequence[type[Fields]], Json]] = {
     "/v1/responses": ("OpenAI's Responses, with nothing stored", [ResponsesFields], answers.RESPONSE),
     "/v1/messages": ("Anthropic's Messages", [MessagesFields], answers.MESSAGE),
     "/v1/messages/count_tokens": ("Count a Messages body's tokens", [MessagesFields], answers.TOKEN_COUNT),
+    "/infill": ("llama.cpp's completion between a prefix and a suffix", [InfillFields], answers.INFILL),
     "/tokenize": ("The token ids of a text or a chat", [TokenizeFields, ChatFields], answers.TOKENS),
     "/detokenize": ("The text of token ids", [DetokenizeFields], answers.DECODED),
 }

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -120,10 +121,12 @@ class ReplyEndpoint(Endpoint):
     async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
         engine, workers, arrival = self._service.engine, self._service.prompt_workers, time.monotonic()
         owner = self._service.access.owner(request.headers)
-        with self._service.admission.place():
+        admission, most_echoed = self._service.admission, self._service.limits.echoed_tokens
+        with admission.place(), ExitStack() as held:
             exchange = await workers.run(lambda: self._protocol(parse_json(body), engine.summary.name))
+            held.enter_context(admission.more_places(exchange.job))
             try:
-                prepared = await workers.run(lambda: prepare(engine, exchange.job, owner))
+                prepared = await workers.run(lambda: prepare(engine, exchange.job, owner, most_echoed))
             except RequestError as error:
                 if not (refusal := exchange.refusal_stream(fault := fault_of(error, engine))):
                     raise
@@ -131,7 +134,7 @@ class ReplyEndpoint(Endpoint):
                 response = Response(refusal, media_type=event_stream.MEDIA_TYPE, headers=event_stream.HEADERS)
             else:
                 with Generation(engine, exchange.job, prepared, self._service.ledger, owner) as generation:
-                    events = _Timed(generation.events(), arrival, self._service.metrics)
+                    events = _Timed(generation, arrival, self._service.metrics)
                     if exchange.job.stream:
                         return await event_stream.send_frames(self._frames(request.scope, exchange, events), send)
                     reply = [event async for event in events]

@@ -13,6 +13,7 @@ class Limits:
     body_bytes: int = 16 * MIB
     all_bodies_bytes: int = 1024 * MIB  # of the requests that are open at one time
     bulk_bytes: int = 256 * KIB  # beyond which a query waits for the large ones before it
+    echoed_tokens: int = 2**21  # of prompts in one answer, with the alternatives to each
     request_s: float = 10  # to send a request, from its first byte
     body_bytes_per_s: int = 32 * KIB  # each of which earns a second more
     idle_s: float = 75  # longer than clients keep a pooled connection, so that they are the ones to close it

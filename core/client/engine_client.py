@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.core.client.chats import chat_request, reply_parser
+from lanewise.core.client.infill import Infill, infill_request
 from lanewise.core.compression.compressor import Compressor, LongRequest
 from lanewise.core.compression.scoring import Scores, ScoringRequest
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError
@@ -67,7 +68,7 @@ class EngineClient(ABC):
 
     def prepare(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Infill,
         controls: Controls,
         *,
         top_logprobs: int = 0,
@@ -92,7 +93,10 @@ class EngineClient(ABC):
             prompt = self._completed(prompt, special_tokens)
             request = chat_request(required(self.tokenizer, "messages"), prompt, request_of, reach, constraint)
         else:
-            request = request_of(encode_prompt(self.tokenizer, prompt, reach, special_tokens=special_tokens))
+            if isinstance(prompt, Infill):
+                request = infill_request(self.tokenizer, prompt, request_of, reach, special_tokens)
+            else:
+                request = request_of(encode_prompt(self.tokenizer, prompt, reach, special_tokens=special_tokens))
             request = self._constrained(request, constraint) if constraint else request
         request = replace(request, top_logprobs=top_logprobs, logits=logits)
         request = _scoring(request, score_from, prompt_logprobs) if score_from else request
@@ -115,7 +119,7 @@ class EngineClient(ABC):
         prompt = self._completed(prompt, special_tokens) if isinstance(prompt, Chat) else prompt
         return encode_prompt(self.tokenizer, prompt, self.summary.context, _COUNTED_TOKENS, special_tokens)
 
-    def parser(self, prompt: Prompt, request: Request) -> ReplyParser:
+    def parser(self, prompt: Prompt | Infill, request: Request) -> ReplyParser:
         """A parser for the reply to a request that `prepare` made of this prompt."""
         if isinstance(prompt, Chat) and self.tokenizer:
             return reply_parser(self.tokenizer, prompt, request)

@@ -55,8 +55,12 @@ class Outcome:
         """Repeat a draw among the allowed tokens alone. Its logprob is still that of the unfiltered model."""
         logits, index = self.logits[output], self.outputs.start + output
         masked = torch.where(torch.from_numpy(allowed).to(logits.device), logits, -math.inf)
-        token = self.tokens[output] = int(self.forward.draw(masked[None], index).tokens)
-        self.logprobs[output] = float(logits[token] - self.forward.draws.normalisers[index])
+        self.choose(output, int(self.forward.draw(masked[None], index).tokens))
+
+    def choose(self, output: int, token: int) -> None:
+        """Put this token in the place of a draw."""
+        self.tokens[output] = token
+        self.logprobs[output] = float(self.logits[output, token] - self.forward.draws.normalisers[self.outputs][output])
 
     def top_logprobs(self, output: int, count: int) -> list[tuple[int, float]]:
         """The likeliest tokens at one output, with ties in the order of their ids."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from lanewise.core.errors import GenerationError, allocating
 from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.guide import Guide
+from lanewise.core.lanes.infill import InfillText, draw_infill
 from lanewise.core.lanes.runner import Outcome
 from lanewise.core.lanes.window import Targets, Window
 from lanewise.core.memory.prefixes import Allocations, needs_snapshot
@@ -38,7 +39,12 @@ class Stream:
         self.guide = guide
         self.cached_tokens: int | None = None  # as its first update tells
         self._unheard = request.given  # by the guide and the text
-        self._text = ReplyText(tokenizer, request.stop, request.ends, request.min_tokens)
+        self._tokenizer = tokenizer
+        self._text = (
+            InfillText(tokenizer, request, request.infill)
+            if request.infill
+            else ReplyText(tokenizer, request.stop, request.ends, request.min_tokens)
+        )
         self._stop_ids = {
             *request.stop_token_ids,
             *(tokenizer.stop_ids if tokenizer and not request.ignore_eos else ()),
@@ -130,7 +136,7 @@ class Stream:
             if not score.logprob < math.inf:
                 update.error = f"the model's logits are not finite after token {self.unscored}"
                 return
-            update.scores.append(score)
+            update.prompt_scores.append(score)
             self.unscored += 1
 
     def _emit(self, outcome: Outcome, output: int, update: Update) -> None:
@@ -160,7 +166,11 @@ class Stream:
     def _draw(self, outcome: Outcome, output: int) -> int:
         """The token at an output, drawn again under a mask only if the free draw is not allowed."""
         token, early = outcome.tokens[output], len(self.tokens) - len(self.prompt) < self.request.min_tokens
-        if token >= 0 and ((early and token in self._stop_ids) or not self.guide.allows(token)):
+        if token >= 0 and self.request.infill and self.request.infill.cautious and self._tokenizer:
+            sampling, position = self.request.sampling, len(self.tokens) - 1
+            top = outcome.top_logprobs(output, sampling.top_k)
+            outcome.choose(output, draw_infill(top, sampling, position, self._tokenizer.piece, self._stop_ids))
+        elif token >= 0 and ((early and token in self._stop_ids) or not self.guide.allows(token)):
             allowed = self.guide.allowed(outcome.logits.shape[1])
             outcome.draw_again(output, self._without_stops(allowed) if early else allowed)
         if outcome.tokens[output] < 0:

@@ -56,6 +56,15 @@ class Thinking:
 
 
 @dataclass(frozen=True)
+class InfillRules:
+    """How a reply that fills a gap in a file is drawn, and where it ends."""
+
+    indent: int = 0  # it ends before a line that has fewer spaces and tabs
+    seconds: float = 0.0  # and with the first line to end so long after its first token; 0 for never
+    cautious: bool = False  # it is drawn by llama.cpp's infill sampler, after top-k and top-p alone
+
+
+@dataclass(frozen=True)
 class Compression:
     """How far a prompt was shortened."""
 
@@ -84,6 +93,7 @@ class Request:
     checkpoints: tuple[int, ...] = ()  # lengths of the prompt at which later prompts are likely to part from it
     grammar: str | None = None  # of the whole reply, as llguidance reads it
     thinking: Thinking | None = None
+    infill: InfillRules | None = None
     ends: tuple[str, ...] = ()  # texts with which the model ends its turn; they stop it, but are not the caller's stops
     given: tuple[int, ...] = ()  # the start of the reply, as another loop gave it; updates bring only the rest
     expected: bool = False  # nobody has asked yet: it only fills the cache, when there is nothing else to do
@@ -167,7 +177,7 @@ class Update:
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # for each token, if asked for
     text: str = ""  # without any part of a stop string, and never half a character
     cached_tokens: int | None = None  # in a stream's first update, which comes from its first round, tokens or not
-    scores: list[TokenScore] = field(default_factory=list)  # of the prompt's next tokens, if asked for
+    prompt_scores: list[TokenScore] = field(default_factory=list)  # of the prompt's next tokens, if asked for
     logits: NDArray[np.float32] | None = None  # [rows, vocab], if asked for
     compression: Compression | None = None  # in every update, if the client compressed the prompt
     finish: Finish | None = None
@@ -175,7 +185,7 @@ class Update:
 
     @property
     def has_news(self) -> bool:
-        told = self.tokens or self.scores or self.finish or self.error
+        told = self.tokens or self.prompt_scores or self.finish or self.error
         return bool(told) or self.cached_tokens is not None or self.logits is not None
 
 

@@ -146,7 +146,7 @@ class ClusterClient(EngineClient):
     def _noted(self, update: Update) -> Update:
         flight = self._flights[update.stream_id]
         flight.tokens += update.tokens
-        flight.scored += len(update.scores)
+        flight.scored += len(update.prompt_scores)
         if flight.cached_tokens is None:
             flight.cached_tokens = update.cached_tokens
         if update.finish:

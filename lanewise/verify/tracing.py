@@ -74,7 +74,7 @@ def trace(
         for update in lanes.advance(observe):
             found = traces[update.stream_id]
             found.tokens += update.tokens
-            found.logprobs += [score.logprob for score in update.scores] + update.logprobs
+            found.logprobs += [score.logprob for score in update.prompt_scores] + update.logprobs
             found.finish, found.error = update.finish, update.error
         for lane in reversed(lanes.stats().lanes) if round_ in pauses else ():
             lanes.pause(lane.stream_id)

@@ -36,7 +36,11 @@ _TOKEN = {"token": _TEXT, "logprob": _NUMBER, "bytes": _or_null(_list(_COUNT))}
 _LOGPROBS = _list(_object(**_TOKEN, top_logprobs=_list(_object(**_TOKEN))))
 
 
-def _completion(kind: str, **choice: Json) -> Json:
+_RANKED = {"type": "object", "additionalProperties": _object(logprob=_NUMBER, rank=_COUNT, decoded_token=_TEXT)}
+_PROMPT = {"prompt_token_ids": _list(_COUNT), "prompt_logprobs": _list(_or_null(_RANKED))}
+
+
+def _completion(kind: str, in_choice: Json, beside: Json, **choice: Json) -> Json:
     usage = _object(
         prompt_tokens=_COUNT,
         completion_tokens=_COUNT,
@@ -44,15 +48,18 @@ def _completion(kind: str, **choice: Json) -> Json:
         prompt_tokens_details=_object(cached_tokens=_COUNT),
         completion_tokens_details=_object(reasoning_tokens=_COUNT),
     )
-    choices = _list(_object(index=_COUNT, finish_reason=_one("stop", "length", "tool_calls"), **choice))
+    optional = {"token_ids": _list(_COUNT), "lanewise": _REPORT, **in_choice}
+    choices = _list(_object(optional, index=_COUNT, finish_reason=_one("stop", "length", "tool_calls"), **choice))
     return _object(
-        id=_TEXT, object=_one(kind), created=_COUNT, model=_TEXT, choices=choices, usage=usage, lanewise=_REPORT
+        beside, id=_TEXT, object=_one(kind), created=_COUNT, model=_TEXT, choices=choices, usage=usage, lanewise=_REPORT
     )
 
 
 _CALL = _object(id=_TEXT, type=_one("function"), function=_object(name=_TEXT, arguments=_TEXT))
 CHAT_COMPLETION = _completion(
     "chat.completion",
+    in_choice={},
+    beside=_PROMPT,
     message=_object(
         {"reasoning_content": _TEXT, "tool_calls": _list(_CALL)}, role=_one("assistant"), content=_or_null(_TEXT)
     ),
@@ -60,12 +67,14 @@ CHAT_COMPLETION = _completion(
 )
 COMPLETION = _completion(
     "text_completion",
+    in_choice=_PROMPT,
+    beside={},
     text=_TEXT,
     logprobs=_or_null(
         _object(
             tokens=_list(_TEXT),
-            token_logprobs=_list(_NUMBER),
-            top_logprobs=_list({"type": "object", "additionalProperties": _NUMBER}),
+            token_logprobs=_list(_or_null(_NUMBER)),
+            top_logprobs=_list(_or_null({"type": "object", "additionalProperties": _NUMBER})),
             text_offset=_list(_COUNT),
         )
     ),
@@ -124,6 +133,25 @@ MESSAGE = _object(
     usage=_object(input_tokens=_COUNT, cache_read_input_tokens=_COUNT, output_tokens=_COUNT),
     lanewise=_REPORT,
 )
+
+_TIMES = [f"{part}_{unit}" for part in ("prompt", "predicted") for unit in ("n", "ms", "per_token_ms", "per_second")]
+_INFILL = _object(  # none is required, as `response_fields` may leave any out
+    {
+        "index": _COUNT,
+        "content": _TEXT,
+        "model": _TEXT,
+        "stop": {"type": "boolean"},
+        "stop_type": _one("eos", "word", "limit"),
+        "stopping_word": _TEXT,
+        "truncated": {"type": "boolean"},
+        "tokens_evaluated": _COUNT,
+        "tokens_cached": _COUNT,
+        "tokens_predicted": _COUNT,
+        "timings": _object(dict.fromkeys(_TIMES, _NUMBER)),
+        "lanewise": _REPORT,
+    }
+)
+INFILL = _any(_INFILL, _list(_INFILL))
 
 TOKEN_COUNT = _object(input_tokens=_COUNT)
 TOKENS = _object(tokens=_list(_COUNT), count=_COUNT, max_model_len=_COUNT)

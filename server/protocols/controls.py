@@ -1,9 +1,11 @@
 """The controls that every protocol takes, under each of the names that clients and other servers give them."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field
 
+from lanewise.core.client.infill import Infill
 from lanewise.core.errors import RequestError
 from lanewise.core.messages.controls import Controls
 from lanewise.core.text.chat import Prompt
@@ -77,7 +79,7 @@ class ControlFields(SamplingFields, FormatFields):
     extra_key: str | None = None  # SGLang's second salt
     add_special_tokens: bool | None = None
 
-    def job(self, prompt: Prompt, logprobs: int | None = None, names: dict[str, str] | None = None) -> Job:
+    def job(self, prompt: Prompt | Infill, logprobs: int | None = None, names: dict[str, str] | None = None) -> Job:
         """`names` are the protocol's own for the core's fields, beyond those of these controls."""
         spelt = {control: self._spelt(control) for control in _SPELLINGS}
         stops = {name: stop for name in _STOPS if (stop := self.at(name)) is not None}
@@ -117,3 +119,17 @@ class ControlFields(SamplingFields, FormatFields):
             for name in ("repeat_last_n", "options.repeat_last_n"):
                 if self.at(name) not in (None, -1):
                     raise unsupported(name, " beside a penalty, except as -1")
+
+
+class ChoiceFields(ControlFields):
+    """The controls of a protocol that can give several replies to a prompt."""
+
+    n: int | None = Field(None, ge=1)
+    n_cmpl: int | None = Field(None, ge=1)  # llama.cpp's spelling
+    best_of: int = 1
+
+    def job(self, prompt: Prompt | Infill, logprobs: int | None = None, names: dict[str, str] | None = None) -> Job:
+        name, choices = agreed({"n": self.n, "n_cmpl": self.n_cmpl}, neutral=1)
+        if self.best_of not in (1, choices):
+            raise unsupported("best_of", ", except as 1 or as n")
+        return replace(super().job(prompt, logprobs, {"n": name} | (names or {})), choices=choices or 1)

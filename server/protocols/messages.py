@@ -108,6 +108,7 @@ class Messages(Exchange):
 def count_tokens(engine: EngineClient, body: Json) -> Json:
     """Also of a prompt that is too long for the context: clients ask in order to find that out."""
     job = read_job(MessagesFields.read_body(body))
+    assert isinstance(job.prompt, Chat)
     try:
         return {"input_tokens": len(engine.encode(job.prompt, job.special_tokens))}
     except RequestError as error:

@@ -7,6 +7,7 @@ from lanewise.server.exchange import Exchange, Fault, Json
 from lanewise.server.protocols.chat_completions import ChatCompletion
 from lanewise.server.protocols.completions import Completion
 from lanewise.server.protocols.errors import anthropic_error, openai_error
+from lanewise.server.protocols.infill import Infilling
 from lanewise.server.protocols.messages import Messages, count_tokens
 from lanewise.server.protocols.responses import Responses
 from lanewise.server.protocols.tokens import detokenize, tokenize
@@ -18,6 +19,7 @@ EXCHANGES: dict[str, type[Exchange]] = {
     "/v1/completions": Completion,
     "/v1/responses": Responses,
     "/v1/messages": Messages,
+    "/infill": Infilling,
 }
 QUERIES: dict[str, Query] = {
     "/v1/messages/count_tokens": count_tokens,

@@ -11,6 +11,7 @@ from lanewise.cluster.client import ClusterClient
 from lanewise.cluster.member import Patience
 from lanewise.cluster.replica import Card, Replica
 from lanewise.core.errors import SetupError
+from lanewise.core.messages.request import TokenScore
 from lanewise.core.messages.summary import Summary
 from lanewise.core.options import Options
 from tests.support.scripted_lanes import BREAKS_THE_LOOP, FAILS_ALONE, NEVER_SPEAKS, eventually
@@ -55,7 +56,7 @@ def pair():
 def cluster(pair):
     client, wires = pair
     for wire in wires:
-        wire.cut = wire.mute = False
+        wire.cut, wire.mute, wire.tamper = False, False, lambda notice: notice
     eventually(lambda: client.stats.loops == 2 and not client.stats.lanes, 120)
     for wire in wires:
         wire.orders.clear()
@@ -112,6 +113,26 @@ def test_a_stream_outlives_its_replica_with_no_token_lost_or_repeated(cluster, f
     assert tokens_of(updates) == prompt * 300
     assert len(other.orders[0].request.given) >= 19
     assert updates[-1].finish.cached_tokens == updates[0].cached_tokens == 6
+
+
+def test_a_moved_stream_scores_only_what_its_caller_has_not_had(cluster):
+    client, wires = cluster
+
+    def with_scores(notice):
+        for update in notice if isinstance(notice, list) else ():
+            update.prompt_scores = [TokenScore(-1.0, 1, [])] * 3 * (update.cached_tokens is not None)
+        return notice
+
+    inbox = SimpleQueue()
+    for wire in wires:
+        wire.tamper = with_scores
+    stream_id = client.submit(client.prepare(list(range(9)), {}, score_from=2), inbox.put)
+    inbox.get(timeout=30)
+    home, other = sorted(wires, key=lambda wire: -len(wire.orders))
+    home.cut = True
+    eventually(lambda: other.orders)
+    client.cancel(stream_id)
+    assert other.orders[0].request.score_from == 5
 
 
 def test_an_error_of_one_stream_moves_nothing(cluster):

@@ -28,7 +28,7 @@ BAD_ANYWHERE = [
     ("logit_bias", {"the": 1}),
     ("logit_bias", {"999999": 1}),
     ("logit_bias", {"1": float("inf")}),
-    ("n", 2),
+    ("n", 0),
     ("response_format", {"type": "xml"}),
 ]
 BAD_CHATS = [
@@ -54,9 +54,9 @@ BAD_COMPLETIONS = [
     ("prompt", [1, "a"]),
     ("prompt", [-1]),
     ("prompt", [10**6]),
-    ("prompt", ["a", "b"]),
+    ("prompt", ["a", 7]),
     ("logprobs", 21),
-    ("echo", True),
+    ("echo", 1),
     ("suffix", "end"),
 ]
 BAD = [(CHAT, *case) for case in BAD_ANYWHERE + BAD_CHATS] + [(COMPLETIONS, *case) for case in BAD_COMPLETIONS]

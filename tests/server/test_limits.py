@@ -73,7 +73,7 @@ def test_a_full_queue_answers_429_before_it_has_the_body_and_queries_go_on():
 def test_queries_and_health_answer_while_every_tokenising_thread_is_busy(usual, monkeypatch):
     release, prepare = threading.Event(), usual.engine.prepare
     monkeypatch.setattr(
-        "lanewise.server.endpoint.prepare", lambda *_: release.wait(60) and prepare("a", {"max_tokens": 1})
+        "lanewise.server.endpoint.prepare", lambda *_: release.wait(60) and [prepare("a", {"max_tokens": 1})]
     )
     try:
         waiting = [usual.connect(post(COMPLETIONS, BRIEF)) for _ in range(40)]

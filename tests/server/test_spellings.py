@@ -52,11 +52,8 @@ REFUSED = [  # with a value that asks for something, and one that does not
     ("samplers", ["top_k"], None),
     ("lora", [{"id": 0, "scale": 1}], []),
     ("lora_path", "adapter", None),
-    ("prompt_logprobs", 0, None),
-    ("return_token_ids", True, False),
-    ("return_tokens_as_token_ids", True, False),
     ("n_probs", 3, 0),
-    ("n_cmpl", 2, 1),
+    ("best_of", 2, 1),
     ("stop_regex", "a+", []),
     ("no_stop_trim", True, False),
     ("skip_special_tokens", False, True),
@@ -67,6 +64,15 @@ REFUSED = [  # with a value that asks for something, and one that does not
     ("chat_template", "a", None),
     ("documents", [{"text": "a"}], []),
     ("transforms", ["middle-out"], []),
+]
+
+
+OPENAIS_OWN = [
+    ("n", 2, 1),
+    ("n_cmpl", 2, 1),
+    ("prompt_logprobs", 0, None),
+    ("return_token_ids", True, False),
+    ("return_tokens_as_token_ids", True, False),
 ]
 
 
@@ -120,7 +126,7 @@ def test_every_spelling_of_thinking_is_obeyed(path):
 
 @pytest.mark.parametrize("path", LEAST)
 def test_what_cannot_be_obeyed_is_refused_unless_it_asks_for_nothing(path):
-    for name, asking, neutral in REFUSED:
+    for name, asking, neutral in REFUSED + OPENAIS_OWN * (path in (RESPONSES, MESSAGES)):
         error = refusal(path, nested(name, asking))
         assert (error.field, error.code) == (name, "unsupported_parameter")
         job(path, nested(name, neutral))
@@ -134,6 +140,8 @@ def test_what_cannot_be_obeyed_is_refused_unless_it_asks_for_nothing(path):
         (COMPLETIONS, {"enable_thinking": False}),
         (COMPLETIONS, {"thinking_token_budget": 9}),
         (COMPLETIONS, {"tools": [{"type": "function"}]}),
+        (CHAT, {"echo": True}),
+        (CHAT, {"suffix": "a"}),
         (CHAT, {"system": "Be brief."}),
         (CHAT, {"output_config": {"effort": "low"}}),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": SCHEMA}}),

@@ -62,7 +62,9 @@ def test_ranks_and_the_likeliest_tokens_follow_the_logits(lanes):
     request = Request((1, 2, 3), Sampling(5), 20, ignore_eos=True, top_logprobs=4)
     drawn = updates_of(rescheduled(lanes), request)
     (plain,) = solo(lanes, [request])
-    scores = [s for u in updates_of(rescheduled(lanes), scored(plain.sequence, 3, prompt_logprobs=4)) for s in u.scores]
+    scores = [
+        s for u in updates_of(rescheduled(lanes), scored(plain.sequence, 3, prompt_logprobs=4)) for s in u.prompt_scores
+    ]
     assert [score.top for score in scores] == [top for update in drawn for top in update.top_logprobs]
     ranks = [1 + int((row > row[token]).sum()) for row, token in zip(plain.logits.values(), plain.tokens, strict=True)]
     assert [score.rank for score in scores] == ranks
