@@ -8,7 +8,7 @@ BIN := .venv/bin
 # Many tests start Python again, so its bytecode must be kept.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: install serve test agent interpret sweep chips lint
+.PHONY: install serve test agent evaluation interpret sweep chips lint
 
 install: .venv/installed
 
@@ -21,6 +21,11 @@ test: install
 agent: TARGET = HuggingFaceTB/SmolLM3-3B
 agent: install
 	$(BIN)/python -m tests.real_agent "$(TARGET)"
+
+evaluation: TARGET = HuggingFaceTB/SmolLM2-135M-Instruct
+evaluation: install
+	$(BIN)/pip install --editable '.[evaluation]'
+	$(BIN)/python -m tests.real_evaluation "$(TARGET)"
 
 interpret: install
 	$(PYTEST) --device interpreter $(ARGS)

@@ -3,9 +3,19 @@
 from typing import TYPE_CHECKING
 
 from lanewise.core.errors import GenerationError, LanewiseError, ModelError, RequestError, SetupError
-from lanewise.reply import Reply
+from lanewise.reply import Reply, Score, ToolCall
 
-__all__ = ["Engine", "GenerationError", "LanewiseError", "ModelError", "Reply", "RequestError", "SetupError"]
+__all__ = [
+    "Engine",
+    "GenerationError",
+    "LanewiseError",
+    "ModelError",
+    "Reply",
+    "RequestError",
+    "Score",
+    "SetupError",
+    "ToolCall",
+]
 
 if TYPE_CHECKING:
     from lanewise.engine import Engine

@@ -11,7 +11,6 @@ from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.messages.stats import Stats
 from lanewise.server.access import Access
 from lanewise.server.admission import Admission
-from lanewise.server.bodies import json_response
 from lanewise.server.description import describe
 from lanewise.server.endpoint import QueryEndpoint, ReplyEndpoint, Service
 from lanewise.server.exchange import Fault
@@ -22,6 +21,7 @@ from lanewise.server.metrics import Metrics
 from lanewise.server.middleware import Cors, Count, Guard, SingleSlashes, single_slashes
 from lanewise.server.page import lanes_report, page_file
 from lanewise.server.protocols.table import EXCHANGES, QUERIES
+from lanewise.server.response import json_response
 
 
 def create_app(engine: EngineClient, access: Access, limits: Limits, admission: Admission) -> ASGIApp:

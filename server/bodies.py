@@ -2,11 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from starlette.responses import Response
 
 from lanewise.core.errors import RequestError
 from lanewise.server.exchange import Json
@@ -66,7 +65,3 @@ def _holds(value: object, wanted: object) -> bool:
 def to_json(value: Json | Sequence[object]) -> str:
     """ASCII only: some clients split events at U+2028, and an error may quote half a surrogate pair."""
     return json.dumps(value, separators=(",", ":"))
-
-
-def json_response(value: Json | list[Json], status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(value), status, headers, "application/json")

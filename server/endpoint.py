@@ -19,7 +19,7 @@ from lanewise.core.errors import RequestError
 from lanewise.server import event_stream
 from lanewise.server.access import Access
 from lanewise.server.admission import Admission
-from lanewise.server.bodies import json_response, parse_json
+from lanewise.server.bodies import parse_json
 from lanewise.server.exchange import Event, Exchange, Start
 from lanewise.server.faults import fault_of, fault_response, log_fault
 from lanewise.server.generation import Generation, prepare
@@ -27,6 +27,7 @@ from lanewise.server.ledger import Ledger
 from lanewise.server.limits import Limits
 from lanewise.server.metrics import Metrics
 from lanewise.server.protocols.table import Query
+from lanewise.server.response import json_response
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from starlette.types import Scope
 
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import GenerationError, RequestError
-from lanewise.server.bodies import json_response
 from lanewise.server.exchange import Fault
 from lanewise.server.protocols.table import fault_body
+from lanewise.server.response import json_response
 
 logger = logging.getLogger(__name__)
 

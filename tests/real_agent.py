@@ -101,10 +101,12 @@ def coding_agent(root, folder):
 
 
 @contextmanager
-def serving(target, log):
+def serving(target, log, *flags):
     """The server's address. Its log is printed at the end."""
     with log.open("w") as stream:
-        server = subprocess.Popen([sys.executable, "-m", "lanewise", "serve", "--target", target], stderr=stream)
+        server = subprocess.Popen(
+            [sys.executable, "-m", "lanewise", "serve", "--target", target, *flags], stderr=stream
+        )
     try:
         while not (found := re.search(r"^Serving .* (\S+)/v1$", log.read_text(), re.MULTILINE)):
             assert server.poll() is None, "the server did not start"

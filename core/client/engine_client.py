@@ -127,15 +127,10 @@ class EngineClient(ABC):
 
     def submit(self, request: Request, listener: Listener) -> int:
         """Start a stream. The listener is called on another thread, and must not block."""
-        with self._lock:
-            if self.failure:
-                raise GenerationError(self.failure)
-            stream_id = next(self._stream_ids)
-            self._listeners[stream_id] = listener
-            if isinstance(request, LongRequest):
-                self._listeners[stream_id] = partial(self._scored, request, listener)
-                request = ScoringRequest(request.scorer_tokens, request.sampling, cache=False)
-        self._send(Submit(stream_id, request))
+        if isinstance(request, LongRequest):
+            listener = partial(self._scored, request, listener)
+            request = ScoringRequest(request.scorer_tokens, request.sampling, cache=False)
+        self._send(Submit(stream_id := self._listen(listener), request))
         return stream_id
 
     def expect_question(self, prompt: Prompt, request: Request, special_tokens: bool | None = None) -> None:
@@ -173,6 +168,14 @@ class EngineClient(ABC):
     @abstractmethod
     def _join(self) -> None:
         """Wait for a loop that has been told to end."""
+
+    def _listen(self, listener: Listener) -> int:
+        """A new id, whose updates go to this listener."""
+        with self._lock:
+            if self.failure:
+                raise GenerationError(self.failure)
+            self._listeners[stream_id := next(self._stream_ids)] = listener
+        return stream_id
 
     def _completed(self, chat: Chat, special_tokens: bool | None) -> Chat:
         """The chat with the server's defaults for what it leaves out."""

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from lanewise.core.errors import GenerationError, LanewiseError, SetupError
-from lanewise.core.messages.protocol import Assemble, Cancel, Command, Loop, Notice, Submit
+from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError
+from lanewise.core.messages.protocol import Assemble, Cancel, Command, Loop, Notice, Submit, UpdateWeights
+from lanewise.core.messages.request import Finish, Update
 from lanewise.core.options import Options
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def _load_and_serve(
         return copy.copy(error)  # without its traceback, whose frames hold the weights
     except Exception as error:
         logger.exception("The round loop failed")
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        cause = _cause(error)
         return SetupError(f"loading failed: {cause}") if loop is None else GenerationError(f"a round failed: {cause}")
     return None
 
@@ -64,6 +65,23 @@ def _serve(loop: Loop, commands: SimpleQueue[Command], notify: Notify) -> None:
                 loop.submit(stream_id, request)
             case Cancel(stream_id):
                 loop.cancel(stream_id)
+            case UpdateWeights():
+                notify(_update_weights(loop, command))
+                del command  # or it would hold the caller's tensors until the next one comes
             case None:
                 loop.close()
                 return
+
+
+def _update_weights(loop: Loop, command: UpdateWeights) -> list[Update]:
+    """A refusal leaves the loop as it was. Any other failure ends it, as its weights may be half written."""
+    try:
+        return [*loop.update_weights(command.tensors), Update(command.stream_id, finish=Finish("stop", 0, 0, 0))]
+    except RequestError as error:
+        return [Update(command.stream_id, error=error.message)]
+    except Exception as error:
+        raise GenerationError(f"updating the weights failed, and the engine has stopped: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +52,9 @@ class ScoringLoop:
 
     def advance(self) -> list[Update]:
         return self._scorer.advance() + self._loop.advance()
+
+    def update_weights(self, tensors: Mapping[str, Any]) -> list[Update]:
+        return self._loop.update_weights(tensors)
 
     def stats(self) -> Stats:
         stats = self._loop.stats()

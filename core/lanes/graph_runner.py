@@ -30,6 +30,10 @@ class GraphRunner(Generic[T]):
             stop_if_abandoned()
             self._record(rows)
 
+    def forget(self) -> None:
+        """Drop the recordings, which hold the numbers that their kernels were given."""
+        self._recorded.clear()
+
     def run(self, windows: Sequence[Window], last: bool = True) -> tuple[RowMap, T]:
         """Run the work over these windows. The result may be overwritten by whatever is run next.
 

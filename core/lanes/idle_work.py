@@ -1,7 +1,10 @@
 """Fills the prefix cache for requests that are expected, while a loop has nothing else to do."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
+
+from torch import Tensor
 
 from lanewise.core.messages.protocol import Loop
 from lanewise.core.messages.request import Finish, Request, Update
@@ -48,6 +51,9 @@ class IdleWork:
             self._running = None
             self._waiting.pop()
         return [update for update in updates if update.stream_id >= 0]
+
+    def update_weights(self, tensors: Mapping[str, Tensor]) -> list[Update]:
+        return self._loop.update_weights(tensors)
 
     def stats(self) -> Stats:
         stats = self._loop.stats()

@@ -29,6 +29,7 @@ from lanewise.core.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 Observer = Callable[[Stream, Window, Outcome], None]
+WriteWeights = Callable[[Mapping[str, Tensor]], None]
 
 
 class Lanes:
@@ -45,10 +46,11 @@ class Lanes:
         summary: Summary,
         cache: PrefixCache | None = None,
         serving: bool = False,
+        write_weights: WriteWeights | None = None,
     ) -> None:
         self.runner, self.scheduler, self.tokenizer, self.summary = runner, scheduler, tokenizer, summary
         self.cache, self._disk, self._serving = cache, cache.disk if cache else None, serving
-        self._admission = Admission()
+        self._admission, self._write_weights = Admission(), write_weights
         self._compilers = ThreadPoolExecutor(4, "lanewise grammars")  # several, so that a large one holds up no other
         self._streams: dict[int, Stream] = {}
         self._totals = Totals()
@@ -110,6 +112,18 @@ class Lanes:
         self._keep(stream, stream.allocation.length)
         self._requeue([stream])
         self._totals.pauses += 1
+
+    def update_weights(self, tensors: Mapping[str, Tensor]) -> list[Update]:
+        """Take new weights, and drop all state that the old ones gave. Returns the errors of streams that this ends.
+
+        Streams read their tokens again, first in line; but one that sends logits would send them twice.
+        """
+        assert self._write_weights
+        self._write_weights(tensors)
+        if self.cache:
+            self.cache.clear()
+        failed = [stream for stream in self._streams.values() if stream.request.logits]
+        return self._restart(list(self._streams.values()), failed, "the weights were updated during this call")
 
     def close(self) -> None:
         """Cancel all streams, and finish writing prefixes to disk."""
@@ -223,10 +237,14 @@ class Lanes:
         logger.error("A round ran out of memory, and its widest request failed: %s", error.__cause__)
         widest = max(reversed([*windows]), key=lambda stream: len(windows[stream].tokens))
         failed = [stream for stream in windows if stream is widest or stream.request.logits]
+        return self._restart(windows, failed, str(error))
+
+    def _restart(self, streams: Collection[Stream], failed: Collection[Stream], cause: str) -> list[Update]:
+        """Give up the state of these streams. Those that have not failed wait first in line."""
         for stream in failed:
             self._close(stream)
-        self._requeue([stream for stream in windows if stream not in failed])
-        return [Update(stream.id, error=str(error)) for stream in failed]
+        self._requeue([stream for stream in streams if stream not in failed])
+        return [Update(stream.id, error=cause) for stream in failed]
 
     def _count(self, windows: Collection[Window], paths: Collection[AcceptedPath], updates: Collection[Update]) -> None:
         totals = self._totals

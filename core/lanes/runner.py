@@ -134,6 +134,13 @@ class Runner:
             following.receive(graph_runner.run([])[1][0][:0])
         self.graph_runner.warm_up()
 
+    def record_again(self) -> None:
+        """After a change to a number that the model gives its kernels. They are compiled already."""
+        for graph_runner, _ in self._relays:
+            graph_runner.forget()
+        self.graph_runner.forget()
+        self.warm_up()
+
     def run(self, windows: Sequence[Window], meanwhile: Callable[[], None] = lambda: None) -> Round:
         """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it.
 

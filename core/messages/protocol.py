@@ -1,8 +1,8 @@
 """The conversation between a client and a round loop: commands one way, and notices the other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from lanewise.core.errors import LanewiseError
 from lanewise.core.messages.request import Request, Update
@@ -23,7 +23,15 @@ class Cancel:
     stream_id: int
 
 
-Command = Submit | Cancel | None  # None ends the loop
+@dataclass(frozen=True)
+class UpdateWeights:
+    """Answered by one update under its id: with a finish, or with the cause of a refusal."""
+
+    stream_id: int
+    tensors: Mapping[str, Any]  # torch's, which a client's process need not import
+
+
+Command = Submit | Cancel | UpdateWeights | None  # None ends the loop
 Notice = str | Summary | list[Update] | Stats | LanewiseError  # progress, readiness, a round, its load, its death
 Report = Callable[[str], None]  # hears of each step of a start that may take long
 
@@ -42,6 +50,8 @@ class Loop(Protocol):
     def cancel(self, stream_id: int) -> None: ...
 
     def advance(self) -> list[Update]: ...
+
+    def update_weights(self, tensors: Mapping[str, Any]) -> list[Update]: ...
 
     def stats(self) -> Stats: ...
 

@@ -41,6 +41,7 @@ from lanewise.core.startup.identity import arithmetic_of, identity_of
 from lanewise.core.startup.loading import TargetLoader, loading
 from lanewise.core.startup.placement import Placement, place
 from lanewise.core.startup.preflight import preflight
+from lanewise.core.startup.updating import WeightUpdater
 from lanewise.core.state.limits import Limits
 from lanewise.core.text.tokenizer import Tokenizer
 from lanewise.core.weights.checkpoint import Checkpoint
@@ -106,7 +107,8 @@ def _assemble(options: Options, report: Report, serving: bool) -> tuple[Lanes, S
     spilled = any(ops.spill.nbytes(moved=True)[1] for ops in backends)
     chunks = None if spilled else ChunkSizer(limits, runner.buckets)
     scheduler = Scheduler(limits, drafters, Costs(summary.costs or FREE_ROWS), chunks=chunks)
-    return Lanes(runner, scheduler, loaded.tokenizer, summary, cache, serving), loaded.scorer
+    updater = WeightUpdater(loaded.target, options, runner)
+    return Lanes(runner, scheduler, loaded.tokenizer, summary, cache, serving, updater), loaded.scorer
 
 
 def _load(options: Options, report: Report) -> _Loaded:

@@ -32,6 +32,7 @@ class Suite:
     tokens: int
     depth: int
     repeats: int
+    scoring: bool = False  # the prompts are timed with their logprobs too
 
 
 def heading(lanes: Lanes, random_weights: bool, drafter_bits: int | None) -> Figures:
@@ -55,6 +56,7 @@ def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
     decode = {streams: workloads.decode_s(streams, suite.tokens, suite.depth) for streams in suite.streams}
     rounds = {rows: workloads.round_s(rows) for rows in suite.rows}
     prefill = {tokens: workloads.prefill_s(tokens) for tokens in suite.prefill}
+    scoring = {tokens: workloads.prefill_s(tokens, scored=True) for tokens in suite.prefill if suite.scoring}
     costs = _cost_figures(lanes)
     backends = {stage.model.ops for stage in stages}
     peak_bytes = sum(_peak_bytes(ops.device) for ops in backends)
@@ -68,6 +70,10 @@ def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
     def share(rows: int, seconds: float) -> Row:
         return {"share_of_limit": round(max(read_s, rows * row_s) / seconds, 3)}
 
+    scored = [
+        {"tokens": n, "tok_per_s": round(n / s), "share_of_prefill": round(prefill[n] / s, 3)}
+        for n, s in scoring.items()
+    ]
     sizes = {name: size for name, size in asdict(summary).items() if name.endswith("_bytes")}
     return {
         "limits": {"gb_per_s": round(ceilings.bytes_per_s / 1e9), "gflop_per_s": round(ceilings.flops_per_s / 1e9)},
@@ -77,6 +83,7 @@ def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
         ],
         "rounds": [{"rows": n, "round_ms": round(1e3 * s, 2), **share(n, s)} for n, s in rounds.items()],
         "prefill": [{"tokens": n, "tok_per_s": round(n / s), **share(n, s)} for n, s in prefill.items()],
+        **({"scoring": scored} if scored else {}),
         "memory": sizes | {"peak_bytes": peak_bytes},
         **costs,
     }

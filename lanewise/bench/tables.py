@@ -10,7 +10,7 @@ from lanewise.bench.drafted import Row
 from lanewise.bench.report import Figures
 from lanewise.core.messages.summary import CostTable
 
-_SHARES = {"share_of_limit": "{:.0%}", "error": "{:+.1%}"}
+_SHARES = {"share_of_limit": "{:.0%}", "share_of_prefill": "{:.0%}", "error": "{:+.1%}"}
 
 
 def as_tables(figures: Figures) -> Group:

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from statistics import median
 
 from lanewise.core.errors import GenerationError
@@ -68,11 +69,11 @@ class Workloads:
 
         return median(seconds() for _ in range(self._repeats))
 
-    def prefill_s(self, tokens: int) -> float:
-        """From a request to its first token."""
+    def prefill_s(self, tokens: int, scored: bool = False) -> float:
+        """From a request to its first token. A `scored` prompt gets all logprobs, each with the likeliest token's."""
 
         def seconds() -> float:
-            request = self.request(tokens, 1)
+            request = replace(self.request(tokens, 1), score_from=1 if scored else None, prompt_logprobs=1)
             start = time.perf_counter()
             self.lanes.submit(0, request)
             while self.lanes.busy:

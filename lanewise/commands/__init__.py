@@ -12,6 +12,7 @@ from lanewise.commands.chat import chat
 from lanewise.commands.contract import contract
 from lanewise.commands.foreign.translation import HELP, Command, translate
 from lanewise.commands.info import info
+from lanewise.commands.perplexity import perplexity
 from lanewise.commands.run import run
 from lanewise.commands.serve import serve
 from lanewise.commands.verify import verify
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": HELP},
 )
-for command in (serve, run, chat, info, bench, verify, contract):
+for command in (serve, run, chat, info, bench, perplexity, verify, contract):
     app.command()(command)
 
 
@@ -58,7 +59,8 @@ def _in_our_spelling(arguments: list[str]) -> list[str]:
     takes_value = {flag: not option.is_flag for option in options for flag in (*option.opts, *option.secondary_opts)}
     if "--target" not in takes_value:
         return arguments
-    translation = translate(Command(arguments[0], takes_value), arguments[1:], os.environ)
+    takes_argument = bool(command and len(command.params) > len(options))
+    translation = translate(Command(arguments[0], takes_value, takes_argument), arguments[1:], os.environ)
     for note in translation.notes:
         print("note:", *note.splitlines(), file=sys.stderr)
     return [arguments[0], *translation.arguments]

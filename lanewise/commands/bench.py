@@ -35,6 +35,7 @@ def bench(
     streams: Annotated[str, _option("Stream counts to decode with.", "N,...")] = "1,8",
     rows: Annotated[str, _option("Round widths to time.", "N,...")] = "1,8,16,32",
     prefill: Annotated[str, _option("Prompt lengths to time.", "N,...")] = "2048",
+    scoring: Annotated[bool, typer.Option("--scoring", help="Also time those prompts with their logprobs.")] = False,
     tokens: Annotated[int, _option("Tokens that each stream decodes.", "N", min=2)] = 128,
     depth: Annotated[int, _option("Tokens of context before them.", "N", min=1)] = 128,
     repeats: Annotated[int, _option("Runs of each workload.", "N", min=1)] = 3,
@@ -49,6 +50,10 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Measure plain decoding, rounds, prefill and memory; or, given a drafter or prompts, what drafts gain."""
+    if scoring and (agents or prompts or survival or (options and options.drafter)):
+        raise SetupError(
+            "--scoring is measured beside prefill, which --agents, --prompts, --survival and --drafter omit"
+        )
     if agents:
         if prompts or survival:
             raise SetupError("--agents writes its own prompts, so it cannot go with --prompts or --survival")
@@ -80,7 +85,7 @@ def bench(
     lanes = assemble(replace(options, parallel=parallel, context=context, budget=max(budgets)), note)
     note("Measuring")
     figures = report.heading(lanes, options.synthetic is not None, options.drafter_bits)
-    suite = report.Suite(counts[0], counts[1], counts[2], tokens, depth, repeats)
+    suite = report.Suite(counts[0], counts[1], counts[2], tokens, depth, repeats, scoring)
     if kinds:
         figures |= report.prompt_figures(lanes, kinds, tokens, budgets)
     else:

@@ -17,6 +17,7 @@ _RIVALS = {"--target": "--synthetic", "--drafter": "--synthetic-drafter", "--dev
 class Command:
     name: str
     takes_value: Mapping[str, bool]  # for each of its own flags
+    takes_argument: bool = False  # if not, a first word that is no flag names the model
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def _meaning(command: Command, given: _Given, line: Line) -> Meaning:
 
 def _split(command: Command, words: deque[str]) -> Iterator[_Given]:
     """Pairs flags with their values, so that a value which looks like a flag stays as it is."""
-    if words and not words[0].startswith("-"):
+    if words and not (command.takes_argument or words[0].startswith("-")):
         yield _Given("--target", words.popleft())
     while words:
         word = words.popleft()

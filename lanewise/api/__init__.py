@@ -1,0 +1,1 @@
+"""What `Engine` makes of its callers' arguments, and of the loop's updates."""
