@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.core.client.chats import chat_request, reply_parser
+from lanewise.core.client.infill import Infill, infill_request
 from lanewise.core.compression.compressor import Compressor, LongRequest
 from lanewise.core.compression.scoring import Scores, ScoringRequest
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError
@@ -67,18 +68,22 @@ class EngineClient(ABC):
 
     def prepare(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Infill,
         controls: Controls,
         *,
         top_logprobs: int = 0,
-        score: bool = False,
+        score_from: int | None = None,
+        prompt_logprobs: int = 0,
+        logits: bool = False,
+        compress: bool = True,
         constraint: Constraint | None = None,
         special_tokens: bool | None = None,
         owner: str = "",
     ) -> Request:
         """Tokenise and check a request. This is the slow part, and runs on the caller's thread.
 
-        `owner` stands for the caller's API key: no request resumes from the prefixes of another's.
+        `owner` stands for the caller's API key: no request resumes from the prefixes of another's. A prompt that
+        is scored is never compressed.
         """
         reach = max(self.summary.context, self.summary.scoring.limit if self.summary.scoring else 0)
         defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
@@ -88,11 +93,16 @@ class EngineClient(ABC):
             prompt = self._completed(prompt, special_tokens)
             request = chat_request(required(self.tokenizer, "messages"), prompt, request_of, reach, constraint)
         else:
-            request = request_of(encode_prompt(self.tokenizer, prompt, reach, special_tokens=special_tokens))
+            if isinstance(prompt, Infill):
+                request = infill_request(self.tokenizer, prompt, request_of, reach, special_tokens)
+            else:
+                request = request_of(encode_prompt(self.tokenizer, prompt, reach, special_tokens=special_tokens))
             request = self._constrained(request, constraint) if constraint else request
-        request = replace(request, top_logprobs=top_logprobs, score=score)
+        request = replace(request, top_logprobs=top_logprobs, logits=logits)
+        request = _scoring(request, score_from, prompt_logprobs) if score_from else request
+        compress = compress and not (logits or score_from)
         try:
-            if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and not score:
+            if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and compress:
                 request = self._compressor.plan(self.tokenizer, prompt, request) or request
             request.check(self.summary.vocab, self.summary.context)
         except RequestError as error:
@@ -109,7 +119,7 @@ class EngineClient(ABC):
         prompt = self._completed(prompt, special_tokens) if isinstance(prompt, Chat) else prompt
         return encode_prompt(self.tokenizer, prompt, self.summary.context, _COUNTED_TOKENS, special_tokens)
 
-    def parser(self, prompt: Prompt, request: Request) -> ReplyParser:
+    def parser(self, prompt: Prompt | Infill, request: Request) -> ReplyParser:
         """A parser for the reply to a request that `prepare` made of this prompt."""
         if isinstance(prompt, Chat) and self.tokenizer:
             return reply_parser(self.tokenizer, prompt, request)
@@ -117,15 +127,10 @@ class EngineClient(ABC):
 
     def submit(self, request: Request, listener: Listener) -> int:
         """Start a stream. The listener is called on another thread, and must not block."""
-        with self._lock:
-            if self.failure:
-                raise GenerationError(self.failure)
-            stream_id = next(self._stream_ids)
-            self._listeners[stream_id] = listener
-            if isinstance(request, LongRequest):
-                self._listeners[stream_id] = partial(self._scored, request, listener)
-                request = ScoringRequest(request.scorer_tokens, request.sampling, cache=False)
-        self._send(Submit(stream_id, request))
+        if isinstance(request, LongRequest):
+            listener = partial(self._scored, request, listener)
+            request = ScoringRequest(request.scorer_tokens, request.sampling, cache=False)
+        self._send(Submit(stream_id := self._listen(listener), request))
         return stream_id
 
     def expect_question(self, prompt: Prompt, request: Request, special_tokens: bool | None = None) -> None:
@@ -163,6 +168,14 @@ class EngineClient(ABC):
     @abstractmethod
     def _join(self) -> None:
         """Wait for a loop that has been told to end."""
+
+    def _listen(self, listener: Listener) -> int:
+        """A new id, whose updates go to this listener."""
+        with self._lock:
+            if self.failure:
+                raise GenerationError(self.failure)
+            self._listeners[stream_id := next(self._stream_ids)] = listener
+        return stream_id
 
     def _completed(self, chat: Chat, special_tokens: bool | None) -> Chat:
         """The chat with the server's defaults for what it leaves out."""
@@ -219,7 +232,7 @@ class EngineClient(ABC):
 
         def go_on(scores: NDArray[np.float32]) -> None:
             try:
-                request = long.shorten(scores)
+                request = replace(long.shorten(scores), sampling=long.sampling)  # each choice has a seed of its own
             except Exception as error:
                 logger.exception("Cutting a prompt failed")
                 self._receive([Update(stream_id, error=f"cutting the prompt failed: {error!r}")])
@@ -245,3 +258,14 @@ class EngineClient(ABC):
                 self._loaded.set_exception(error)
             for stream_id in list(self._listeners):
                 self._deliver(Update(stream_id, error=self.failure))
+
+
+def _scoring(request: Request, first: int, top: int) -> Request:
+    """The request with its prompt scored from a token on. What comes before is kept, for other continuations."""
+    return replace(
+        request,
+        score_from=first,
+        prompt_logprobs=top,
+        checkpoints=(*request.checkpoints, first - 1) if first > 1 else request.checkpoints,
+        draft=request.draft and request.max_tokens not in (0, 1),
+    )

@@ -29,6 +29,7 @@ from lanewise.core.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 Observer = Callable[[Stream, Window, Outcome], None]
+WriteWeights = Callable[[Mapping[str, Tensor]], None]
 
 
 class Lanes:
@@ -45,10 +46,11 @@ class Lanes:
         summary: Summary,
         cache: PrefixCache | None = None,
         serving: bool = False,
+        write_weights: WriteWeights | None = None,
     ) -> None:
         self.runner, self.scheduler, self.tokenizer, self.summary = runner, scheduler, tokenizer, summary
         self.cache, self._disk, self._serving = cache, cache.disk if cache else None, serving
-        self._admission = Admission()
+        self._admission, self._write_weights = Admission(), write_weights
         self._compilers = ThreadPoolExecutor(4, "lanewise grammars")  # several, so that a large one holds up no other
         self._streams: dict[int, Stream] = {}
         self._totals = Totals()
@@ -111,6 +113,18 @@ class Lanes:
         self._requeue([stream])
         self._totals.pauses += 1
 
+    def update_weights(self, tensors: Mapping[str, Tensor]) -> list[Update]:
+        """Take new weights, and drop all state that the old ones gave. Returns the errors of streams that this ends.
+
+        Streams read their tokens again, first in line; but one that sends logits would send them twice.
+        """
+        assert self._write_weights
+        self._write_weights(tensors)
+        if self.cache:
+            self.cache.clear()
+        failed = [stream for stream in self._streams.values() if stream.request.logits]
+        return self._restart(list(self._streams.values()), failed, "the weights were updated during this call")
+
     def close(self) -> None:
         """Cancel all streams, and finish writing prefixes to disk."""
         self._compilers.shutdown(wait=False, cancel_futures=True)
@@ -131,15 +145,15 @@ class Lanes:
 
     def _waiting(self, stream_id: int, request: Request, paused: Stream | None = None) -> WaitingRequest:
         pools = [self.runner.pool, *(drafter.pool for drafter in self._drafters_of(request) if drafter.pool)]
-        cache = self.cache if request.cache and not request.score else None
+        cache = self.cache if request.cache and not request.logits else None
         guide = self._compilers.submit(Guide, request, self.tokenizer) if request.grammar and not paused else None
         return WaitingRequest(stream_id, request, pools, request.max_length(self.summary.context), cache, guide, paused)
 
     def _reserve(self) -> None:
         """Reserve tokens for each stream's longest path. Where the cache has none, the newest streams pause.
 
-        One stream alone always fits, so the oldest runs to its end. Scoring holds all its room from the start, and is
-        never paused, as it would send its logits twice.
+        One stream alone always fits, so the oldest runs to its end. A request for logits holds all its room from the
+        start, and is never paused, as it would send them twice.
         """
         for stream in list(self._streams.values()):
             needed = len(stream.tokens) + self.runner.limits.depth + 1
@@ -150,7 +164,7 @@ class Lanes:
             ):
                 continue
             while stream.id in self._streams and not stream.reserve(needed):
-                self.pause(next(other.id for other in reversed(self._streams.values()) if not other.request.score))
+                self.pause(next(other.id for other in reversed(self._streams.values()) if not other.request.logits))
 
     def _requeue(self, streams: Sequence[Stream]) -> None:
         for stream in streams:
@@ -214,7 +228,7 @@ class Lanes:
             self._stop_drafting(error)
 
     def _shed(self, windows: Mapping[Stream, Window], error: OutOfMemory) -> list[Update]:
-        """Fail the newest stream with most rows, and any that scores, which would send its logits twice.
+        """Fail the newest stream with most rows, and any that sends logits, which it would send twice.
 
         The others' slots may be torn, so they read their tokens again, first in line.
         """
@@ -222,11 +236,15 @@ class Lanes:
             raise error
         logger.error("A round ran out of memory, and its widest request failed: %s", error.__cause__)
         widest = max(reversed([*windows]), key=lambda stream: len(windows[stream].tokens))
-        failed = [stream for stream in windows if stream is widest or stream.request.score]
+        failed = [stream for stream in windows if stream is widest or stream.request.logits]
+        return self._restart(windows, failed, str(error))
+
+    def _restart(self, streams: Collection[Stream], failed: Collection[Stream], cause: str) -> list[Update]:
+        """Give up the state of these streams. Those that have not failed wait first in line."""
         for stream in failed:
             self._close(stream)
-        self._requeue([stream for stream in windows if stream not in failed])
-        return [Update(stream.id, error=str(error)) for stream in failed]
+        self._requeue([stream for stream in streams if stream not in failed])
+        return [Update(stream.id, error=cause) for stream in failed]
 
     def _count(self, windows: Collection[Window], paths: Collection[AcceptedPath], updates: Collection[Update]) -> None:
         totals = self._totals
