@@ -62,6 +62,12 @@ class Options:
     prefill_threshold: int = DEFAULT_THRESHOLD  # tokens, from which "auto" compresses
     prefill_keep_ratio: float = DEFAULT_KEEP_RATIO
     prefill_drafter: str | None = None  # the model that scores a prompt
+    dir_steering_file: str | None = None  # this and the next five steer the model, and so change the output
+    dir_steering_ffn: float | None = None
+    dir_steering_attn: float | None = None
+    control_vector: str | None = None  # "a.gguf,b.gguf"
+    control_vector_scaled: str | None = None  # "a.gguf:0.8,b.gguf:-1"
+    control_vector_layer_range: str | None = None  # the first and the last: "10,20"
     drafter_context: int | None = None  # the most tokens that any layer of the drafter sees
     gpu_memory: float | None = None  # GiB on each GPU; by default, all that is free
     target_gpus: str | None = None  # instead of a device, one for each range of layers: "0,1" or "0,cpu"

@@ -64,6 +64,12 @@ class Engine:
         prefill_threshold: int = DEFAULT_THRESHOLD,
         prefill_keep_ratio: float = DEFAULT_KEEP_RATIO,
         prefill_drafter: str | os.PathLike[str] | None = None,
+        dir_steering_file: str | os.PathLike[str] | None = None,
+        dir_steering_ffn: float | None = None,
+        dir_steering_attn: float | None = None,
+        control_vector: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+        control_vector_scaled: str | Sequence[str] | Mapping[str | os.PathLike[str], float] | None = None,
+        control_vector_layer_range: str | Sequence[int] | None = None,
         threads: int | None = None,
         chat_template_file: str | os.PathLike[str] | None = None,
         thinking: bool | None = None,
@@ -205,6 +211,8 @@ def _as_flag(value: Any) -> Any:
     value = plain(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, Mapping):
+        value = [f"{key}:{item}" for key, item in value.items()]
     if isinstance(value, list | range):
         return ",".join(map(str, value))
     return str(value) if isinstance(value, torch.device) else value

@@ -99,7 +99,7 @@ class _Layers:
         model, taps = self._stage.model, {}
         x = model.embed(layout) if self._inbox is None else self._inbox[: len(layout.tokens)]
         for index in self._stage.layers:
-            x = model.layer(index, x, layout, self._pools)
+            x = self._stage.layer(index, x, layout, self._pools)
             if index in self._taps:
                 taps[index] = model.residual(x)
         return x, taps

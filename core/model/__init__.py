@@ -1,14 +1,17 @@
 """What a family's forward implements, and a range of its layers on one device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 from torch import Tensor
 
+from lanewise.core.errors import SetupError
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Matrix, Ops
+from lanewise.core.model.steering import UNSTEERED, Steering
 from lanewise.core.state.kinds import CacheFormat, Kind, Pools
 from lanewise.core.weights.matrices import Experts
 
@@ -20,6 +23,9 @@ class Model(ABC):
     All that one step leaves for the next is a tensor with a row for each token: the residual [rows, width], and beside
     it whatever else the family carries. So layers can be split between devices at any point.
     """
+
+    # For control vectors: which parts of what a layer passes on are residuals. Each is as wide as the embedding.
+    residual_parts: ClassVar[tuple[bool, ...]] = ()
 
     ops: Ops
     embedding: Matrix
@@ -55,6 +61,14 @@ class Model(ABC):
         """Logits [rows, vocab]."""
 
 
+class SublayerModel(Model):
+    """A forward that has each sublayer's output by itself, so that directions can be taken out of it."""
+
+    @abstractmethod
+    def layer(self, index: int, x: Tensor, layout: Layout, pools: Pools, steering: Steering = UNSTEERED) -> Tensor:
+        """The same, with `steering.attention` and `steering.ffn` applied to those outputs."""
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """A range of layers on one device. Its model holds the weights of these, and of the others only the shapes."""
@@ -62,6 +76,7 @@ class Stage:
     model: Model
     layers: range
     cache_format: CacheFormat = field(default_factory=CacheFormat)
+    steering: Mapping[int, Steering] = field(default_factory=dict)  # of those of its layers that are steered
 
     @classmethod
     def whole(cls, model: Model) -> "Stage":
@@ -87,6 +102,20 @@ class Stage:
             kind: self.cache_format.applied(kind if own == kind.layers else replace(kind, layers=own))
             for kind, own in owned.items()
         }
+
+    def layer(self, index: int, x: Tensor, layout: Layout, pools: Pools) -> Tensor:
+        """The model's layer, with any steering."""
+        model, steering = self.model, self.steering.get(index)
+        if steering and isinstance(model, SublayerModel):
+            x = model.layer(index, x, layout, pools, steering)
+        else:
+            x = model.layer(index, x, layout, pools)
+        if not steering:
+            return x
+        if model.residual_parts and x.shape[1] != len(model.residual_parts) * model.embedding.columns:
+            name = type(model).__name__
+            raise SetupError(f"{name} cannot be steered: its residual_parts are not what its layers pass on")
+        return steering.passed_on.apply(model.ops, x)
 
 
 def _walk(value: object) -> Iterator[object]:

@@ -16,7 +16,8 @@ def identity_of(checkpoint: Checkpoint, loader: Callable[..., object], stages: S
     """
     file = Path(inspect.getfile(inspect.getmodule(loader) or loader))
     sources = sources_in(file.parent) if (file.parent / "__init__.py").exists() else [file]
-    return "\n".join((checkpoint.fingerprint(), source_hash(tuple(sources)), arithmetic_of(stages)))
+    steered = (f"layer {n}: {stage.steering[n].fingerprint()}" for stage in stages for n in sorted(stage.steering))
+    return "\n".join((checkpoint.fingerprint(), source_hash(tuple(sources)), arithmetic_of(stages), *steered))
 
 
 def arithmetic_of(stages: Sequence[Stage]) -> str:

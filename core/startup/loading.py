@@ -1,7 +1,7 @@
 """Loads each stage's share of the target on its device, through the family's one loader."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from weakref import WeakValueDictionary
@@ -14,9 +14,12 @@ from lanewise.core.kernels.ops import Matrix, Ops
 from lanewise.core.memory.plan import gib
 from lanewise.core.messages.protocol import Report
 from lanewise.core.model import Model, Stage
+from lanewise.core.model.steering import Steering
 from lanewise.core.options import Options
 from lanewise.core.startup.cache_options import cache_format, loader_for
 from lanewise.core.startup.placement import Placement
+from lanewise.core.startup.steering import placed, steering_for
+from lanewise.core.startup.steering_options import SteeringOptions
 from lanewise.core.weights.checkpoint import Checkpoint, Share
 
 
@@ -31,16 +34,17 @@ class TargetLoader:
 
     def stages(self, placement: Placement) -> list[Stage]:
         family, (first, *others) = self.family.name, placement.stages
+        steering = self._steering(first)
         if not others:
             with loading(self._checkpoint, family, first, self._report):
                 model = self._load(self._checkpoint, first)
-            return [self._stage(model, range(len(model.blocks)))]
+            return [self._stage(model, range(len(model.blocks)), steering)]
         depth, stages = len(self._share(first, Share()).blocks), []
         for ops, layers in zip(placement.stages, placement.ranges(depth), strict=True):
             role = f"{family}, layers {layers[0]} to {layers[-1]}"
             with loading(self._checkpoint, role, ops, self._report, len(layers) / depth):
                 model = self._share(ops, Share(layers, layers.start == 0, layers.stop == depth))
-            stages.append(self._stage(model, layers))
+            stages.append(self._stage(model, layers, steering))
         return stages
 
     def lender(self, stages: Sequence[Stage], ops: Ops) -> Model:
@@ -49,8 +53,14 @@ class TargetLoader:
             return stages[0].model
         return self._share(ops, Share(embedding=True, head=True))
 
-    def _stage(self, model: Model, layers: range) -> Stage:
-        return Stage(model, layers, cache_format(model, self._checkpoint.name, self._options))
+    def _stage(self, model: Model, layers: range, steering: Mapping[int, Steering]) -> Stage:
+        own = model.ops.with_room(lambda: placed(steering, layers, model.ops.device))
+        return Stage(model, layers, cache_format(model, self._checkpoint.name, self._options), own)
+
+    def _steering(self, ops: Ops) -> dict[int, Steering]:
+        """From the shapes alone, so that a wrong file is refused before any weights are read."""
+        given = SteeringOptions.of(self._options)
+        return steering_for(self._share(ops, Share()), self.family.name, given) if given.steers else {}
 
     def _share(self, ops: Ops, share: Share) -> Model:
         return self._load(replace(self._checkpoint, share=replace(share, tables=self._tables[ops])), ops)

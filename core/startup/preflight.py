@@ -13,6 +13,8 @@ from lanewise.core.options import Options
 from lanewise.core.startup.cache_options import Load, cache_format, loader_for
 from lanewise.core.startup.drafter import load_network
 from lanewise.core.startup.placement import check_devices
+from lanewise.core.startup.steering import steering_for
+from lanewise.core.startup.steering_options import SteeringOptions
 from lanewise.core.weights.checkpoint import Checkpoint, Share
 from lanewise.core.weights.hub import Files, hub_errors, look_up
 from lanewise.core.weights.outline import NoOutlineError, outline
@@ -32,6 +34,7 @@ def preflight(options: Options) -> list[str]:
     It is the first step in any process that opens a model, and also sets the threads, which a tokenizer needs.
     """
     use_threads(options.threads)
+    steering = SteeringOptions.of(options)
     target, drafter = options.target, None if options.no_drafts else options.drafter
     scorer = None if options.prefill_compression == "off" else options.prefill_drafter
     names = [name for name in (target, drafter, scorer) if name]
@@ -50,7 +53,7 @@ def preflight(options: Options) -> list[str]:
             name: stack.enter_context(outline(absent[name])) if name in absent else open_checkpoint(name)
             for name in names
         }
-        _rehearse(options, *(opened.get(name or "") for name in (target, drafter, scorer)))
+        _rehearse(options, steering, *(opened.get(name or "") for name in (target, drafter, scorer)))
     return list(absent)
 
 
@@ -69,15 +72,20 @@ def _shapes_of(checkpoint: Checkpoint, load: Load) -> Model:
 
 
 def _rehearse(
-    options: Options, target: Checkpoint | None, drafter: Checkpoint | None, scorer: Checkpoint | None
+    options: Options,
+    steering: SteeringOptions,
+    target: Checkpoint | None,
+    drafter: Checkpoint | None,
+    scorer: Checkpoint | None,
 ) -> None:
     """Run the real loaders on the shapes alone."""
     if scorer:
         _shapes_of(scorer, scorer_family_of(scorer).load)
         tokenizer_of(scorer)
     if target:
-        model = _shapes_of(target, loader_for(target_family_of(target), target, options))
+        model = _shapes_of(target, loader_for(family := target_family_of(target), target, options))
         cache_format(model, target.name, options)
+        steering_for(model, family.name, steering)
         tokenizer = tokenizer_of(target, options.chat_template)
         if not options.no_drafts and not options.synthetic_drafter:
             blank = partial(replace, share=Share())

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Matrix, Operand, Ops, Router
-from lanewise.core.model import Model
+from lanewise.core.model import SublayerModel
+from lanewise.core.model.steering import UNSTEERED, Steering
 from lanewise.core.state.kinds import Pools
 from lanewise.families.deepseek4.blocks import Attention, Block, Compression, Mixer, Mixture
 from lanewise.families.deepseek4.config import Config
@@ -29,13 +30,15 @@ class Forward:
         repeated = torch.arange(COPIES * len(tokens), dtype=torch.int32, device=tokens.device) // COPIES
         return self.ops.take(self.ops.embed(table, tokens), repeated).view(len(tokens), -1)
 
-    def block(self, index: int, block: Block, x: Tensor, layout: Layout, pools: Pools) -> Tensor:
+    def block(
+        self, index: int, block: Block, x: Tensor, layout: Layout, pools: Pools, steering: Steering = UNSTEERED
+    ) -> Tensor:
         u, logits = self.gather(x, block.hc_attn)
-        y = self._attention(index, block.attention, u, layout, pools)
+        y = steering.attention.apply(self.ops, self._attention(index, block.attention, u, layout, pools))
         x = self.kernels.spread(x, y, logits, block.hc_attn.mixing)
 
         u, logits = self.gather(x, block.hc_ffn)
-        y = self._mixture(block.mixture, u, layout)
+        y = steering.ffn.apply(self.ops, self._mixture(block.mixture, u, layout))
         return self.kernels.spread(x, y, logits, block.hc_ffn.mixing)
 
     def gather(self, x: Tensor, mixer: Mixer) -> tuple[Operand, Tensor]:
@@ -90,7 +93,9 @@ class Forward:
 
 
 @dataclass(frozen=True, eq=False)
-class DeepSeek4(Model):
+class DeepSeek4(SublayerModel):
+    residual_parts = (True,) * COPIES
+
     blocks: Sequence[Block]
     config: Config
     forward: Forward
@@ -100,8 +105,8 @@ class DeepSeek4(Model):
     def embed(self, layout: Layout) -> Tensor:
         return self.forward.embed(self.embedding, layout.tokens)
 
-    def layer(self, index: int, x: Tensor, layout: Layout, pools: Pools) -> Tensor:
-        return self.forward.block(index, self.blocks[index], x, layout, pools)
+    def layer(self, index: int, x: Tensor, layout: Layout, pools: Pools, steering: Steering = UNSTEERED) -> Tensor:
+        return self.forward.block(index, self.blocks[index], x, layout, pools, steering)
 
     def head(self, x: Tensor) -> Tensor:
         u, _ = self.forward.gather(x, self.output_hc)

@@ -58,6 +58,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Gemma4(Model):
+    residual_parts = (True,)
+
     blocks: Sequence[Block]
     layer_tables: Sequence[Matrix]  # embeddings, for each block with a `layer_input`
     output_norm: Tensor

@@ -41,6 +41,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Laguna(Model):
+    residual_parts = (True,)
+
     blocks: Sequence[Block]
     output_norm: Tensor
     kernels: Kernels

@@ -57,6 +57,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Qwen35(Model):
+    residual_parts = (True,)
+
     blocks: Sequence[Block]
     config: Config
     output_norm: Tensor

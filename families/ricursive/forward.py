@@ -34,6 +34,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Ricursive(Model):
+    residual_parts = (True, False)  # h and e
+
     blocks: Sequence[Block]
     scaled_embedding: Matrix  # the same tensors; drafters borrow the table without its scale
     output_norm: Tensor

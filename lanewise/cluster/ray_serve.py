@@ -12,6 +12,7 @@ from lanewise.cluster.replica import Bulletin, Replica
 from lanewise.core.errors import SetupError
 from lanewise.core.messages.protocol import Command, Report
 from lanewise.core.options import Options
+from lanewise.core.startup.steering_options import with_absolute_paths
 
 try:
     import ray
@@ -107,4 +108,5 @@ def _portable(options: Options) -> Options:
 
     folder = options.kv_cache_dir and os.path.abspath(os.path.expanduser(options.kv_cache_dir))
     target, drafter, scorer = map(whole, (options.target, options.drafter, options.prefill_drafter))
+    options = with_absolute_paths(options)
     return replace(options, target=target, drafter=drafter, prefill_drafter=scorer, kv_cache_dir=folder)

@@ -33,6 +33,10 @@ def _lossy(description: str, metavar: str) -> Any:
     return typer.Option(help=description, metavar=metavar, rich_help_panel=_LOSSY)
 
 
+def _steering(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel="Steering")
+
+
 def _reply(description: str, metavar: str) -> Any:
     return typer.Option(help=description, metavar=metavar, rich_help_panel="Reply")
 
@@ -77,6 +81,18 @@ _MODEL_FLAGS = {
     "prefill_threshold": _lossy("The prompt length from which auto compresses.", "N"),
     "prefill_keep_ratio": _lossy("The share of a prompt that is kept.", "X"),
     "prefill_drafter": _lossy("The small model that scores a prompt.", "MODEL"),
+    "control_vector": _steering("Control vectors in llama.cpp's format. May be repeated.", "FILE,..."),
+    "control_vector_scaled": _steering("The same, each with a scale.", "FILE:X,..."),
+    "control_vector_layer_range": _steering("The first and last layer that they apply to.", "N N"),
+    "dir_steering_file": _steering("Directions in ds4's format, to take out of each layer's sublayers.", "FILE"),
+    "dir_steering_ffn": _steering("Their scale after feed-forward networks. 1 if neither scale is given.", "X"),
+    "dir_steering_attn": _steering("Their scale after attention.", "X"),
+}
+# Flags with several values, which their options hold with commas between them.
+_SEVERAL = {
+    "control_vector": list[str] | None,
+    "control_vector_scaled": list[str] | None,
+    "control_vector_layer_range": tuple[int, int] | None,
 }
 # For commands whose prompts nobody wants kept.
 NO_DISK: dict[str, Any] = {"kv_cache_dir": None, "kv_cache_budget": DEFAULT_DISK_MIB}
@@ -112,12 +128,14 @@ def takes_model(*more: Mapping[str, Any], optional: bool = False, **fixed: Any) 
     """
     known: dict[str, tuple[Any, Any]] = {field.name: (field.type, field.default) for field in fields(Options)}
     known["chat_template_file"] = str | None, None
+    known |= {name: (kind, None) for name, kind in _SEVERAL.items()}
     flags = {name: (*known[name], option) for table in (_MODEL_FLAGS, *more) for name, option in table.items()}
 
     def options_of(values: Mapping[str, Any]) -> Options | None:
         if optional and all(value == known[name][1] for name, value in values.items()):
             return None
-        return resolved(Options.of_flags(**{**values, **fixed}))
+        joined = {name: ",".join(map(str, values[name])) for name in _SEVERAL if values.get(name)}
+        return resolved(Options.of_flags(**{**values, **joined, **fixed}))
 
     return _gathering("options", flags, fixed, options_of)
 

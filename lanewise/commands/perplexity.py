@@ -14,6 +14,7 @@ from lanewise.commands.terminal import note
 from lanewise.core.errors import RequestError, SetupError
 from lanewise.core.options import Options
 from lanewise.core.startup.short_names import resolved
+from lanewise.core.startup.steering_options import unsteered
 
 if TYPE_CHECKING:
     from lanewise.core.text.tokenizer import Tokenizer
@@ -64,9 +65,9 @@ def perplexity(
 
 
 def _as_reference(options: Options, name: str) -> Options:
-    """On the target's devices, without the savings that change replies."""
+    """On the target's devices, without steering and the savings that change replies."""
     exact = replace(options, cache_type_k=None, cache_type_v=None, cache_rounding=False, fa_window=0)
-    return resolved(replace(exact, target=name))
+    return resolved(replace(unsteered(exact), target=name))
 
 
 def _tokenizer(options: Options) -> "Tokenizer":

@@ -123,6 +123,16 @@ def launch(lanewise, monkeypatch):
             {"target": "a", "cors": ["http://b"], "device": "cuda:1"}
             | {"kv_cache_dir": "~/.cache/lanewise/prefixes", "kv_cache_budget": 1536},
         ),
+        (
+            "serve -m a --dir-steering-file b --dir-steering-ffn -1 --dir-steering-attn 0.5",
+            {"target": "a", "dir_steering_file": "b", "dir_steering_ffn": -1, "dir_steering_attn": 0.5},
+        ),
+        (
+            "serve -m a --control-vector b,c --control-vector-layer-range 3 -1 --control-vector-scaled d:-2 --glp e",
+            {"target": "a", "control_vector": "b,c,e", "control_vector_scaled": "d:-2"}
+            | {"control_vector_layer_range": "3,-1"},
+        ),
+        ("serve a --glp-alpha -2 --glp b,c", {"target": "a", "control_vector_scaled": '"b,c:-2"'}),
         ("serve a --learn-dir b --learn", {"target": "a", "kv_cache_dir": "b"}),
         ("serve a --prefix-cache-slots 0 --no-dspark", {"target": "a", "no_prefix_cache": True, "no_drafts": True}),
         (
@@ -171,6 +181,7 @@ def test_what_has_no_effect_gets_a_note_each(launch):
         ("serve a --target-devices cuda:0,metal", ["--target-devices cuda:0,metal"]),
         ("serve a -n 1 --loop-guard --enable-thinking maybe", ["-n 1", "--loop-guard", "--enable-thinking maybe"]),
         ("bench a --temp 1", ["--temp 1"]),
+        ("serve a --glp-alpha 2", ["--glp-alpha 2"]),
         ("serve a --daemon=yes --learn-gib lots --max-ctx", ["--daemon yes", "--learn-gib lots", "--max-ctx"]),
     ],
 )

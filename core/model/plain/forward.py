@@ -32,6 +32,8 @@ class Block:
 class PlainDecoder(Model):
     """The forward. `attend` and `feed_forward` each return the residual with their own result added."""
 
+    residual_parts = (True,)
+
     blocks: Sequence[Block]
     output_norm: Tensor
     head_size: int

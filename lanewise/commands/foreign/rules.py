@@ -89,6 +89,19 @@ def mib_of_bytes(value: str) -> str:
     return str(max(int(value) >> 20, 1))
 
 
+def glp(value: str, line: Line) -> Meaning:
+    """`--glp-alpha` replaces the scale that the file gives. The quotes let its name hold a comma."""
+    alpha = line.get("--glp-alpha")
+    flag, item = ("--control-vector", value) if alpha is None else ("--control-vector-scaled", f"{value}:{alpha}")
+    return Meaning(((flag, '"{}"'.format(item.replace('"', '""')) if "," in item else item),))
+
+
+def glp_alpha(value: str, line: Line) -> Meaning:
+    if "--glp" not in line:
+        raise Unhonoured("it needs a --glp")
+    return Meaning()
+
+
 def keys_in_file(value: str, line: Line) -> Meaning:
     """A file with no key is refused, since the server would then be open to all."""
     try:

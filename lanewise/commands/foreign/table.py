@@ -7,6 +7,8 @@ from lanewise.commands.foreign.rules import (
     alias,
     bare,
     by_value,
+    glp,
+    glp_alpha,
     gpu,
     gpus,
     keys_in_file,
@@ -94,6 +96,9 @@ _FLAGS: dict[str, Rule] = {
     "--compact-at": _off_or(refused("old turns are not summarised; see --prefill-compression")),
     "--compact-keep": needless("old turns are not summarised"),
     "--prefill-skip-park": bare(_PLUMBING),
+    # Steering
+    "--glp": Rule(glp),
+    "--glp-alpha": Rule(glp_alpha),
     # Placement
     "--target-gpu --target-device": alias("--device", gpu),
     "--target-devices": alias("--target-gpus", gpus),
