@@ -115,11 +115,12 @@ def _from_gguf(name: str, metadata: Mapping[str, Any], conventions: Conventions)
         for role in ("eot", "eom", *_GGUF_NAMES.values())
         if 0 <= (index := setting(f"{role}_token_id", -1)) < len(tokens)
     }
+    listed = {index for index in setting("eos_token_ids", ()) if 0 <= index < len(tokens)}  # Ollama's
     return Vocabulary(
         backend,
         pieces=[spellers[kind](token) if kind in spellers else b"" for token, kind in typed],
         bos=ids.get("bos") if setting("add_bos_token", adds_bos) else None,
-        stop_ids=frozenset(ids[role] for role in ("eos", "eot", "eom") if role in ids),
+        stop_ids=frozenset(ids[role] for role in ("eos", "eot", "eom") if role in ids) | listed,
         named_tokens={known_as: tokens[ids[role]] for known_as, role in _GGUF_NAMES.items() if role in ids},
         chat_template=conventions.template_for(
             _either(metadata.get("tokenizer.chat_template"), metadata.get("tokenizer.chat_template.tool_use"))

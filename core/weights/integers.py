@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lanewise.core.weights.bits import fields
 from lanewise.core.weights.checkpoint import TensorInfo
-from lanewise.core.weights.formats import Q4_0, Q8_0
 from lanewise.core.weights.gathered import FLOATS, Parts, Recipe
 from lanewise.core.weights.repack import NARROWEST, by_blocks, integer_blocks, integer_format
 
@@ -135,7 +134,7 @@ def _recipe(
 
     def blocks() -> Tensor:
         factors, zeros = parts.scales(scales).T if transposed else parts.scales(scales), zero_points()
-        if form in (Q4_0, Q8_0) and (zeros != 2 ** (bits - 1)).any():
+        if grouping.symmetric and (zeros != 2 ** (bits - 1)).any():
             raise parts.error(parts.name, "has zero points off the middle, though its config says that it is symmetric")
         return integer_blocks(form, bits, stream(), *(by_blocks(own, size, form, columns) for own in (factors, zeros)))
 

@@ -13,6 +13,11 @@ from lanewise.core.weights.small_floats import Tile, fp8, holds_fp8, mxfp4
 _MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
 _COMPRESSED = ("float-quantized", "nvfp4-pack-quantized", "pack-quantized")
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0, "auto_round:auto_gptq": 1, "auto_round:gptqmodel": 0, "auto_round": 0}
+_OLDER_NAMES = {
+    "auto": "auto_round:auto_gptq",
+    "auto_round:gptq": "auto_round:auto_gptq",
+    "auto_round:awq": "auto_round:auto_awq",
+}
 _MOST_SIZES = 16  # of groups or blocks, in one config
 
 
@@ -100,8 +105,11 @@ def _gptq(quantization: Settings) -> Finder:
 
 
 def _auto_round(quantization: Settings) -> Finder:
+    """Older versions give the layout as the `backend`, and add the name of a kernel."""
     quantization.expect("data_type", "int", feature="this type of AutoRound")
-    form = quantization.text("packing_format", "auto_round:auto_gptq")
+    backend = quantization.text("backend", "auto")
+    form = quantization.text("packing_format", backend if backend.startswith("auto_round:") else "auto")
+    form = _OLDER_NAMES.get(":".join(form.split(":")[:2]), form)
     if form not in (*_ZERO_OFFSETS, "auto_round:auto_awq"):
         raise _unsupported(quantization, f"auto-round {form}")
     return _in_words(quantization, form, "extra_config")

@@ -57,6 +57,7 @@ _RULES = (
 _OWN_SECTIONS = ("", "text_config.", "dflash_config.")
 _ELSEWHERE = re.compile(r"(^|[._])(tokenizer|vision|visual|image|video|audio|init|initializer|loss|lr|grad)([._]|$)")
 _ROUTING = re.compile("expert|route|topk|n_group|scoring_func")  # idle in a model without experts
+_IN_WEIGHTS = ("weight_input", "weight_output")
 _DEEPEST = 8  # of a config's sections
 
 
@@ -79,8 +80,20 @@ def refuse_unimplemented(checkpoint: Checkpoint, own_settings: bool) -> None:
 def _entries(values: Mapping[str, Any], section: str = "", depth: int = 0) -> Iterator[tuple[str, str, Any]]:
     for key, value in values.items():
         yield section, key, value
-        if isinstance(value, dict) and depth < _DEEPEST:
+        if isinstance(value, dict) and depth < _DEEPEST and not (key == "transform_config" and _is_fused(value)):
             yield from _entries(value, f"{section}{key}.", depth + 1)
+
+
+def _is_fused(transforms: dict[str, Any]) -> bool:
+    """Whether compressed-tensors multiplied all its rotations into the weights, so that none is left to run."""
+    groups = transforms.get("config_groups")
+    if len(transforms) > 1 or not isinstance(groups, dict):
+        return False
+    uses = [group.get("apply") if isinstance(group, dict) else None for group in groups.values()]
+    return all(
+        isinstance(own, list) and all(isinstance(use, dict) and use.get("location") in _IN_WEIGHTS for use in own)
+        for own in uses
+    )
 
 
 def _is_neutral(value: Any, rule: _Rule) -> bool:

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from lanewise.core.errors import RequestError
 from lanewise.core.weights.checkpoint import Checkpoint
-from lanewise.core.weights.formats import FLOAT_TYPES, I32
+from lanewise.core.weights.formats import FLOAT_TYPES, I32, I64
 from lanewise.core.weights.loading import HF_OUTPUT
 from lanewise.core.weights.source import open_path
 
 _FIELD = "named_tensors"
+_TYPES = FLOAT_TYPES | {I32: torch.int32, I64: torch.int64}
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")  # as transformers holds what files have by expert
 
 
@@ -39,7 +40,7 @@ class UpdatedCheckpoint(Checkpoint):
     def updated(self, given: Mapping[str, Tensor]) -> "UpdatedCheckpoint":
         """With these tensors too, rounded to the types that the files have. All are checked before any is copied."""
         formats = {info.format for info in self.tensors.values()}
-        if self.dialect != "hf" or self.path is None or not formats <= {*FLOAT_TYPES, I32}:
+        if self.dialect != "hf" or self.path is None or not formats <= _TYPES.keys():
             raise RequestError(_FIELD, f"update_weights needs unquantised safetensors, and {self.name} is not that")
         named = dict(pair for name, tensor in given.items() for pair in self._unstacked(name, tensor))
         named = self._with_ties(named)
@@ -86,14 +87,15 @@ class UpdatedCheckpoint(Checkpoint):
             raise RequestError(_FIELD, f"{self.name} has no tensor {name:.200}{hint}")
         if tensor.shape != info.shape:
             raise RequestError(_FIELD, f"{name} has the shape {list(tensor.shape)}, but should have {list(info.shape)}")
-        if tensor.is_meta or tensor.layout != torch.strided or tensor.is_floating_point() == (info.format == I32):
-            kind = "integers" if info.format == I32 else "floating-point numbers"
+        floats = info.format in FLOAT_TYPES
+        if tensor.is_meta or tensor.layout != torch.strided or tensor.is_floating_point() != floats:
+            kind = "floating-point numbers" if floats else "integers"
             raise RequestError(
                 _FIELD, f"{name} must be a dense tensor of {kind}, not {tensor.dtype} on {tensor.device}"
             )
 
     def _stored(self, name: str, tensor: Tensor) -> Tensor:
-        dtype = FLOAT_TYPES.get(self.tensors[name].format, torch.int32)
+        dtype = _TYPES[self.tensors[name].format]
         return tensor.detach().to("cpu", dtype, copy=True).flatten().contiguous().view(torch.uint8)
 
 

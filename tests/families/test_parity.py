@@ -85,10 +85,11 @@ def test_the_tiny_models_have_every_kind_of_layer_that_the_architecture_has(fami
         configs += [json.loads(file.read_text()) for file in (tmp_path / name).glob("config.json")]
     assert configs or models.reference is not reference_logits
     for model_type in {config["model_type"] for config in configs} & set(CONFIG_MAPPING):
-        usual = CONFIG_MAPPING[model_type]().to_dict()
+        kind = CONFIG_MAPPING[model_type]
+        usual, read = kind().to_dict(), [kind(**own).to_dict() for own in configs if own["model_type"] == model_type]
         for key, values in usual.items():
             if isinstance(values, list) and len(values) == usual["num_hidden_layers"] and not is_sizes(values):
-                tried = {value for config in configs for value in config.get(key, [])[: config["num_hidden_layers"]]}
+                tried = {value for config in read for value in (config.get(key) or [])[: config["num_hidden_layers"]]}
                 assert tried >= set(values), f"no tiny model has a layer whose {key} is in {set(values) - tried}"
 
 

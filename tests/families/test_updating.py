@@ -17,6 +17,8 @@ def test_updated_equals_fresh(make, tmp_path, device):
     lanes, file, generator = assemble(options), tmp_path / "model.safetensors", torch.Generator().manual_seed(0)
     tensors = {
         name: (old * (0.5 + torch.rand(old.shape, generator=generator))).to(old.dtype)
+        if old.is_floating_point()
+        else old.flip(0)
         for name, old in load_file(file).items()
     }
     requests = [scoring(random_tokens(count)) for count in (3, 40)]  # a recorded round, and on a CPU a wide one

@@ -153,6 +153,11 @@ def test_a_tokenizer_that_might_give_other_ids_is_refused_by_name(gguf_tokenizer
         gguf_tokenizer(**{"tokens": BYTES} | keys)
 
 
+def test_ollamas_list_of_stop_tokens_is_obeyed(gguf_tokenizer):
+    tokenizer = gguf_tokenizer(model="gpt2", pre="gpt-2", tokens=BYTES, eos_token_id=2, eos_token_ids=[2, 24, 9999])
+    assert tokenizer.stop_ids == {2, 24}
+
+
 def test_a_model_may_have_no_tokenizer(gguf_tokenizer, tmp_path):
     assert gguf_tokenizer(model="none") is None
     assert folder_tokenizer(tmp_path) is None

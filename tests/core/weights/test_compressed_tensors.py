@@ -8,6 +8,7 @@ import torch
 
 from lanewise.core.weights.formats import FP8_32, FP8_128, INT4_32, INT4_128, INT8_32, NVFP4_MODELOPT, Q4_0
 from lanewise.core.weights.source import open_checkpoint
+from lanewise.core.weights.unimplemented import refuse_unimplemented
 from tests.support.files import refused, write_safetensors
 from tests.support.kernels import randn
 
@@ -123,6 +124,21 @@ def test_a_layout_that_is_not_read_is_refused_by_name(tmp_path, settings, change
     config["config_groups"]["group_0"]["weights"] |= settings
     with refused(cause):
         opened(tmp_path, config, tensors | changes).matrix("0.weight", *SHAPE)
+
+
+def test_rotations_pass_only_if_all_were_multiplied_into_the_weights(tmp_path):
+    from compressed_tensors.transform import TransformArgs, TransformConfig, TransformScheme
+
+    def rotated(*locations):
+        uses = [TransformArgs(targets=["0"], location=location) for location in locations]
+        transforms = TransformConfig(config_groups={"R1": TransformScheme(type="hadamard", apply=uses, head_dim=128)})
+        return opened(tmp_path, config | {"transform_config": transforms.model_dump(mode="json")}, tensors)
+
+    config, tensors, _ = compressed(GROUPS)
+    refuse_unimplemented(rotated("weight_input", "weight_output"), own_settings=True)
+    for online in ("input", "output", "q_attn", "k_cache"):
+        with refused("a rotation or other transform"):
+            refuse_unimplemented(rotated("weight_input", online), own_settings=True)
 
 
 def test_the_librarys_other_formats_are_refused_by_name(tmp_path):

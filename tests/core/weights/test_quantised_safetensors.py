@@ -60,6 +60,11 @@ CASES = {
         INT4_128,
     ),
     "AutoRound, as AWQ": (Scheme(AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, awq), WIDE, INT4_128),
+    "AutoRound, an older one": (
+        Scheme(AUTO_ROUND | {"backend": "auto_round:gptq:exllamav2"}, partial(gptq, symmetric=True)),
+        WIDE,
+        Q4_0,
+    ),
     "AWQ": (AWQ, WIDE, INT4_128),
     "AWQ, small groups": (changed(AWQ, partial(awq, group=32), group_size=32), RAGGED, INT4_32),
 }
@@ -130,6 +135,7 @@ def test_tensors_that_do_not_fit_are_refused_from_their_headers(tmp_path, scheme
         (changed(BLOCK_FP8, fp4), {"a.scale": torch.full((200, 12), 255, dtype=torch.uint8)}, "not finite"),
         (GPTQ, {"a.g_idx": torch.arange(384, dtype=torch.int32) % 3}, "a.g_idx reorders the columns"),
         (changed(GPTQ, partial(gptq, symmetric=True, zero_offset=0), sym=True), {}, "zero points off the middle"),
+        (changed(GPTQ, partial(gptq, symmetric=True, zero_offset=0, dtype=torch.bfloat16), sym=True), {}, "the middle"),
     ],
 )
 def test_values_that_would_give_other_weights_are_refused_as_they_are_read(tmp_path, scheme, changes, cause):
@@ -157,6 +163,7 @@ def test_a_part_that_the_method_does_not_have_stays_for_the_loader_to_refuse(tmp
         (GPTQ.config | {"dynamic": {str(n): {"group_size": 32 * n} for n in range(1, 30)}}, "29 sizes of groups"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "this type of AutoRound"),
         (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "auto-round auto_round:llm_compressor"),
+        (AUTO_ROUND | {"backend": "auto_round:exllamav2"}, "auto-round auto_round:exllamav2"),
         (AWQ.config | {"version": "gemv"}, "this layout of AWQ"),
     ],
 )
