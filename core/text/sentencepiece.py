@@ -37,7 +37,7 @@ def unigram(
 ) -> tokenizers.Tokenizer:
     """Text is cut into the tokens whose scores add up highest. `table` is SentencePiece's compiled normaliser."""
     backend = tokenizers.Tokenizer(models.Unigram(list(zip(tokens, scores, strict=True)), unknown))
-    steps = [normalizers.Precompiled(table)] if table else []
+    steps: list[normalizers.Normalizer] = [normalizers.Precompiled(table)] if table else []
     if collapse:
         steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +(?= |\z)"), ""))
     backend.normalizer = normalizers.Sequence([*steps, *_spaces(space_prefix)])

@@ -115,7 +115,7 @@ def _block(whole: Weights, config: Config, index: int, frequencies: Tensor, cach
         ffn_norm=weights.floats("ffn_norm.weight"),
         ffn_gate_up=weights.matrix("ffn_gate.weight", "ffn_up.weight"),
         ffn_down=weights.matrix("ffn_down.weight"),
-        mixture=config.routed and _mixture(weights, config, config.routed),
+        mixture=_mixture(weights, config, config.routed) if config.routed else None,
         ffn_post_norm=weights.floats("post_ffw_norm.weight"),
         layer_input=_layer_input(whole, config, index) if config.input_width else None,
         scale=weights.floats(SCALE),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,15 +31,16 @@ class _Unfused(Checkpoint):
         values = self.file._read(part.source).view(FLOAT_TYPES.get(info.format, torch.uint8)).view(*info.shape[:-1], -1)
         return (values.mT if part.transposed else values)[:, part.outputs].contiguous().view(torch.uint8)
 
-    def _scale(self, name: str) -> float:
+    def _scale(self, name: str) -> float | Tensor:
         return self.file._scale(self.parts[name].source if name in self.parts else name)
 
 
 def unfused(checkpoint: Checkpoint) -> Checkpoint:
     """The same checkpoint with a stack [experts, outputs, ...] for each projection, and for its biases."""
     tensors, parts = dict(checkpoint.tensors), {}
-    for name, info in checkpoint.tensors.items():
+    for name in checkpoint.tensors:
         if name.endswith(("experts.gate_up_proj", "experts.gate_up_proj_bias", "experts.down_proj")):
+            info = checkpoint.info(name)
             if len(info.shape) != 3 - name.endswith("bias") or not info.nbytes:
                 raise checkpoint.error(f"the tensor {name} has the shape {list(info.shape)}, and so is no stack")
             del tensors[name]
@@ -49,5 +50,6 @@ def unfused(checkpoint: Checkpoint) -> Checkpoint:
             for first, own in enumerate(owns):
                 parts[own] = _Part(name, slice(first, None, len(owns)), transposed)
                 tensors[own] = TensorInfo(info.format, (count, len(range(outputs)[parts[own].outputs]), *inputs))
-    shared = {field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)}
-    return _Unfused(**shared | {"tensors": tensors}, file=checkpoint, parts=parts)
+    shared: dict[str, Any] = {field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)}
+    shared["tensors"] = tensors
+    return _Unfused(**shared, file=checkpoint, parts=parts)

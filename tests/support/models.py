@@ -99,11 +99,11 @@ def with_tower(folder: Path, model_type: str, prefix: str, head: str = "lm_head.
 
 
 def unstack_experts(folder: Path) -> None:
-    """Rewrites a tiny model's safetensors with a tensor for each projection of each expert."""
+    """Rewrites a tiny model's safetensors with a tensor for each projection of each expert, unless they have biases."""
     file, tensors = folder / "model.safetensors", {}
-    for name, values in load_file(file).items():
+    for name, values in (stored := load_file(file)).items():
         module, _, last = name.rpartition(".")
-        if not module.endswith(".experts") or values.ndim != 3:
+        if not module.endswith(".experts") or values.ndim != 3 or f"{name}_bias" in stored:
             tensors[name] = values.clone()
             continue
         projections = last.removesuffix("_proj").split("_")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice, takewhile
+from itertools import islice, pairwise, takewhile
 from weakref import WeakKeyDictionary
 
 from lanewise.core.errors import RequestError
@@ -41,7 +41,8 @@ def find_checkpoints(
     if replies > 1 and (ending := _result_ending(tokenizer, header)):
         replies = 1  # they share a header
         checkpoints |= set(islice(_from_the_end(ending, tokens), 1))
-    if starts := list(islice(_from_the_end(header, tokens), replies)):
+    find = _runs_from_the_end if tokenizer.markup.channels else _from_the_end
+    if starts := list(islice(find(header, tokens), replies)):
         checkpoints |= {starts[0] + kept, starts[-1] + kept}
     return tuple(sorted(checkpoint for checkpoint in checkpoints if 0 < checkpoint < len(tokens)))
 
@@ -74,6 +75,13 @@ def _result_ending(tokenizer: Tokenizer, header: tuple[int, ...]) -> tuple[int, 
     loop = caps_of(tokenizer.chat_template or "").tool_loop
     tokens = tokenizer.encode_quoted(loop.rpartition("Done.")[2])
     return () if not header or any(True for _ in _from_the_end(header, tokens)) else tuple(tokens[-1:])
+
+
+def _runs_from_the_end(header: tuple[int, ...], tokens: list[int]) -> Iterator[int]:
+    """In channels, a reply is a run of messages that all have the header."""
+    for start, before in pairwise(_from_the_end(header[:1], tokens)):
+        if tuple(tokens[start : start + len(header)]) == header != tuple(tokens[before : before + len(header)]):
+            yield start
 
 
 def _from_the_end(header: tuple[int, ...], tokens: list[int]) -> Iterator[int]:

@@ -28,8 +28,9 @@ def _with_ones(config: Any, name: str, values: Any) -> Any:
 
 
 def _add_extras(writer: Any, config: Any) -> None:
-    writer.add_sliding_window_pattern(2)
-    writer.add_attention_scale(config.query_pre_attn_scalar**-0.5)
+    if config.query_pre_attn_scalar != config.head_dim:  # published files have neither key
+        writer.add_sliding_window_pattern(2)
+        writer.add_attention_scale(config.query_pre_attn_scalar**-0.5)
     writer.add_final_logit_softcapping(config.final_logit_softcapping or 0)
     writer.add_attn_logit_softcapping(config.attn_logit_softcapping or 0)
 
@@ -39,7 +40,8 @@ MODELS = Models(
     reference=reference_logits,
     variants={
         "tied": {"tie_word_embeddings": True, "final_logit_softcapping": None},
-        "gemma2": {"attn_logit_softcapping": 2.0, "tie_word_embeddings": True},
+        "published": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 64},
+        "gemma2": {"attn_logit_softcapping": 2.0, "tie_word_embeddings": True, "query_pre_attn_scalar": 64},
     },
     gpu_variants={"gemma2": {"attn_logit_softcapping": 2.0, "head_dim": 256}},
 )

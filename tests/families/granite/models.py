@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+from safetensors.torch import load_file, save_file
 
 from tests.support.convert import Conversion, permuted
 from tests.support.models import SIZES, VOCAB, make_tiny, reference_logits
@@ -11,6 +12,21 @@ from tests.support.suite import Models
 OWN_SIZES = {"vocab_size": VOCAB + 3, "hidden_size": 256, "intermediate_size": 128}
 FACTORS = {"embedding_multiplier": 1.5, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.25}
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+
+
+PUBLISHED = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
+
+
+def publish(folder: Path) -> None:
+    """Gives the experts the names that they have in the published files."""
+    tensors = {name: values.clone() for name, values in load_file(folder / "model.safetensors").items()}
+    for own, published in PUBLISHED.items():
+        tensors = {name.replace(own, published): values for name, values in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
 
 
 def tiny_granite(folder: Path, *, gguf: bool = False, quant: str = "BF16", seed: int = 0, **config: Any) -> Path:

@@ -2,25 +2,15 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from lanewise import ModelError
-from tests.families.granite.models import EXPERTS, tiny_granite
+from tests.families.granite.models import EXPERTS, publish, tiny_granite
 from tests.support.parity import logits_of
-
-PUBLISHED = {
-    "experts.gate_up_proj": "input_linear.weight",
-    "experts.down_proj": "output_linear.weight",
-    "router.weight": "router.layer.weight",
-}
 
 
 def test_experts_load_under_the_names_of_the_published_files(tmp_path):
     expected = logits_of(tiny_granite(tmp_path, **EXPERTS), [1, 2, 3])
-    tensors = {name: values.clone() for name, values in load_file(tmp_path / "model.safetensors").items()}
-    for own, published in PUBLISHED.items():
-        tensors = {name.replace(own, published): values for name, values in tensors.items()}
-    save_file(tensors, tmp_path / "model.safetensors")
+    publish(tmp_path)
     assert torch.equal(logits_of(tmp_path, [1, 2, 3]), expected)
 
 

@@ -191,10 +191,10 @@ def test_checkpoints_follow_the_system_turn_the_first_reply_to_the_question_and_
     assert this.endswith("Mind the time.<|im_end|>\n<|im_start|>assistant\n")
 
 
-@pytest.mark.parametrize("form", CALLING_FORMS)
+@pytest.mark.parametrize("form", [*CALLING_FORMS, "channels"])
 def test_later_prompts_share_what_each_checkpoint_promises(form):
-    opening = [SYSTEM, ASK, ANSWER, ASK]
-    first, loop = request_in(form, *opening), request_in(form, *opening, CALL, RESULT, CALL, RESULT)
+    opening, call = [SYSTEM, ASK, ANSWER, ASK], CALL | {"reasoning_content": "Hm."}
+    first, loop = request_in(form, *opening), request_in(form, *opening, call, RESULT, call, RESULT)
     system, question, reply = loop.checkpoints
     assert first.checkpoints == (system, question)
     assert len(first.prompt) - 8 <= question < len(first.prompt)

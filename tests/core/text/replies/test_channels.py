@@ -88,6 +88,12 @@ def test_a_remark_beside_reasoning_and_calls_comes_back_within_the_reasoning():
     assert f"{ANALYSIS}Hm.\n\nWait.{NEXT}{AS_TEMPLATES_HAVE_IT}<|call|>" in text
 
 
+def test_a_prompt_that_skips_the_analysis_keeps_its_checkpoint_before_that():
+    tokenizer = tokenizer_for("channels")
+    free, told = (request_for(tokenizer, asking(thinking=thinking)) for thinking in (None, False))
+    assert told.checkpoints == free.checkpoints
+
+
 def test_the_grammar_takes_only_the_replies_that_are_asked_for():
     text, json, remarked = f"{THOUGHT}{FINAL}Yes.", f"{FINAL}{{}}", f"{REMARK}Wait.{NEXT}{CALL}"
     calls, wrong = [THOUGHT + CALL, AS_TEMPLATES_HAVE_IT], CALL.replace("city", "town")
