@@ -13,7 +13,7 @@ from tests.support.suite import cases
 
 @pytest.mark.parametrize("make", cases(lambda models: {"tiny": models.tiny} if models.safetensors else {}))
 def test_updated_equals_fresh(make, tmp_path, device):
-    options = Options(str(make(tmp_path)), device=device, context=64, parallel=1, no_drafts=True)
+    options = Options(str(make(tmp_path, gguf=False)), device=device, context=64, parallel=1, no_drafts=True)
     lanes, file, generator = assemble(options), tmp_path / "model.safetensors", torch.Generator().manual_seed(0)
     tensors = {
         name: (old * (0.5 + torch.rand(old.shape, generator=generator))).to(old.dtype)

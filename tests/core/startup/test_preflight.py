@@ -20,6 +20,7 @@ from tests.families.qwen35.models import tiny_qwen35
 from tests.support.convert import finish
 from tests.support.files import refused, write_gguf, write_safetensors
 from tests.support.hub import serving
+from tests.support.steering import write_control_vector
 
 
 @pytest.fixture
@@ -90,6 +91,13 @@ def test_safetensors_are_refused_from_their_config_and_headers(hub, llama, confi
     with refused(cause):
         Engine("org/repo", device="cpu")
     assert (hub.downloads, bool(hub.ranged)) == (["config.json"], needs_headers)
+
+
+def test_a_control_vector_of_another_width_is_refused_before_the_download(hub, llama, tmp_path):
+    publish(hub, llama.parent)
+    with refused(r"should be F32 \[128\]"):
+        Engine("org/repo", device="cpu", control_vector=write_control_vector(tmp_path / "a.gguf", {1: torch.ones(96)}))
+    assert not weights_downloaded(hub)
 
 
 def test_a_drafter_or_a_scorer_is_refused_before_any_model_is_downloaded(hub, llama, tmp_path):

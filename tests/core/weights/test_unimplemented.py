@@ -39,7 +39,7 @@ HF = {
     "logits_scaling": 8,
     "attn_logit_softcapping": 50,
     "clip_qkv": 8,
-    "swiglu_limit": 7,
+    "swiglu_limit": 6,
     "attention_chunk_size": 64,
     "rope_interleaved": True,
     "is_causal": False,
