@@ -189,6 +189,7 @@ def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
 
     Beside its network: what it takes in and hands on, and in the last the sampler's tables, copies of the logits,
     and the rows that each recording keeps for scoring. Scored rows take turns in the room for a round's logits.
+    Logits from before a soft cap are freed before the draw needs its scratch, unless a recording keeps them.
     `taps` are those of a drafter on another device. No layer passes on more than its widest matrix takes in.
     """
     model, ops = stage.model, stage.model.ops
@@ -196,7 +197,7 @@ def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
     handed = (not stage.first) + (not stage.last) + sum(layer in stage.layers for layer in taps)
     own = Memory(0, 4 * handed * max(matrix.columns for matrix in matrices) * (limits.rows + sum(buckets)))
     if stage.last:
-        copies = limits.outputs if ops.shares_scratch else 2 * (limits.outputs + sum(buckets))
+        copies = limits.outputs if ops.shares_scratch else 2 * limits.outputs + 3 * sum(buckets)
         kept = model.output.columns * sum(buckets) * ops.shares_scratch  # other recordings keep every activation
         own += Memory(8 * limits.streams * model.vocab, 4 * (copies + 2) * model.vocab + 4 * kept)
     return own + network_memory(ops, [*stage.state.values()], matrices, model.output if stage.last else None, limits)

@@ -1,6 +1,7 @@
 """The planned workspace, against what rounds really allocate."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,16 +11,18 @@ from torch.utils._pytree import tree_leaves
 from lanewise.core.family import family_of
 from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.lanes.runner import Runner
-from lanewise.core.lanes.window import Window
+from lanewise.core.lanes.window import Targets, Window
 from lanewise.core.memory.plan import limits_for, stage_memory
 from lanewise.core.model import Stage
 from lanewise.core.weights.source import open_checkpoint
+from tests.families.gemma3.models import tiny_gemma3
 from tests.families.qwen35.models import MOE, tiny_qwen35
 
 MODELS = {
-    "dense": {"intermediate_size": 2048},
-    "mixture": MOE | {"num_experts_per_tok": 8, "moe_intermediate_size": 128},
-    "large vocabulary": {"vocab_size": 32_000},
+    "dense": partial(tiny_qwen35, intermediate_size=2048),
+    "mixture": partial(tiny_qwen35, **MOE | {"num_experts_per_tok": 8, "moe_intermediate_size": 128}),
+    "large vocabulary": partial(tiny_qwen35, vocab_size=32_000),
+    "capped logits": partial(tiny_gemma3, vocab_size=32_000),
 }
 
 
@@ -45,11 +48,12 @@ def storages_in(value):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_workspace_holds_the_recordings_and_the_widest_round_with_little_to_spare(tmp_path, name):
-    checkpoint, ops = open_checkpoint(str(tiny_qwen35(tmp_path, **MODELS[name]))), CpuOps()
+def test_the_workspace_holds_the_recordings_and_the_widest_scored_round_with_little_to_spare(tmp_path, name):
+    checkpoint, ops = open_checkpoint(str(MODELS[name](tmp_path))), CpuOps()
     stage, limits = Stage.whole(family_of(checkpoint).load(checkpoint, ops)), limits_for([ops], 8, 512, 8)
     runner = Runner([stage], limits)
     with Allocations() as allocations:
         runner.warm_up()
-        runner.run([Window(runner.pool.open(512), [0] * limits.rows, outputs=limits.outputs)])
+        tokens = [0] * limits.rows
+        runner.run([Window(runner.pool.open(512), tokens, outputs=limits.outputs, targets=Targets(tokens, 0, 2))])
     assert allocations.peak <= stage_memory(stage, (), limits).workspace_bytes < 2 * allocations.peak
