@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from lanewise.core.errors import RequestError
+from lanewise.core.errors import ModelError, RequestError
 from lanewise.core.family import family_of
 from lanewise.core.kernels.ops import Matrix, Ops
 from lanewise.core.kernels.spill import Spill
 from lanewise.core.lanes.runner import Runner
-from lanewise.core.model import Stage, weight_bytes
+from lanewise.core.model import Model, Stage, weight_bytes
 from lanewise.core.options import Options
 from lanewise.core.startup.cache_options import loader_for
 from lanewise.core.weights.checkpoint import Checkpoint, Share
@@ -36,18 +36,20 @@ class WeightUpdater:
             raise RequestError("named_tensors", f"update_weights cannot be combined with kv_cache_dir: {cause}")
         updated, rescaled = self._checkpoint.updated(tensors), False
         for stage in self._runner.stages:
-            for share in _shares(stage):
-                rescaled |= self._write(stage, replace(updated, share=share), share.layers)
+            try:
+                for share in _shares(stage):
+                    rescaled |= self._write(stage.model, updated, share)
+            except ModelError:  # the family refuses to load some layers without the others
+                rescaled |= self._write(stage.model, updated, Share(stage.layers, stage.first, stage.last))
         self._checkpoint = replace(updated, files=None)
         if rescaled:
             self._runner.record_again()
 
-    def _write(self, stage: Stage, checkpoint: Checkpoint, layers: range) -> bool:
-        model = stage.model
+    def _write(self, model: Model, checkpoint: Checkpoint, share: Share) -> bool:
         with _without_spilling(model.ops):
-            fresh = self._load(checkpoint, model.ops)
+            fresh = self._load(replace(checkpoint, share=share), model.ops)
         outer = [field.name for field in fields(model) if field.name != "blocks"]
-        changed = [_overwrite(model.blocks[layer], fresh.blocks[layer]) for layer in layers]
+        changed = [_overwrite(model.blocks[layer], fresh.blocks[layer]) for layer in share.layers]
         return _overwrite_fields(model, fresh, outer) or any(changed)
 
 
@@ -58,11 +60,11 @@ def _shares(stage: Stage) -> Iterator[Share]:
     tied = all(
         ours.tensors is theirs.tensors for ours, theirs in zip(model.embedding.parts, model.output.parts, strict=False)
     )
+    yield from (Share(stage.layers[first : first + count]) for first in range(0, len(stage.layers), count))
     if _is_held(model.embedding):
         yield Share(embedding=True)
     if _is_held(model.output) and not tied:
         yield Share(head=True)
-    yield from (Share(stage.layers[first : first + count]) for first in range(0, len(stage.layers), count))
 
 
 @contextmanager
@@ -85,7 +87,7 @@ def _overwrite(live: Any, fresh: Any) -> bool:
         live.copy_(fresh)
     elif isinstance(live, Matrix) and not (_is_held(live) and _is_held(fresh)):
         pass
-    elif isinstance(live, list | tuple):
+    elif isinstance(live, list | tuple) and fresh:  # a share may have none of them
         return sum(_overwrite(*pair) for pair in zip(live, fresh, strict=True)) > 0
     elif is_dataclass(live):
         return _overwrite_fields(live, fresh, [field.name for field in fields(live)])

@@ -11,12 +11,15 @@ from torch import Tensor
 
 from lanewise.core.errors import RequestError
 from lanewise.core.weights.checkpoint import Checkpoint
-from lanewise.core.weights.formats import FLOAT_TYPES, I32
+from lanewise.core.weights.formats import FLOAT_TYPES, I32, I64
 from lanewise.core.weights.loading import HF_OUTPUT
 from lanewise.core.weights.source import open_path
 
 _FIELD = "named_tensors"
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")  # as transformers holds what files have by expert
+# Trainers' wrappers, and the modules that a file and a class of transformers may each put around a decoder.
+_WRAPPERS = re.compile(r"^((_orig_mod|module|model|language_model)\.)+")
+_TYPES = FLOAT_TYPES | {I32: torch.int32, I64: torch.int64}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,9 +42,9 @@ class UpdatedCheckpoint(Checkpoint):
     def updated(self, given: Mapping[str, Tensor]) -> "UpdatedCheckpoint":
         """With these tensors too, rounded to the types that the files have. All are checked before any is copied."""
         formats = {info.format for info in self.tensors.values()}
-        if self.dialect != "hf" or self.path is None or not formats <= {*FLOAT_TYPES, I32}:
+        if self.dialect != "hf" or self.path is None or not formats <= _TYPES.keys():
             raise RequestError(_FIELD, f"update_weights needs unquantised safetensors, and {self.name} is not that")
-        named = dict(pair for name, tensor in given.items() for pair in self._unstacked(name, tensor))
+        named = dict(pair for name, tensor in self._renamed(given).items() for pair in self._unstacked(name, tensor))
         named = self._with_ties(named)
         for name, tensor in named.items():
             self._check(name, tensor)
@@ -54,6 +57,19 @@ class UpdatedCheckpoint(Checkpoint):
 
     def _read(self, name: str) -> Tensor:
         return self.files._read(name) if self.files and name not in self.updates else self.updates[name]
+
+    def _renamed(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors under the prefixes that the files have. A stack of experts may be named there only in parts."""
+        names = [*self.tensors, *(re.sub(r"(?<=\.experts)\..*", "", name) for name in self.tensors)]
+        own = {_WRAPPERS.sub("", name): name for name in names}
+        renamed = {}
+        for name, tensor in given.items():
+            stem = stack[1] if (stack := _STACK.fullmatch(name)) else name
+            found = name if name in self.tensors else own.get(_WRAPPERS.sub("", stem), stem) + name[len(stem) :]
+            if found in renamed:
+                raise RequestError(_FIELD, f"{_FIELD} holds {found:.200} twice, under different prefixes")
+            renamed[found] = tensor
+        return renamed
 
     def _unstacked(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if name in self.tensors or tensor.ndim != 3 or not (stack := _STACK.fullmatch(name)):
@@ -69,16 +85,17 @@ class UpdatedCheckpoint(Checkpoint):
     def _with_ties(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         """A trainer may name a tied table once or twice, and so may a file."""
         embedding = next((name for name in self.tensors if name.endswith("embed_tokens.weight")), None)
-        tied = HF_OUTPUT not in self.tensors or self.metadata.get("tie_word_embeddings")
-        tables = [named[name] for name in (embedding, HF_OUTPUT) if name in named]
+        head = next((name for name in (*self.tensors, *named) if _WRAPPERS.sub("", name) == HF_OUTPUT), HF_OUTPUT)
+        tied = head not in self.tensors or self.metadata.get("tie_word_embeddings")
+        tables = [named[name] for name in (embedding, head) if name in named]
         if not (embedding and tied and tables):
             return named
-        if len(tables) == 2 and HF_OUTPUT in self.tensors:
+        if len(tables) == 2 and head in self.tensors:
             return named
         if tables[0] is not tables[-1] and not torch.equal(tables[0], tables[-1].to(tables[0])):
-            raise RequestError(_FIELD, f"{HF_OUTPUT} differs from {embedding}, to which {self.name} ties it")
-        others = {name: tensor for name, tensor in named.items() if name != HF_OUTPUT}
-        return others | {name: tables[0] for name in (embedding, HF_OUTPUT) if name in self.tensors}
+            raise RequestError(_FIELD, f"{head:.200} differs from {embedding}, to which {self.name} ties it")
+        others = {name: tensor for name, tensor in named.items() if name != head}
+        return others | {name: tables[0] for name in (embedding, head) if name in self.tensors}
 
     def _check(self, name: str, tensor: Tensor) -> None:
         if (info := self.tensors.get(name)) is None:
@@ -86,14 +103,15 @@ class UpdatedCheckpoint(Checkpoint):
             raise RequestError(_FIELD, f"{self.name} has no tensor {name:.200}{hint}")
         if tensor.shape != info.shape:
             raise RequestError(_FIELD, f"{name} has the shape {list(tensor.shape)}, but should have {list(info.shape)}")
-        if tensor.is_meta or tensor.layout != torch.strided or tensor.is_floating_point() == (info.format == I32):
-            kind = "integers" if info.format == I32 else "floating-point numbers"
+        floats = info.format in FLOAT_TYPES
+        if tensor.is_meta or tensor.layout != torch.strided or tensor.is_floating_point() != floats:
+            kind = "floating-point numbers" if floats else "integers"
             raise RequestError(
                 _FIELD, f"{name} must be a dense tensor of {kind}, not {tensor.dtype} on {tensor.device}"
             )
 
     def _stored(self, name: str, tensor: Tensor) -> Tensor:
-        dtype = FLOAT_TYPES.get(self.tensors[name].format, torch.int32)
+        dtype = _TYPES[self.tensors[name].format]
         return tensor.detach().to("cpu", dtype, copy=True).flatten().contiguous().view(torch.uint8)
 
 

@@ -11,12 +11,16 @@ from tests.support.models import random_tokens
 from tests.support.suite import cases
 
 
-@pytest.mark.parametrize("make", cases(lambda models: {"tiny": models.tiny} if models.safetensors else {}))
+@pytest.mark.parametrize(
+    "make", cases(lambda models: models.makers(models.state_variants) if models.safetensors else {})
+)
 def test_updated_equals_fresh(make, tmp_path, device):
-    options = Options(str(make(tmp_path)), device=device, context=64, parallel=1, no_drafts=True)
+    options = Options(str(make(tmp_path, gguf=False)), device=device, context=64, parallel=1, no_drafts=True)
     lanes, file, generator = assemble(options), tmp_path / "model.safetensors", torch.Generator().manual_seed(0)
     tensors = {
         name: (old * (0.5 + torch.rand(old.shape, generator=generator))).to(old.dtype)
+        if old.is_floating_point()
+        else old.flip(0)
         for name, old in load_file(file).items()
     }
     requests = [scoring(random_tokens(count)) for count in (3, 40)]  # a recorded round, and on a CPU a wide one

@@ -18,8 +18,9 @@ from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.blocks import decode
 from lanewise.verify.tracing import scoring, solo
 from tests.families.llama.models import tiny_llama
+from tests.families.mistral3.models import tiny_mistral3
 from tests.families.qwen3_moe.models import tiny_qwen3_moe
-from tests.support.models import random_tokens, unstack_experts
+from tests.support.models import random_tokens, unstack_experts, with_tower
 
 TOKENS = random_tokens(40)
 SMALL = {"context": 128, "parallel": 2, "no_drafts": True}
@@ -101,6 +102,7 @@ def test_updates_of_a_few_tensors_add_up_and_copy_what_they_are_given(old, new, 
         ({KEYS: torch.ones(128, 128, dtype=torch.int8)}, "floating-point numbers, not torch.int8"),
         ({KEYS: torch.ones(128, 128, device="meta")}, "on meta"),
         ({KEYS: [1.0]}, "must map names to tensors"),
+        ({f"module.{NORM}": torch.ones(128)}, "holds model.norm.weight twice"),
         ({EMBEDDING: torch.ones(384, 128), HEAD: torch.zeros(384, 128)}, "ties it"),
     ],
 )
@@ -143,6 +145,15 @@ def test_split_layers_whose_scales_follow_their_weights_are_recorded_again(
 def test_stacked_experts_update_a_file_that_has_a_tensor_for_each(tmp_path, fresh, device):
     old, new = (tiny_qwen3_moe(tmp_path / str(seed), seed=seed, num_hidden_layers=1) for seed in range(2))
     unstack_experts(old)
+    with Engine(old, device=device, **SMALL) as engine:
+        engine.update_weights({f"_orig_mod.{name}": tensor for name, tensor in weights(new).items()})
+        assert rows(engine) == fresh(new)
+
+
+def test_the_names_in_transformers_update_a_multimodal_file_that_has_other_prefixes(tmp_path, fresh, device):
+    old, new = (tiny_mistral3(tmp_path / str(seed), seed=seed, num_hidden_layers=1) for seed in range(2))
+    with_tower(old, "mistral3", "language_model.model.", "language_model.lm_head.")
+    with_tower(new, "mistral3", "model.language_model.")
     with Engine(old, device=device, **SMALL) as engine:
         engine.update_weights(weights(new))
         assert rows(engine) == fresh(new)
