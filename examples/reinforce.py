@@ -16,7 +16,7 @@ from lanewise import Engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The answer is", "She told me that it was"]
-GROUP, TOKENS, RATE = 8, 8, 3e-5
+GROUP, TOKENS, RATE = 8, 8, 1e-4
 
 
 def reward(text: str) -> float:

@@ -127,7 +127,9 @@ class Engine:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise RequestError("prompts", "prompts must be a list of prompts")
         listed = list(prompts)
-        own: list[Mapping[str, Any]] = [{}] * len(listed) if controls is None else list(controls)
+        own: list[Mapping[str, Any]] = [{}] * len(listed)
+        if controls is not None:
+            own = list(controls) if isinstance(controls, Iterable) else [controls]
         if len(own) != len(listed) or not all(isinstance(each, Mapping) for each in own):
             raise RequestError("controls", f"controls must be a list of {len(listed)} dicts, one for each prompt")
         calls = for_each(

@@ -9,9 +9,11 @@ from pathlib import Path
 import typer
 
 import lanewise
+from lanewise.api.arguments import Arguments
+from lanewise.api.scores import ScoreArguments
+from lanewise.api.tokenizer import EngineTokenizer
 from lanewise.commands import app
 from lanewise.commands.foreign import table
-from lanewise.core.messages.controls import Controls
 from lanewise.families import qwen3
 from tests.support.operation import serving
 
@@ -22,8 +24,13 @@ def python():
     for name in lanewise.__all__:
         kind = getattr(lanewise, name)
         yield from (f"python {name} is a {base.__name__}" for base in kind.__mro__[1:])
-    yield from (f"python Reply.{field.name}" for field in dataclasses.fields(lanewise.Reply))
-    yield from (f"python control {name}" for name in Controls.__annotations__)
+    for kind in (lanewise.Reply, lanewise.Score, lanewise.ToolCall, lanewise.Engine):
+        names = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+        names += [name for name, member in vars(kind).items() if isinstance(member, property)]
+        yield from (f"python {kind.__name__}.{name}" for name in names)
+    yield from (f"python control {name}" for name in Arguments.__annotations__)
+    yield from (f"python control of score {name}" for name in ScoreArguments.__annotations__)
+    yield from (f"python {line}" for line in signatures("Engine.tokenizer", EngineTokenizer) if "__init__" not in line)
     yield from (f"python {line}" for line in signatures("Engine", lanewise.Engine))
 
 

@@ -102,6 +102,7 @@ def test_a_batch_is_checked_whole_fed_as_streams_end_and_cancelled_by_a_failure(
         (["a", []], None, r"prompts\[1\]"),
         ("ab", None, "a list"),
         (["a"], [], "1 dicts"),
+        (["a"], 5, "1 dicts"),
     ]:
         with pytest.raises(RequestError, match=cause):
             engine.generate_batch(prompts, controls)
