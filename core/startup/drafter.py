@@ -6,7 +6,9 @@ from typing import Any
 
 from lanewise.core.drafters.blocks import BlockDrafter
 from lanewise.core.drafters.chains import ChainDrafter
-from lanewise.core.drafters.dflash import is_dflash
+from lanewise.core.drafters.dflash import load_dflash
+from lanewise.core.drafters.dflash.config import NO_DEFAULTS
+from lanewise.core.drafters.dflash.dialects import TRAINED
 from lanewise.core.drafters.dflash2 import DFlash2, SelectingDrafter
 from lanewise.core.drafters.models import (
     BlockNetwork,
@@ -19,7 +21,7 @@ from lanewise.core.drafters.models import (
 from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.drafters.steps import SmallModel, StepDrafter
 from lanewise.core.errors import ModelError, SetupError
-from lanewise.core.family import Family, family_of, tokenizer_of
+from lanewise.core.family import family_of, tokenizer_of
 from lanewise.core.model import Model
 from lanewise.core.options import Options
 from lanewise.core.state.kinds import Pages
@@ -36,6 +38,8 @@ def load_network(
     family = family_of(checkpoint)
     settings = DrafterSettings(options.drafter_window, options.drafter_rope_base, options.drafter_mask_token)
     source, load = (drafter, family.load_drafter) if drafter else (checkpoint, family.load_built_in_drafter)
+    if drafter and TRAINED in drafter.metadata:  # a plain DFlash, whatever design the family has of its own
+        load = None
     with target.ops.narrowing(options.drafter_bits):
         try:
             network = load(source, target, settings) if load else None
@@ -43,7 +47,7 @@ def load_network(
             logger.warning("Warning: %s, so %s is served without it", foreign, checkpoint.name)
             return None
         if drafter and not network:
-            network = _small_model(drafter, family, target, tokenizer)
+            network = load_dflash(drafter, target, settings, NO_DEFAULTS) or _small_model(drafter, target, tokenizer)
 
     overrides = [name for name, value in asdict(settings).items() if value is not None]
     given = overrides + ["bits"] * bool(options.drafter_bits) + ["context"] * bool(options.drafter_context)
@@ -60,9 +64,7 @@ def _held_to(network: DraftNetwork, tokens: int) -> DraftNetwork:
     return replace(network, horizon=tokens)
 
 
-def _small_model(drafter: Checkpoint, family: Family, target: Model, tokenizer: Tokenizer | None) -> SmallModel:
-    if is_dflash(drafter):
-        raise drafter.error(f"a DFlash drafter cannot draft for the {family.name} family")
+def _small_model(drafter: Checkpoint, target: Model, tokenizer: Tokenizer | None) -> SmallModel:
     model = family_of(drafter).load(drafter, target.ops)
     if model.vocab != target.vocab:
         raise ModelError(f"drafter {drafter.name} has {model.vocab} tokens, but the target has {target.vocab}")

@@ -23,6 +23,10 @@ class Defaults:
     causal: bool | None = None
 
 
+NO_MASK = -1
+NO_DEFAULTS = Defaults(NO_MASK, rope_base=1e6)  # for a family without published drafters; the base is Qwen3's
+
+
 @dataclass(frozen=True)
 class Config:
     layers: int

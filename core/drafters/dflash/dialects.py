@@ -6,13 +6,14 @@ from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import HF_NAMES, Dialect, hf_renamer, role
 
 FC, HIDDEN_NORM = "fc.weight", "enc.output_norm.weight"
+TRAINED = "lanewise_training"  # the section that `train-drafter` adds to a config
 
 
 def _gguf(names: Mapping[str, str]) -> Dialect:
     return Dialect(lambda name: name.removesuffix(role(name)) + names.get(role(name), role(name)))
 
 
-_SAFETENSORS = Dialect(hf_renamer("", HF_NAMES | {FC: FC, HIDDEN_NORM: "hidden_norm.weight"}))
+SAFETENSORS = Dialect(hf_renamer("", HF_NAMES | {FC: FC, HIDDEN_NORM: "hidden_norm.weight"}))
 _LLAMA_CPP = Dialect()
 _LUCEBOX = _gguf({FC: "dflash.fc.weight", HIDDEN_NORM: "dflash.hidden_norm.weight"})
 _OLDER_FORKS = _gguf(
@@ -25,7 +26,7 @@ _SUCCESSORS = {"DSpark": ("dspark", "markov"), "DFlash2": ("dflash2", "selector"
 
 def dialect_of(checkpoint: Checkpoint) -> Dialect | None:
     """By its tensors: a DFlash's config passes for a plain decoder's, and converters disagree on the architecture."""
-    for dialect in (_LLAMA_CPP, _LUCEBOX, _OLDER_FORKS) if checkpoint.dialect == "gguf" else (_SAFETENSORS,):
+    for dialect in (_LLAMA_CPP, _LUCEBOX, _OLDER_FORKS) if checkpoint.dialect == "gguf" else (SAFETENSORS,):
         if all(dialect.rename(name) in checkpoint.tensors for name in (FC, HIDDEN_NORM)):
             return dialect
     return None

@@ -1,6 +1,6 @@
 """Builds a DFlash for a target, or says why the two do not belong together."""
 
-from lanewise.core.drafters.dflash.config import Config, Defaults
+from lanewise.core.drafters.dflash.config import NO_MASK, Config, Defaults
 from lanewise.core.drafters.dflash.dialects import FC, HIDDEN_NORM, design_of, dialect_of
 from lanewise.core.drafters.dflash.network import DFlash, Layer
 from lanewise.core.drafters.dflash.sizes import Sizes
@@ -47,6 +47,7 @@ def build_dflash(weights: Weights, sizes: Sizes, config: Config, target: Model) 
         output_norm=weights.floats("output_norm.weight"),
         head_size=sizes.head_size,
         eps=config.eps,
+        config=config,
     )
 
 
@@ -83,6 +84,8 @@ def _mismatch(config: Config, sizes: Sizes, target: Model) -> str | None:
         return f"this drafter is for a target of {config.vocab} tokens, not {vocab}"
     if strays := [tap for tap in config.taps if not 0 <= tap < depth]:
         return f"this drafter taps layer {strays[0]}, but the target's layers are 0 to {depth - 1}"
+    if config.mask_token == NO_MASK:
+        return "it does not name its mask token; set --drafter-mask-token"
     if not 0 <= config.mask_token < vocab:
         return f"the mask token {config.mask_token} is not among the target's {vocab}; set --drafter-mask-token"
     return None

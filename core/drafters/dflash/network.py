@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lanewise.core.drafters.dflash.config import Config
 from lanewise.core.drafters.models import BlockNetwork
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Matrix
@@ -34,6 +35,10 @@ class DFlash(BlockNetwork):
     output_norm: Tensor
     head_size: int
     eps: float
+    config: Config  # that it was built from
+
+    def features(self, tapped: Tensor) -> Tensor:
+        return mean_of_copies(tapped, len(self.taps), self.embedding.columns)
 
     def remember(self, features: Tensor, layout: Layout, pools: Pools) -> None:
         ops = self.ops
@@ -58,3 +63,10 @@ class DFlash(BlockNetwork):
     def _heads(self, product: Tensor, projections: Matrix) -> list[Tensor]:
         """Each projection's share of the product, as [rows, heads, size]."""
         return [part.view(len(part), -1, self.head_size) for part in product.split_with_sizes(projections.sizes, 1)]
+
+
+def mean_of_copies(tapped: Tensor, taps: int, width: int) -> Tensor:
+    """[rows, taps * width]. Where a target carries several copies of its residual, a tap is their mean."""
+    if tapped.shape[1] == taps * width:
+        return tapped
+    return tapped.view(len(tapped), taps, -1, width).mean(2).flatten(1)
