@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from lanewise.core.drafters.candidates import Candidates, Confidence, best_first
+from lanewise.core.drafters.candidates import WIDTH, Candidates, Confidence, best_first
 from lanewise.core.drafters.models import DraftNetwork
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import T
@@ -42,6 +42,7 @@ class NetworkDrafter(Drafter, Generic[N]):
 
     costly = True
     pool: StatePool
+    branches = WIDTH  # candidates for each token that a tree may hold; 1 makes it a chain
 
     def __init__(self, network: N, limits: Limits, budget: int) -> None:
         self.name, self.taps, self.network, self.budget = network.name, network.taps, network, budget
@@ -138,7 +139,8 @@ class NetworkDrafter(Drafter, Generic[N]):
 
     def _tree(self, stream: Stream, guesses: Candidates, depth: int) -> list[Node]:
         self._states[stream].guessed = len(stream.tokens), guesses
-        return best_first(guesses, self._confidence(stream).chances(guesses), self.budget, depth)
+        chances = self._confidence(stream).chances(guesses)
+        return best_first(guesses, chances[:, : self.branches], self.budget, depth)
 
     def _judge(self, stream: Stream, start: int, guesses: Candidates) -> None:
         """Learn from the tokens that came, whether or not the guesses got rows."""

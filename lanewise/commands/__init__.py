@@ -15,6 +15,7 @@ from lanewise.commands.info import info
 from lanewise.commands.perplexity import perplexity
 from lanewise.commands.run import run
 from lanewise.commands.serve import serve
+from lanewise.commands.train_drafter import train_drafter
 from lanewise.commands.verify import verify
 from lanewise.core.errors import LanewiseError
 from lanewise.core.version import version_of
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": HELP},
 )
-for command in (serve, run, chat, info, bench, perplexity, verify, contract):
+for command in (serve, run, chat, info, bench, perplexity, verify, contract, train_drafter):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""Trains a DFlash for a target, in ordinary torch. Nothing here can reach a reply's bits."""

@@ -1,0 +1,1 @@
+"""`lanewise train-drafter`: prompts, the target's replies to them, and a run from start to end."""
