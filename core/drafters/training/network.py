@@ -97,7 +97,7 @@ class TrainableDFlash:
             seen &= distances < self.config.window
         if causal:
             seen &= distances >= 0
-        return seen.unsqueeze(1)
+        return torch.unsqueeze(seen, 1)
 
     def _attend(self, block: str, u: Tensor, context: Tensor, turns: Turns, mask: Tensor) -> Tensor:
         def heads(x: Tensor, part: str) -> Tensor:
