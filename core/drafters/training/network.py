@@ -97,11 +97,11 @@ class TrainableDFlash:
             seen &= distances < self.config.window
         if causal:
             seen &= distances >= 0
-        return torch.unsqueeze(seen, 1)
+        return seen.unsqueeze(1)
 
     def _attend(self, block: str, u: Tensor, context: Tensor, turns: Turns, mask: Tensor) -> Tensor:
         def heads(x: Tensor, part: str) -> Tensor:
-            return self._linear(x, f"{block}attn_{part}.weight").unflatten(2, (-1, self.sizes.head_size))
+            return torch.unflatten(self._linear(x, f"{block}attn_{part}.weight"), 2, (-1, self.sizes.head_size))
 
         both, group = torch.cat([context, u], 1), self.sizes.heads // self.sizes.kv_heads
         q = _turned(self._norm(heads(u, "q"), block + "attn_q_norm.weight"), turns)
