@@ -1,6 +1,7 @@
 """Every family's tiny models give the logits of an independent implementation, on the CPU, from either container."""
 
 import json
+import re
 from functools import partial
 
 import pytest
@@ -58,11 +59,13 @@ def dropped_norm(patch):
 
 
 def swapped_gate_and_up(patch):
-    for name in ("swiglu", "clamped_swiglu", "geglu"):
-        sound = getattr(CpuOps, name)
-        patch.setattr(CpuOps, name, lambda self, gate, up, *limit, sound=sound: sound(self, up, gate, *limit))
-    experts = Weights.experts
-    patch.setattr(Weights, "experts", lambda self, used, *names: experts(self, used, *reversed(names)))
+    """As the weights load, since a family may have an activation of its own."""
+    stored, other = Weights.stored, {"gate": "up", "up": "gate"}
+
+    def swapped(name):
+        return re.sub(r"(?<=ffn_)(gate|up)(?=(_exps|_shexp)?\.weight)", lambda found: other[found[1]], name)
+
+    patch.setattr(Weights, "stored", lambda self, name: stored(self, swapped(name)))
 
 
 @pytest.mark.parametrize("plant", [wrong_rope, dropped_norm, swapped_gate_and_up])

@@ -93,9 +93,11 @@ def test_stopping_frees_the_stream_and_errors_are_shown(browser):
 def test_the_lanes_follow_the_stats_and_fit_a_narrow_dark_window(browser):
     with visit(browser, viewport={"width": 340, "height": 700}, color_scheme="dark") as (page, served):
         lanes, cache = (Lane(7, 1000, 200, 500, 0, 0), Lane(8, 30, 0, 42, 0, 0)), CacheUse(2500, 3, 2**29)
-        served.engine.stats = first = Stats(lanes, 5, Totals(), cache)
+        first = Stats(lanes, 5, Totals(), cache)
+        served.lanes.stats = lambda: first
         expect(page.locator("#streams li")).to_have_text(["#7reading, 50%", "#830 + 12 tokens"])
-        served.engine.stats = Stats(lanes, 5, Totals(100, 650, 1000, 200, 840, 400, 300), cache, at=first.at + 2)
+        second = Stats(lanes, 5, Totals(100, 650, 1000, 200, 840, 400, 300), cache, at=first.at + 2)
+        served.lanes.stats = lambda: second
         for name, text in {
             "speed": "420",
             "rows": "6.5",

@@ -165,7 +165,10 @@ def test_every_finished_reply_is_the_solo_plain_one_and_nothing_leaks(lanes, cap
             gc.collect()
             print(f"{outcomes.total():6} requests: {psutil.Process().memory_info().rss / 2**20:.1f} MiB")
         eventually(lambda: not lanes.busy)
-        assert served.client.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 1}).status_code == 200
+        # Whether the traffic paused a stream depends on its timing. These cannot all fit, so one must.
+        crowd = {"prompt": "a", "n": STREAMS, "max_tokens": CONTEXT // 2, "temperature": 0, "ignore_eos": True}
+        assert len({each["text"] for each in served.client.post(COMPLETIONS, json=crowd).json()["choices"]}) == 1
+        eventually(lambda: not lanes.busy)
     print(dict(outcomes))
     assert outcomes.keys() >= {"finished", "finished, cached", "read slowly", "left", "refused", "turned away"}
     assert caplog.records == []

@@ -1,5 +1,6 @@
 """The trainer computes what the engine's drafter does, from the taps that the engine's drafter gets."""
 
+from contextlib import closing
 from dataclasses import replace
 from itertools import count
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lanewise.bench.acceptance import acceptance
+from lanewise.bench.drafted import Tally
 from lanewise.core.drafters.training import loss, trainer
 from lanewise.core.drafters.training.folder import DrafterFolder, History, locked
 from lanewise.core.drafters.training.loss import NO_LABEL, loss_and_gradient
@@ -16,6 +19,7 @@ from lanewise.core.drafters.training.tables import rows_of
 from lanewise.core.drafters.training.trainer import Trainer
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
 from lanewise.core.startup.drafter import load_network
 from lanewise.core.startup.training import TrainingTarget
 from lanewise.core.weights.source import open_checkpoint
@@ -146,8 +150,14 @@ def test_samples_hold_their_own_taps_through_shared_prefixes_pauses_and_eviction
 
 def test_a_target_with_a_learnable_pattern_is_served_with_most_drafts_accepted(tmp_path, device):
     target, tokens_a_round = cycling_target(tmp_path / "target"), {}
-    for name, ticks in (("hardly", 8), ("well", 260)):
-        rows = run(target, tmp_path / name, ticks, device, parallel=8, context=37).rows
-        tokens_a_round[name] = next(row["tokens_a_round"] for row in rows if row["mode"] == "full chains")
+    for name, ticks in (("hardly", 8), ("well", 600)):
+        run(target, tmp_path / name, ticks, device, parallel=8, context=37)
+        options = Options(str(target), drafter=str(tmp_path / name), device=device, parallel=1, context=37)
+        with closing(assemble(options)) as lanes:
+            greedy = Sampling(0, temperature=0)
+            starts = Tally().run(lanes, {first: Request((first,), greedy, 8) for first in range(4)}).replies.values()
+            requests = [Request(tuple(start), greedy, 25) for start in starts]  # prompts that follow the pattern
+            (row,) = acceptance(lanes, {"cycle": requests}, ["full chains"])
+        tokens_a_round[name] = row["tokens_a_round"]
     assert tokens_a_round["hardly"] < 1.5
     assert tokens_a_round["well"] > 6

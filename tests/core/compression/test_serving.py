@@ -188,7 +188,7 @@ def test_a_scorer_that_is_missing_or_unfit_is_refused_by_name(settings, tmp_path
     with pytest.raises(SetupError, match="--prefill-compression always needs a --prefill-drafter"):
         Engine("no such target", prefill_compression="always")
     with pytest.raises(
-        ModelError, match=r"the qwen35 family cannot be a --prefill-drafter \(supported: llama, qwen3, smollm3\)"
+        ModelError, match=r"the qwen35 family cannot be a --prefill-drafter \(supported: llama, qwen2, qwen3, smollm3\)"
     ):
         Engine("no such target", prefill_compression="always", prefill_drafter=chat_model(tmp_path / "hybrid"))
     with pytest.raises(ModelError, match="needs a tokenizer"):

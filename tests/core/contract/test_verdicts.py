@@ -115,6 +115,7 @@ def test_the_interpreter_does_not_claim_the_bits_of_dots():
         "attend",
         "attend_block",
         "attend_packed",
+        "attend_variant",
         "expert_matmul",
     }
 

@@ -169,7 +169,7 @@ def test_only_the_first_start_calibrates(tmp_path, device, monkeypatch):
     [
         (lambda folder: tiny_llama(folder, vocab_size=448), {}, ModelError, "drafter small has 448 tokens"),
         (tiny_llama, {"drafter_mask_token": 3}, SetupError, "--drafter-mask-token does not apply to small"),
-        (tiny_dflash, {}, ModelError, "small.*DFlash.*llama"),
+        (tiny_dflash, {}, ModelError, "small: this drafter is for a target of 4 layers, not 2"),
         (lambda folder: None, {"drafter_bits": 4}, SetupError, "--drafter-bits needs a drafter"),
     ],
 )
