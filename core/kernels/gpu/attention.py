@@ -208,7 +208,7 @@ def _attend(
                             else:
                                 keys = _unpacked(cache, start, sight, WIDTH, K_SIDE, KEYS, SIZE, BLOCK, SPAN, PAST, PTX)
                             scores = tl.dot(query, tl.trans(keys)) * scale
-                            if CAP:
+                            if CAP > 0:
                                 scores = capped(scores, CAP)
                             if not PAST:
                                 key = start + tl.arange(0, KEYS)[None, :]
