@@ -69,7 +69,7 @@ def _tile_for(chip: Chip, block: int, wide: bool) -> tuple[int, int, int, int]:
     """Pairs of row and query head, keys, warps and stages. What orders a sum may follow only the chip and the head."""
     keys, stages = 32 if block > 128 else 64, 3 if chip.shared_bytes > 128 << 10 else 1
     if block > 256:  # the sums of 16 pairs are all that the registers hold
-        return 16, keys if stages > 1 else keys // 2, 4, stages
+        return 16, keys if stages > 1 else keys // 2, 4 if chip.ptx else 16, stages
     if chip.ptx == 90 and wide:  # each four warps do as they would alone, and share their keys with the others
         return 128, keys, 8, stages
     if chip.ptx == 90 or block <= 64:
@@ -237,7 +237,7 @@ def _attend(
                     peak, mass, old, new = _merge(
                         tl.load(stat, earlier, _NONE), tl.load(stat + 1, earlier, 0.0), peak, mass
                     )
-                    pieces = _pieces(total)
+                    pieces = _pieces(total) if PTX else (total,)  # on AMD, splitting spills more than it saves
                     for piece in tl.static_range(len(pieces)):
                         column = (tl.arange(0, pieces[0].shape[1]) + piece * pieces[0].shape[1])[None, :]
                         before = tl.load(summed + column, earlier[:, None] & (column < SIZE), 0.0)
