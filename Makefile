@@ -35,6 +35,7 @@ sweep: install
 	$(PYTEST) --sweep tests/families/test_contract.py --device interpreter $(ARGS)
 
 chips: install
+	$(BIN)/pip install cuda-bindings nvidia-cuda-nvrtc
 	$(BIN)/lanewise contract --gates 6 --chips $(CHIPS)
 
 lint: install
