@@ -37,6 +37,11 @@ class MaskedDrafter(NetworkDrafter[M]):
         context, widest = limits.context + size, max(limits.rows, rows)
         return replace(limits, context=context, rows=widest, drafts=rows, depth=size, outputs=rows)
 
+    @classmethod
+    def kept_logits(cls, network: M, limits: Limits) -> int:
+        """Only rounds of blocks have any."""
+        return sum(replace(limits, rows=limits.outputs).recorded_of(network.ops.buckets))
+
     def catch_up(self, lengths: Mapping[Stream, int]) -> None:
         for _ in self._feed(self._remember, lengths):
             pass

@@ -29,6 +29,13 @@ class ChainDrafter(MaskedDrafter[ChainNetwork]):
         self._sampler = Sampler(limits.streams, network.vocab, network.ops.device)
         self._chain = self._graph_runner(self._links, self._block_limits)
 
+    @classmethod
+    def kept_logits(cls, network: ChainNetwork, limits: Limits) -> int:
+        """Each link has a row for every window that its round could hold. The blocks' own logits are scratch."""
+        buckets = replace(limits, rows=limits.outputs).recorded_of(network.ops.buckets)
+        links = sum(min(rows, network.block_size) * min(rows, limits.streams) for rows in buckets)
+        return links + (max(buckets) if network.ops.shares_scratch else sum(buckets))
+
     def warm_up(self) -> None:
         self._remember.warm_up()
         self._chain.warm_up()

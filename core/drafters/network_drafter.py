@@ -17,8 +17,9 @@ from lanewise.core.lanes.graph_runner import GraphRunner
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.extents import reach_of
-from lanewise.core.memory.plan import Memory, network_memory
+from lanewise.core.memory.plan import Memory
 from lanewise.core.memory.pool import AcceptedPath, Allocation, StatePool
+from lanewise.core.memory.workspace import network_memory
 from lanewise.core.model import Model, matrices_of
 from lanewise.core.state.limits import Limits
 
@@ -68,7 +69,13 @@ class NetworkDrafter(Drafter, Generic[N]):
         recorded = sum(limits.recorded_of(target.ops.buckets))
         held, passing = 2 * limits.rows + _backlog_rows(limits), 3 * limits.rows + recorded
         features = Memory(4 * held * network.feature_width, 4 * passing * network.feature_width)
-        return features + network_memory(network.ops, [*network.kept.values()], matrices, target.output, limits)
+        state, kept_logits = [*network.kept.values()], cls.kept_logits(network, limits)
+        return features + network_memory(network.ops, state, matrices, target.output, limits, kept_logits)
+
+    @classmethod
+    def kept_logits(cls, network: N, limits: Limits) -> int:
+        """The rows of logits that its recordings keep, under its own limits."""
+        return sum(limits.recorded_of(network.ops.buckets))
 
     @abstractmethod
     def warm_up(self) -> None: ...

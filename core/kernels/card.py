@@ -8,7 +8,7 @@ import torch
 
 from lanewise.core.kernels.spill import host_bytes
 
-KERNEL_BYTES = 384 << 20  # what the driver takes, outside torch's allocator, as kernels load and graphs are made
+KERNEL_BYTES = 192 << 20  # what the driver takes, outside torch's allocator, as kernels load and graphs are made
 
 _CONTEXT_BYTES = 384 << 20
 _STACK_BYTES = 2 << 20  # in the context, for the threads of each processor

@@ -163,6 +163,7 @@ class Ops(ABC):
     draft_rows: int  # the most drafts in a round
     streams = 8  # the most that it serves well: beyond them, a round's time grows as fast as its tokens
     runtime_bytes = 0  # what the back end takes for itself, whatever the model
+    attention_bytes = 0  # the most that attention takes for itself, while it runs
     in_host_memory = True  # the device has none of its own
 
     def __init__(self, device: torch.device) -> None:

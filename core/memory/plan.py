@@ -6,10 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lanewise.core.errors import SetupError
-from lanewise.core.kernels.ops import Matrix, Ops
-from lanewise.core.memory.extents import extents
-from lanewise.core.model import Stage, matrices_of
-from lanewise.core.state.kinds import Kind
+from lanewise.core.kernels.ops import Ops
 from lanewise.core.state.limits import Limits
 
 DEPTH = 31
@@ -28,17 +25,24 @@ _THRIFT = ((2048, 128), (1024, 128), (512, 128), (256, 128), (256, 64), (256, 16
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes of state and of workspace."""
+    """Bytes of state and of workspace. Networks take turns, so a sum of two has the larger of their passing bytes."""
 
     state_bytes: int
-    workspace_bytes: int  # an upper bound on what a round takes while it runs
+    held_bytes: int  # workspace that is kept while another network runs, as recordings are
+    passing_bytes: int = 0  # workspace that a round gives back as it ends
+
+    @property
+    def workspace_bytes(self) -> int:
+        """An upper bound on what rounds take."""
+        return self.held_bytes + self.passing_bytes
 
     @property
     def nbytes(self) -> int:
         return self.state_bytes + self.workspace_bytes
 
     def __add__(self, other: "Memory") -> "Memory":
-        return Memory(self.state_bytes + other.state_bytes, self.workspace_bytes + other.workspace_bytes)
+        passing = max(self.passing_bytes, other.passing_bytes)
+        return Memory(self.state_bytes + other.state_bytes, self.held_bytes + other.held_bytes, passing)
 
 
 @dataclass(frozen=True)
@@ -182,41 +186,3 @@ def _largest(values: range, fits: Callable[[int], bool]) -> int | None:
 
 def gib(count: int) -> str:
     return f"{count / 2**30:.2f} GiB"
-
-
-def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
-    """The memory that a stage takes beside its weights.
-
-    Beside its network: what it takes in and hands on, and in the last the sampler's tables, copies of the logits,
-    and the rows that each recording keeps for scoring. Scored rows take turns in the room for a round's logits.
-    Logits from before a soft cap are freed before the draw needs its scratch, unless a recording keeps them.
-    `taps` are those of a drafter on another device. No layer passes on more than its widest matrix takes in.
-    """
-    model, ops = stage.model, stage.model.ops
-    buckets, matrices = limits.recorded_of(ops.buckets), matrices_of(stage.blocks)
-    handed = (not stage.first) + (not stage.last) + sum(layer in stage.layers for layer in taps)
-    own = Memory(0, 4 * handed * max(matrix.columns for matrix in matrices) * (limits.rows + sum(buckets)))
-    if stage.last:
-        copies = limits.outputs if ops.shares_scratch else 2 * limits.outputs + 3 * sum(buckets)
-        kept = model.output.columns * sum(buckets) * ops.shares_scratch  # other recordings keep every activation
-        own += Memory(8 * limits.streams * model.vocab, 4 * (copies + 2) * model.vocab + 4 * kept)
-    return own + network_memory(ops, [*stage.state.values()], matrices, model.output if stage.last else None, limits)
-
-
-def network_memory(
-    ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], head: Matrix | None, limits: Limits
-) -> Memory:
-    """The memory of a network's state, and of the activations and logits of one wide round and the recorded ones."""
-    pools = extents(state, limits, ops.cache_type)
-    entries = sum(len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools)
-    widths = [matrix.products * (matrix.rows + matrix.columns) for matrix in matrices]
-    buckets = limits.recorded_of(ops.buckets)
-    # Graphs share and reuse their activations. A CPU recording holds on to those of every layer.
-    recorded = 2 * max(widths) * max(buckets) if ops.shares_scratch else sum(widths) * sum(buckets)
-    values = 2 * max(widths) * limits.rows + recorded + (limits.outputs + sum(buckets)) * (head.rows if head else 0)
-    shapes = {(type(m), *((p.format, p.rows, p.columns) for p in m.parts)): m for m in matrices}.values()
-
-    def scratch(rows: int, outputs: int) -> int:
-        return max(ops.scratch_bytes(head, outputs) if head else 0, *(ops.scratch_bytes(m, rows) for m in shapes))
-
-    return Memory(entries, 4 * values + scratch(limits.rows, limits.outputs) + scratch(max(buckets), max(buckets)))

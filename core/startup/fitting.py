@@ -17,9 +17,9 @@ from lanewise.core.memory.plan import (
     in_proportion,
     limits_for,
     plan_memory,
-    stage_memory,
 )
 from lanewise.core.memory.snapshots import snapshot_budget
+from lanewise.core.memory.workspace import stage_memory
 from lanewise.core.model import Stage
 from lanewise.core.options import Options
 from lanewise.core.startup.drafter import drafter_type

@@ -20,9 +20,10 @@ from lanewise.core.lanes.costs import FREE_ROWS, Costs
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.scheduler import Scheduler
-from lanewise.core.memory.plan import Memory, gib, limits_for, stage_memory
+from lanewise.core.memory.plan import Memory, gib, limits_for
 from lanewise.core.memory.prefix_cache import PrefixCache
 from lanewise.core.memory.snapshots import Snapshots
+from lanewise.core.memory.workspace import stage_memory
 from lanewise.core.messages.protocol import Report
 from lanewise.core.messages.summary import Summary
 from lanewise.core.model import Model, weight_bytes

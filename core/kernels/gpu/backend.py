@@ -54,7 +54,8 @@ class GpuOps(Ops):
     mixed_rows = 512
     draft_rows = 128
     streams = 32
-    runtime_bytes = KERNEL_BYTES + _ROUNDING_BYTES + 2 * attending.PARTIAL_BYTES
+    attention_bytes = attending.PARTIAL_BYTES
+    runtime_bytes = KERNEL_BYTES + _ROUNDING_BYTES + attention_bytes  # all recordings share the last
     in_host_memory = False
 
     def __init__(self, device: torch.device, chip: Chip | None = None) -> None:

@@ -110,8 +110,8 @@ def test_what_is_free_is_within_both_the_cap_and_what_there_is(driver, integrate
 
 def test_the_allocator_is_held_to_the_lowest_cap_that_is_alive(driver):
     first, second = card.Card(CUDA), card.Card(CUDA)
-    first.cap(6 * GIB + 896 * MIB)
-    second.cap(12 * GIB + 896 * MIB)
+    first.cap(6 * GIB + 704 * MIB)
+    second.cap(12 * GIB + 704 * MIB)
     del first, second
     assert driver.limits == [6, 6, 12, 24]
     assert driver.settings == [f"expandable_segments:{on}" for on in (True, True, True, False)]

@@ -1,0 +1,54 @@
+"""Bounds the memory that a network takes beside its weights: its state, its recordings and its widest round."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from lanewise.core.kernels.ops import Matrix, Ops
+from lanewise.core.memory.extents import extents
+from lanewise.core.memory.plan import Memory
+from lanewise.core.model import Stage, matrices_of
+from lanewise.core.state.kinds import Kind
+from lanewise.core.state.limits import Limits
+
+
+def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
+    """The memory of one of the target's stages.
+
+    Beside its network: what it takes in and hands on, and in the last the sampler's tables, copies of the logits,
+    and the rows that each recording keeps for scoring. Scored rows take turns in the room for a round's logits.
+    Logits from before a soft cap are freed before the draw needs its scratch, unless a recording keeps them.
+    `taps` are those of a drafter on another device. No layer passes on more than its widest matrix takes in.
+    """
+    model, ops, state = stage.model, stage.model.ops, [*stage.state.values()]
+    recorded, matrices = sum(limits.recorded_of(ops.buckets)), matrices_of(stage.blocks)
+    handed = (not stage.first) + (not stage.last) + sum(layer in stage.layers for layer in taps)
+    own = Memory(0, 4 * handed * max(matrix.columns for matrix in matrices) * (limits.rows + recorded))
+    if not stage.last:
+        return own + network_memory(ops, state, matrices, None, limits, 0)
+    network = network_memory(ops, state, matrices, model.output, limits, recorded)
+    copies = limits.outputs if ops.shares_scratch else 2 * limits.outputs + 3 * recorded
+    kept = model.output.columns * recorded * ops.shares_scratch  # other recordings keep every activation
+    # A drafter takes a round's taps while that round's logits are still there, so their room does not pass.
+    logits = 4 * limits.outputs * model.output.rows
+    own += Memory(8 * limits.streams * model.vocab, 4 * (copies + 2) * model.vocab + 4 * kept + logits)
+    return own + replace(network, passing_bytes=network.passing_bytes - logits)
+
+
+def network_memory(
+    ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], head: Matrix | None, limits: Limits, kept_logits: int
+) -> Memory:
+    """The memory of a network whose recordings keep so many rows of logits between them."""
+    pools = extents(state, limits, ops.cache_type)
+    entries = sum(len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools)
+    widths = [matrix.products * (matrix.rows + matrix.columns) for matrix in matrices]
+    buckets, vocab = limits.recorded_of(ops.buckets), head.rows if head else 0
+    shapes = {(type(m), *((p.format, p.rows, p.columns) for p in m.parts)): m for m in matrices}.values()
+
+    def scratch(rows: int, outputs: int) -> int:
+        return max(ops.scratch_bytes(head, outputs) if head else 0, *(ops.scratch_bytes(m, rows) for m in shapes))
+
+    # Graphs share and reuse their activations. A CPU recording holds on to those of every layer.
+    recorded = 2 * max(widths) * max(buckets) if ops.shares_scratch else sum(widths) * sum(buckets)
+    held = 4 * (recorded + kept_logits * vocab) + scratch(max(buckets), max(buckets))
+    wide = 2 * max(widths) * limits.rows + limits.outputs * vocab
+    return Memory(entries, held, 4 * wide + max(scratch(limits.rows, limits.outputs), ops.attention_bytes))
