@@ -43,7 +43,7 @@ def _rename(name: str) -> str:
 
 def _add_settings(writer: gguf.GGUFWriter, config: Any) -> None:
     layers, ropes = [config.per_layer_config[n] for n in range(config.num_hidden_layers)], config.rope_parameters
-    wide = [config.use_double_wide_mlp and mode == "reuse" for mode in config.kv_sharing_modes]
+    wide = [config.use_double_wide_mlp and len(layers) - n <= config.num_kv_shared_layers for n in range(len(layers))]
     sliding, full = layers[0].head_dim, layers[-1].head_dim
     settings = {
         "block_count": config.num_hidden_layers,
