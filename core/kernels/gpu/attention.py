@@ -159,17 +159,18 @@ def _attend(
 ) -> None:  # fmt: skip
     """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come.
 
-    Pages that are wholly in the PAST are seen by every row, so they need no masks.
+    All streams take a segment at the same time, so the pages of a common prefix come from memory once, and then from
+    the card's cache. Pages that are wholly in the PAST are seen by every row, so they need no masks.
     """
     group: constexpr = HEADS // KV_HEADS
     kv_head, index = tl.program_id(0), tl.arange(0, BLOCK)
     inside = (index < SIZE)[None, :]
     tiles = tl.cdiv(tl.load(counts + _WIDEST) * group, PAIRS)
     segments = tl.minimum(_segment_of(tl.load(counts + _LONGEST) - 1, SPAN) + 1, parts)
-    items = tl.load(counts + _BLOCKS) * tiles * segments
-    for turn in range(tl.program_id(1), items, tl.num_programs(1)):
-        item = items - 1 - turn  # the latest rows see the most keys, so they go first
-        block, first_pair, part = item // segments // tiles, item // segments % tiles * PAIRS, item % segments
+    all_tiles = tl.load(counts + _BLOCKS) * tiles
+    for turn in range(tl.program_id(1), all_tiles * segments, tl.num_programs(1)):
+        item = all_tiles * segments - 1 - turn  # the latest segments and rows have the most keys, so they go first
+        part, block, first_pair = item // all_tiles, item % all_tiles // tiles, item % tiles * PAIRS
         first, pairs = tl.load(block_firsts + block), tl.load(block_sizes + block) * group
         if first_pair < pairs:
             pair = first_pair + tl.arange(0, PAIRS)
