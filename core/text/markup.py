@@ -32,6 +32,7 @@ class Thought:
     opener: str  # such as "<think>\n"
     closer: str  # such as "\n</think>\n\n"
     answer: str = ""  # the header of the content, for a model that replies in channels
+    content_tags: tuple[str, str] | None = None  # that the model may put around the content after its reasoning
 
 
 @dataclass(frozen=True)

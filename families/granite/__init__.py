@@ -12,7 +12,7 @@ from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import EMBEDDING, OUTPUT
 from lanewise.families.granite.experts import routed_of, with_experts
 
-_THOUGHT = Thought("<think>", "</think>")
+_THOUGHT = Thought("<think>", "</think>", content_tags=("<response>", "</response>"))
 
 
 def load(checkpoint: Checkpoint, ops: Ops) -> Model:

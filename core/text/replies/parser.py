@@ -47,13 +47,16 @@ class ReplyParser:
 
     def _reply(self, thought: Thought | None, form: Calls | None, opening: Opening) -> Reading[None]:
         yield from self._scanner.skip(opening.framing)
+        tail = self._tail
         if thought and opening.part != "content":
             undecided = opening.part == "either"
             if not undecided or (yield from self._opens(Marker.of(thought.opener))):
                 closed = yield from self._reasoning(Marker.of(thought.closer), None if form and form.alone else form)
                 if undecided and not closed and not self._scanner.cut:
                     self._answer_with_reasoning()
-        yield from self._prose(self._scanner, Content, form, self._tail)
+                if thought.content_tags and (yield from self._opens(Marker.of(thought.content_tags[0]))):
+                    tail = thought.content_tags[1] + tail
+        yield from self._prose(self._scanner, Content, form, tail)
 
     def _opens(self, opener: Marker) -> Reading[bool]:
         start = yield from self._scanner.gap()
