@@ -88,7 +88,10 @@ class EngineClient(ABC):
         reach = max(self.summary.context, self.summary.scoring.limit if self.summary.scoring else 0)
         defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
         controls, reasons = self._defaults.controls(controls), bool(self.tokenizer and self.tokenizer.markup.thought)
-        request_of = partial(make_request, controls=controls, defaults=defaults, owner=owner, reasons=reasons)
+        suppressed = [n for n in self.tokenizer.suppressed_ids if 0 <= n < self.summary.vocab] if self.tokenizer else []
+        request_of = partial(
+            make_request, controls=controls, defaults=defaults, owner=owner, reasons=reasons, suppressed_ids=suppressed
+        )
         if isinstance(prompt, Chat):
             prompt = self._completed(prompt, special_tokens)
             request = chat_request(required(self.tokenizer, "messages"), prompt, request_of, reach, constraint)

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypedDict
 
@@ -45,11 +45,12 @@ def make_request(
     defaults: Mapping[str, Any] = {},
     owner: str = "",
     reasons: bool = False,
+    suppressed_ids: Iterable[int] = (),
 ) -> Request:
     """The request for a prompt under these controls. `owner` stands for the caller's API key.
 
     A control that is absent or None has the model's default, or else its neutral value; the seed a random one.
-    `reasons` says whether the model can reason.
+    `reasons` says whether the model can reason. A suppressed token has the lowest bias, unless it is given another.
     """
     if unknown := controls.keys() - Controls.__annotations__.keys():
         raise TypeError(f"unknown control {min(unknown)!r}; the controls are {', '.join(Controls.__annotations__)}")
@@ -67,7 +68,7 @@ def make_request(
     given["stop_token_ids"] = tuple(ids)
     if not isinstance(bias := given.get("logit_bias", {}), Mapping):
         raise RequestError("logit_bias", "logit_bias must map token ids to numbers")
-    given["logit_bias"] = dict(bias)
+    given["logit_bias"] = dict.fromkeys(suppressed_ids, -100.0) | dict(bias)
     stop = given.get("stop", ())
     given["stop"] = tuple(stop) if isinstance(stop, Sequence) and not isinstance(stop, str) else (stop,)
     sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}

@@ -51,7 +51,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.chat_template = vocabulary.chat_template
         self.markup = fitted_markup(markup(self.chat_template or ""), self.chat_template or "")
-        self.sampling_defaults = vocabulary.sampling_defaults
+        self.sampling_defaults, self.suppressed_ids = vocabulary.sampling_defaults, vocabulary.suppressed_ids
         self.named_tokens = vocabulary.named_tokens
         self.added_tokens = frozenset(token.content for token in added.values())
         self.control_tokens = frozenset(token.content for token in added.values() if token.special)

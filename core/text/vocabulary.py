@@ -41,12 +41,15 @@ class Vocabulary:
     named_tokens: Mapping[str, str]  # bos_token, eos_token and so on, as templates know them
     chat_template: str | None
     sampling_defaults: Mapping[str, Any]  # by the names of the controls, and not yet checked
+    suppressed_ids: frozenset[int] = frozenset()  # that the model's files forbid in a reply
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
             raise ValueError("the chat template is not a string")
         if not all(isinstance(index, int) for index in self.stop_ids):
             raise ValueError("an eos_token_id is not a whole number")
+        if not all(isinstance(index, int) for index in self.suppressed_ids):
+            raise ValueError("one of suppress_tokens is not a whole number")
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,7 @@ def _from_gguf(name: str, metadata: Mapping[str, Any], conventions: Conventions)
             for control, own in _SAMPLING.items()
             if (key := f"general.sampling.{own}") in metadata
         },
+        suppressed_ids=frozenset(setting("suppress_tokens", ())),
     )
 
 
@@ -168,6 +172,7 @@ def _from_folder(folder: Path, config: Mapping[str, Any], conventions: Conventio
         named_tokens=named,
         chat_template=conventions.template_for(_folder_template(folder, settings.get("chat_template"))),
         sampling_defaults=_folder_sampling(generation),
+        suppressed_ids=frozenset(generation.get("suppress_tokens") or ()),
     )
 
 

@@ -3,10 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from lanewise import Engine
 from lanewise.core.messages.controls import make_request
 from lanewise.core.messages.request import Sampling
 from lanewise.core.text.tokenizer import load_tokenizer
-from tests.support.chat_models import CONTROL, chat_backend
+from tests.support.chat_models import CONTROL, chat_backend, chat_model
 
 
 def sampling(tokenizer, **controls):
@@ -42,3 +43,21 @@ def test_a_gguf_gives_defaults_under_its_own_names():
     keys |= {"general.sampling.temp": 0.5, "general.sampling.top_k": 20, "general.sampling.penalty_repeat": 1.25}
     tokenizer = load_tokenizer(SimpleNamespace(name="model", dialect="gguf", metadata=keys))
     assert sampling(tokenizer) == Sampling(0, temperature=0.5, top_k=20, repetition_penalty=1.25)
+
+
+def test_tokens_that_the_models_files_suppress_are_never_drawn_unless_a_request_asks(tmp_path):
+    def first_token(**controls):
+        with Engine(folder, device="cpu", context=64, no_drafts=True) as engine:
+            return engine.generate([1, 2, 3], max_tokens=1, ignore_eos=True, **controls).token_ids[0]
+
+    folder = chat_model(tmp_path)
+    likeliest = first_token()
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [likeliest, 10**6]}))
+    assert first_token() != likeliest
+    assert first_token(logit_bias={likeliest: 0}) == likeliest
+
+
+def test_a_gguf_lists_suppressed_tokens_too():
+    keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.tokens": ["a", "b"]}
+    model = SimpleNamespace(name="model", dialect="gguf", metadata=keys | {"tokenizer.ggml.suppress_tokens": [1]})
+    assert load_tokenizer(model).suppressed_ids == {1}
