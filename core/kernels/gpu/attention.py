@@ -148,6 +148,17 @@ def _pieces(total: Value) -> Value:
         return _pieces(early) + _pieces(late)
 
 
+@jit
+def _products_in_steps(queries: Pointer, keys: Pointer, present: Value, SIZE: constexpr) -> Value:
+    """Of heads at these addresses, 128 columns at a time. An AMD thread cannot hold its share of a large query."""
+    products = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
+    for first in range(0, SIZE, 128):
+        column = (first + tl.arange(0, 128))[None, :]
+        own = tl.load(keys[:, None] + column, present[:, None] & (column < SIZE), 0.0)
+        products = tl.dot(tl.load(queries[:, None] + column, column < SIZE, 0.0), tl.trans(own), products)
+    return products
+
+
 @kernel("table_stride", "base", "parts")
 def _attend(
     queries: Pointer, cache: Pointer, table: Pointer, table_stride: Value, base: Value, sums: Pointer, stats: Pointer,
@@ -204,11 +215,15 @@ def _attend(
                         for start in range(low, high, KEYS):
                             if K_SIDE is None:
                                 entry, present = _locate(start, tl.arange(0, KEYS), sight, SPAN, PAST)
-                                at = cache + ((entry * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + index[None, :]
+                                heads_at = cache + (entry * 2 * KV_HEADS + kv_head) * SIZE
+                                at = heads_at[:, None] + index[None, :]
                                 keys = tl.load(at, present[:, None] & inside, 0.0)
                             else:
                                 keys = _unpacked(cache, start, sight, WIDTH, K_SIDE, KEYS, SIZE, BLOCK, SPAN, PAST, PTX)
-                            scores = tl.dot(query, tl.trans(keys)) * scale
+                            if PTX == 0 and BLOCK > 256 and K_SIDE is None:
+                                scores = _products_in_steps(queries + head * SIZE, heads_at, present, SIZE) * scale
+                            else:
+                                scores = tl.dot(query, tl.trans(keys)) * scale
                             if CAP > 0:
                                 scores = capped(scores, CAP)
                             if not PAST:
