@@ -72,7 +72,7 @@ def _routes(service: Service) -> FastAPI:
     async def page() -> Response:
         return page_file("index.html")
 
-    @app.get("/static/{file}")
+    @app.get("/static/{file:path}")
     async def static(file: str) -> Response:
         return page_file(file)
 

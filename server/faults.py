@@ -11,6 +11,7 @@ from starlette.types import Scope
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import GenerationError, RequestError
 from lanewise.server.exchange import Fault
+from lanewise.server.page import is_visit, page_file
 from lanewise.server.protocols.table import fault_body
 from lanewise.server.response import json_response
 
@@ -56,4 +57,8 @@ def log_fault(scope: Scope, fault: Fault) -> None:
 def fault_response(scope: Scope, fault: Fault, headers: Mapping[str, str] | None = None) -> Response:
     """Log a fault, and make its answer. The scope is empty if no request has been read."""
     log_fault(scope, fault)
+    if fault.status == 401 and is_visit(scope):
+        response = page_file("locked.html", fault.status)
+        response.headers.update(_HEADERS[fault.status])
+        return response
     return json_response(fault_body(scope.get("path", ""), fault), fault.status, headers or _HEADERS.get(fault.status))

@@ -2,38 +2,53 @@
 
 import time
 from dataclasses import asdict
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path
 
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.messages.stats import Stats
 from lanewise.core.messages.summary import CostTable
 from lanewise.server.exchange import Json
 
-_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_ROOT = Path(__file__).with_name("static")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types dompurify"
     ),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # or a link in a reply would be looked up before anyone clicked it
     "Cache-Control": "no-cache",
 }
 _FILES = {
-    file.name: (file.read_bytes(), media_type)
-    for file in (files("lanewise.server") / "static").iterdir()
-    if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
+    file.relative_to(_ROOT).as_posix(): (file.read_bytes(), _MEDIA_TYPES[file.suffix])
+    for file in _ROOT.rglob("*")
+    if file.suffix in _MEDIA_TYPES and file.is_file()
 }
 
 
-def page_file(name: str) -> Response:
+def page_file(name: str, status: int = 200) -> Response:
     if name not in _FILES:
         raise HTTPException(404)
     content, media_type = _FILES[name]
-    return Response(content, headers=_HEADERS, media_type=media_type)
+    return Response(content, status, _HEADERS, media_type)
+
+
+def is_visit(scope: Scope) -> bool:
+    """Whether a request is a browser's for the page, whose answer a person will read."""
+    return scope.get("path") == "/" and "text/html" in Headers(scope=scope).get("accept", "")
 
 
 def lanes_report(engine: EngineClient, stats: Stats) -> Json:

@@ -1,3 +1,4 @@
+import shutil
 import threading
 from contextlib import contextmanager
 
@@ -28,6 +29,19 @@ def scripted_server(target, context=CONTEXT):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """The Chromium that is on PATH."""
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no chromium on PATH")
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    expect.set_options(timeout=20_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ def status(served, headers):
 def test_a_key_guards_everything_but_health(guarded):
     for path in (*EXCHANGES, *QUERIES):
         assert guarded.client.post(path, json=HELLO).status_code == 401, path
-    for path in ("/", "/static/page.css", "/lanes", "/metrics", "/v1/models", "/health/", "/nothing"):
+    for path in ("/", "/static/styles/page.css", "/lanes", "/metrics", "/v1/models", "/health/", "/nothing"):
         assert guarded.client.get(path).status_code == 401, path
     assert guarded.client.get("/health").status_code == 200
 

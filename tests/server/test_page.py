@@ -1,97 +1,222 @@
-"""The page, in the Chromium that is on PATH."""
+"""The page's chat and lanes, in a browser."""
 
 import re
-import shutil
-from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from lanewise.core.messages.stats import CacheUse, Lane, Stats, Totals
-from lanewise.core.messages.summary import CostTable
-from lanewise.families.qwen35.chat import markup
 from lanewise.server.access import Access
-from tests.support.chat_models import chat_tokenizer
-from tests.support.chat_templates import TAGGED
-from tests.support.operation import COMPLETIONS, scripted, serving
+from tests.support.operation import CHAT, COMPLETIONS, Turnstile, serving
+from tests.support.page import answer, press, send, shown, visit
 from tests.support.scripted_lanes import eventually
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-COSTS = CostTable({1: {1: 9.0, 8: 10.0, 32: 12.0}, 8: {8: 10.0, 64: 17.0}}, {1: 0.0, 8: 0.0})
 MARKUP = '<img src="static/icon.svg"><b>bold</b>'
+CODE = 'def f():\n    return """\n```\n<b>"""'
+MARKDOWN = f"""Hm, {MARKUP}</think>Look: {MARKUP}
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
+````python
+{CODE}
+````
 
+3. **one**
+4. [two](http://localhost/two), [no](javascript:f()), [nor](/health)
 
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=20_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+| a | b |
+|--:|---|
+| ![cat](http://localhost/cat.png) | main.py |"""
 
-
-@contextmanager
-def visit(browser, access=None, **settings):
-    """The page of a new server. It must ask for nothing from elsewhere, and break none of its own policy."""
-    lanes = scripted(chat_tokenizer(TAGGED, markup), costs=COSTS, context=100_000)
-    with serving(lanes, access) as served, browser.new_context(**settings) as context:
-        page, urls, faults = context.new_page(), [], []
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-        response = page.goto(served.url)
-        assert response.headers["content-security-policy"].startswith("default-src 'none';")
-        expect(page.get_by_role("status")).to_have_text("Serving")
-        yield page, served
-    assert all(url.startswith(f"{served.url}/") for url in urls)
-    assert not faults
-
-
-def send(page, text):
-    page.keyboard.insert_text(text)
-    page.keyboard.press("Enter")
-    return page.locator(".assistant").last
+PASTE = """async ([width, type]) => {
+    const canvas = new OffscreenCanvas(width, 10);
+    canvas.getContext("2d");
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([width ? await canvas.convertToBlob() : "words"], "pasted", {type}));
+    document.activeElement.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+}"""
+SELECT = """(node) => {
+    const text = document.createTreeWalker(node, NodeFilter.SHOW_TEXT).nextNode();
+    getSelection().setBaseAndExtent(text, 0, text, 3);
+}"""
+GAP = "scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight"
 
 
-def test_a_chat_by_keyboard_shows_reasoning_apart_its_figures_and_markup_as_text(browser):
-    with visit(browser, Access(["key"]), http_credentials={"username": "", "password": "key"}) as (page, served):
-        served.lanes.say(f"Hm, {MARKUP}</think>Look: {MARKUP}\n```html\n{MARKUP}\n```", "Again</think>Yes")
-        reply = send(page, MARKUP)
-        figures = r"\d+ tokens · [\d,]+ tok/s · 0 of \d+ prompt tokens cached · 2 of 3 drafts accepted"
-        expect(reply.locator(".note")).to_have_text(re.compile(figures))
+def sent(page, action):
+    """The messages of the request that an action makes."""
+    with page.expect_request(f"**{CHAT}") as request:
+        action()
+    return request.value.post_data_json["messages"]
+
+
+def test_markdown_is_drawn_and_copied_but_never_runs_or_fetches(browser):
+    with visit(browser, permissions=["clipboard-read", "clipboard-write"]) as (page, served):
+        served.lanes.say(MARKDOWN)
+        reply = answer(page, MARKUP)
+        expect(page.locator(".bubble")).to_have_text(MARKUP)
+        expect(reply.locator("p").first).to_have_text(f"Look: {MARKUP}")
+        expect(reply.locator(".hljs-keyword")).to_have_text(["def", "return"])
+        expect(reply.locator("ol[start='3'] strong")).to_have_text("one")
+        expect(reply.locator("td[align=right]")).to_have_text("Image: cat")
+        links = reply.locator("a").evaluate_all("links => links.map(link => [link.href, link.rel])")
+        assert links == [["http://localhost/two", "noreferrer"], ["http://localhost/cat.png", "noreferrer"]]
+        figures = r"\d+ tokens · [\d,]+ tok/s · 0 of \d+ prompt tokens cached · 2 of 3 drafts accepted · seed "
+        expect(reply.locator(".figures")).to_have_text(re.compile(f"{figures}{served.lanes.requests[0].sampling.seed}"))
+
+        expect(reply.locator(".reasoning")).to_have_text("Reasoning")
+        reply.locator("summary").click()
         expect(reply.locator(".reasoning p")).to_have_text(f"Hm, {MARKUP}")
-        expect(reply.locator(".content")).to_have_text(f"Look: {MARKUP}{MARKUP}")
-        expect(reply.locator("pre")).to_have_text(MARKUP)
-        expect(page.locator(".user")).to_have_text(MARKUP)
         assert page.locator("#turns img, #turns b").count() == 0
 
-        expect(send(page, "Sure?").locator(".note")).to_have_text(re.compile(r" [1-9]\d* of \d+ prompt tokens cached"))
-        assert re.search(r"Look: .*Sure\?", served.lanes.prompt, re.DOTALL)
+        for button, text in {".code .copy": CODE, "footer [title=Copy]": MARKDOWN.partition("</think>")[2]}.items():
+            reply.locator(button).click()
+            expect(reply.locator(button)).to_have_attribute("data-copied", "")
+            assert page.evaluate("navigator.clipboard.readText()") == text
+            page.evaluate("navigator.clipboard.writeText = undefined")  # as on plain HTTP
 
 
-def test_stopping_frees_the_stream_and_errors_are_shown(browser):
+def test_a_selection_outlives_the_growth_of_its_own_block(browser):
     with visit(browser) as (page, served):
-        for stop in (page.get_by_role("button", name="Stop").click, lambda: page.keyboard.press("Escape")):
-            reply = send(page, "Go on")
-            expect(reply).to_contain_text("Go on")  # the script repeats its prompt, without end
-            stop()
-            expect(reply.locator(".note")).to_have_text("Stopped")
-            eventually(lambda: not served.lanes.busy)
-        page.get_by_role("button", name="New chat").click()
-        expect(page.locator(".user")).to_have_count(0)
+        served.lanes.say("</think>- Hello world, and **more** of it\n\n- the end")
+        rounds = Turnstile(served.lanes)
+        reply = send(page, "Hi")
+        while "Hello" not in reply.inner_text():
+            rounds.turn()
+            page.wait_for_timeout(50)
+        assert "more" not in reply.inner_text()
+        reply.locator("li p").evaluate(SELECT)
+        rounds.open()
+        expect(reply.locator(".figures")).to_contain_text("seed")
+        assert page.evaluate("getSelection().toString()") == "Hel"
 
-        reply = send(page, "Once more")
-        expect(reply).to_contain_text("Once more")
-        assert "Go on" not in served.lanes.prompt
+
+def test_the_view_follows_a_reply_until_the_reader_scrolls_up(browser):
+    def grow():
+        page.wait_for_function(f"() => scroller.scrollHeight > {page.evaluate('scroller.scrollHeight') + 600}")
+
+    with visit(browser) as (page, served):
+        served.lanes.say("</think>" + "a\n" * 40_000)
+        send(page, "Hi")
+        grow()
+        assert page.evaluate(GAP) <= 1
+        page.locator("#scroller").hover()
+        page.mouse.wheel(0, -10_000_000)
+        page.wait_for_function("() => scroller.scrollTop === 0")
+        grow()
+        assert page.evaluate("scroller.scrollTop") == 0
+        press(page, "Go to the end")
+        grow()
+        assert page.evaluate(GAP) <= 1
+
+
+def test_double_clicks_act_once_and_the_model_gets_the_turns_that_are_shown(browser):
+    with visit(browser) as (page, served):
+        page.keyboard.insert_text("Go on")
+        page.get_by_role("button", name="Send").dblclick(delay=30)
+        reply = page.locator(".assistant")
+        reply.locator("summary").click()
+        expect(reply).to_contain_text("Go on")  # the script repeats its prompt, without end
+        page.get_by_label("Message").fill("Next")
+        page.get_by_role("button", name="Stop").dblclick(delay=30)
+        expect(reply.locator(".ending")).to_contain_text("You stopped this reply.")
+        eventually(lambda: not served.lanes.busy)
+        assert len(served.lanes.requests) == 1
+
+        served.lanes.say("</think>Partly" + " so" * 30_000)
+        page.get_by_label("Message").press("Enter")
+        expect(reply.last).to_contain_text("Partly so")
+        page.keyboard.press("Escape")
+        expect(reply.last.locator(".ending")).to_contain_text("You stopped this reply.")
+        messages = sent(page, lambda: send(page, "Last"))
+        assert [message["content"].strip() for message in messages] == shown(page)[:5]
+        assert "Go on" in messages[1]["reasoning_content"]
+
+
+def test_a_failure_names_its_cause_keeps_the_text_and_is_retried_in_a_click(browser):
+    access = Access(["key"])
+    with visit(browser, access, 300, http_credentials={"username": "", "password": "key"}) as (page, served):
+        served.lanes.say("</think>Back", "</think>Short")
+        page.context.set_offline(True)
+        expect(send(page, "Hello?").get_by_role("alert")).to_contain_text("The server cannot be reached.")
+        page.context.set_offline(False)
+        press(page, "Retry")
+        expect(page.locator(".figures")).to_contain_text("seed")
+        assert shown(page) == ["Hello?", "Back"]
+        expect(page.locator(".versions:visible")).to_have_count(0)
+
+        expect(send(page, "z" * 400).get_by_role("alert")).to_contain_text("does not fit the model's context")
+        press(page, "Edit")
+        expect(page.get_by_label("Edited message")).to_have_value("z" * 400)
+        page.get_by_label("Edited message").fill("z")
+        page.keyboard.press("Enter")
+        expect(page.locator(".assistant").last).to_contain_text("seed")
+        assert shown(page) == ["Hello?", "Back", "z", "Short"]
+
         served.engine.close()
-        expect(reply.get_by_role("alert")).to_have_text("the engine was closed")
+        page.get_by_label("Message", exact=True).focus()
+        expect(send(page, "Now?").get_by_role("alert")).to_contain_text("cannot answer now: the engine was closed")
         expect(page.get_by_role("status")).to_have_text("Engine failed")
-        expect(send(page, "Hello?").get_by_role("alert")).to_have_text("the engine was closed")
+
+        vars(access).update(vars(Access(["another"])))
+        expect(page.get_by_role("status")).to_have_text("Key refused")
+        press(page, "Retry")
+        expect(page.get_by_role("alert")).to_contain_text("The server refused the API key.")
+        assert page.reload().status == 401
+        expect(page.locator("body")).to_contain_text("give the key as the password")
+
+
+def test_settings_reach_the_model_and_a_check_repeats_a_reply_plainly(browser):
+    with visit(browser) as (page, served):
+        press(page, "Settings")
+        for label, value in {"System prompt": "Be brief", "Temperature": "0", "Top-k": "7", "Top-p": "2"}.items():
+            page.get_by_label(label).fill(value)
+        page.get_by_label("Reasoning").select_option("Off")
+        press(page, "Save")
+        page.get_by_label("Top-p").fill("0.5")  # the dialog has refused the first value
+        press(page, "Save")
+        page.get_by_label("Message").focus()
+        served.lanes.say("Yes", "Yes", "Yes, but", "Ye")
+        reply = answer(page, "Hi")
+        assert re.search(r"Be brief.*Hi.*</think>", served.lanes.prompt, re.DOTALL)
+
+        press(page, "Settings")
+        press(page, "Clear all")
+        press(page, "Save")
+        for verdict in ("identical", "different", "different"):
+            with page.expect_response(f"**{CHAT}"):
+                press(page, "Check")
+            expect(reply).to_have_attribute("aria-busy", "false")
+            expect(reply.locator(".verdict")).to_have_attribute("data-verdict", verdict)
+        first, again, *_ = served.lanes.requests
+        assert (first.sampling.temperature, first.sampling.top_k, first.sampling.top_p) == (0, 7, 0.5)
+        assert (again.prompt, again.sampling) == (first.prompt, first.sampling)
+        assert (first.draft, first.cache, again.draft, again.cache) == (True, True, False, False)
+
+
+def test_a_pasted_image_is_sent_only_to_a_model_that_sees(browser):
+    with visit(browser) as (page, _):
+        page.evaluate(PASTE, [10, "image/png"])
+        expect(page.get_by_role("alert")).to_have_text("This model takes no images.")
+
+        page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"modalities": {"vision": True}}]}))
+        page.reload()
+        expect(page.get_by_role("button", name="Add an image")).to_be_enabled()
+        for count, width in enumerate((10, 5000, 20), 1):
+            page.evaluate(PASTE, [width, "image/png"])
+            expect(page.locator("#attachments img")).to_have_count(count)
+        page.evaluate(PASTE, [0, "image/png"])
+        expect(page.get_by_role("alert")).to_contain_text("pasted is not an image")
+        press(page, "Remove image 3")
+
+        ((*images, text),) = (message["content"] for message in sent(page, lambda: send(page, "What is this?")))
+        assert text == {"type": "text", "text": "What is this?"}
+        files = [image["image_url"]["url"].split(";base64,") for image in images]
+        assert [kind for kind, _ in files] == ["data:image/png", "data:image/jpeg"]
+        for image, width in zip(page.locator(".user img").all(), (10, 2048), strict=True):
+            expect(image).to_have_js_property("naturalWidth", width)
 
 
 def test_the_lanes_follow_the_stats_and_fit_a_narrow_dark_window(browser):
     with visit(browser, viewport={"width": 340, "height": 700}, color_scheme="dark") as (page, served):
+        press(page, "Lanes")
         lanes, cache = (Lane(7, 1000, 200, 500, 0, 0), Lane(8, 30, 0, 42, 0, 0)), CacheUse(2500, 3, 2**29)
         first = Stats(lanes, 5, Totals(), cache)
         served.lanes.stats = lambda: first

@@ -1,8 +1,8 @@
 // The round loop, live. The server gives totals, and rates are their differences.
 
-import { byId, count, element, number, percent, route } from "./common.js";
+import { byId, count, element, listed, number, percent, shape } from "../common.js";
+import { server } from "../status.js";
 
-const POLL_MS = 500;
 const RATE_SECONDS = 2;
 const HISTORY_SECONDS = 60;
 
@@ -60,14 +60,7 @@ function showCache({ cache, cache_tokens: capacity, totals }) {
     totals.prompt_tokens && `${percent(totals.cached_tokens, totals.prompt_tokens)} of prompt tokens reused`,
     cache.disk_bytes && `${number(cache.disk_bytes / 2 ** 30, 2)} GiB on disk`,
   ];
-  byId("cache-notes").textContent = notes.filter(Boolean).join(" · ");
-}
-
-function shape(tag, attributes, text = "") {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.textContent = text;
-  return node;
+  byId("cache-notes").textContent = listed(...notes);
 }
 
 /** The least of 1, 2, 5, 10, 20 and so on that reaches a value. */
@@ -84,9 +77,9 @@ function showCosts({ costs }) {
   const curves = [...new Set([costs[0], costs[costs.length >> 1], costs.at(-1)])].filter(Boolean);
   const legend = curves.map(({ streams }, index) => element("li", `series-${index}`, count(streams, "stream")));
   byId("cost-legend").replaceChildren(...legend);
-  if (!curves.length) return;
-
   const { width, height } = chart.getBoundingClientRect();
+  if (!width) return; // there are no curves, or the lanes are closed
+
   const [left, right, top, bottom] = [32, width - 8, 6, height - 20];
   const widest = Math.max(2, ...curves.flatMap((curve) => curve.rows));
   const dearest = Math.max(...curves.flatMap((curve) => curve.ms));
@@ -111,23 +104,7 @@ function showCosts({ costs }) {
   chart.replaceChildren(...marks, ...lines);
 }
 
-function showState(state) {
-  const label = byId("state");
-  if (label.textContent !== state) label.textContent = label.dataset.state = state; // a screen reader hears each write
-  byId("lanes").classList.toggle("stale", state !== "Serving");
-}
-
-async function poll() {
-  const response = await fetch(route("lanes"), { signal: AbortSignal.timeout(10_000) }).catch(() => null);
-  const report = response?.ok && (await response.json().catch(() => null));
-  if (!report) return showState(response?.status === 503 ? "Stopping" : "Unreachable");
-  showState(report.failure ? "Engine failed" : "Serving");
-  const drafts = report.drafters.length ? `drafts: ${report.drafters.join(", ")}` : "no drafts";
-  byId("model").textContent = [report.name, report.device, `context ${number(report.context)}`, drafts].join(" · ");
+server.addEventListener("state", () => byId("lanes").classList.toggle("stale", server.state !== "Serving"));
+server.addEventListener("report", ({ detail: report }) => {
   for (const show of [showFigures, showStreams, showCache, showCosts]) show(report);
-}
-
-for (;;) {
-  if (!document.hidden) await poll();
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-}
+});
