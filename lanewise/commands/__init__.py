@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 from typer.core import TyperOption
 
+from lanewise.commands import listing
 from lanewise.commands.bench import bench
 from lanewise.commands.chat import chat
 from lanewise.commands.contract import contract
-from lanewise.commands.foreign.translation import HELP, Command, translate
+from lanewise.commands.foreign.table import FLAGS
+from lanewise.commands.foreign.translation import HELP, Command, WrongFlag, translate
 from lanewise.commands.info import info
 from lanewise.commands.perplexity import perplexity
 from lanewise.commands.run import run
@@ -20,14 +22,17 @@ from lanewise.commands.verify import verify
 from lanewise.core.errors import LanewiseError
 from lanewise.core.version import version_of
 
+_OTHERS = "The usual flags of llama-server and vLLM work too, such as -m, -hf, -c, -ngl and --max-model-len."
+
 app = typer.Typer(
     help="Fast LLM serving with exactly the reply that plain decoding gives.",
+    cls=listing.Group,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": HELP},
 )
 for command in (serve, run, chat, info, bench, perplexity, verify, contract, train_drafter):
-    app.command()(command)
+    app.command(cls=listing.Command, epilog=_OTHERS if command is serve else None)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,13 +53,19 @@ def _before_any_command(
 def main() -> None:
     try:
         app(_in_our_spelling(sys.argv[1:]), prog_name="lanewise")
-    except LanewiseError as error:
+    except (LanewiseError, WrongFlag) as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
-        sys.exit(1)
+        sys.exit(2 if isinstance(error, WrongFlag) else 1)
 
 
 def _in_our_spelling(arguments: list[str]) -> list[str]:
     """The commands that take a model also take other servers' flags."""
+    if arguments and (first := arguments[0].partition("=")[0]) in FLAGS.keys() - {"-v"} | {
+        "--target",
+        "--host",
+        "--port",
+    }:
+        raise WrongFlag(f"a command comes first, as in `lanewise serve {first} ...`")
     command = typer.main.get_group(app).commands.get(arguments[0]) if arguments else None
     options = [parameter for parameter in command.params if isinstance(parameter, TyperOption)] if command else []
     takes_value = {flag: not option.is_flag for option in options for flag in (*option.opts, *option.secondary_opts)}

@@ -109,10 +109,11 @@ def test_a_mistake_is_one_line_and_a_failing_status(scripted, arguments, stdin, 
 
 
 def test_chat_remembers_until_cleared_and_outlives_a_turn_that_is_too_long(scripted):
-    typed = f"one\n\n{'1' * 5000}\ntwo\n/clear\nthree\n/exit\nfour\n"
+    typed = f"one\n\n{'1' * 5000}\nwrong\n/undo\ntwo\n/help\n/clear\nthree\n/exit\nfour\n"
     prompts, (status, _, err) = scripted("chat", "--system", "S", stdin=typed.encode())
     assert prompts == [
         "|system\nS|\n|user\none|\n|assistant\n",
+        "|system\nS|\n|user\none|\n|assistant\nsystem|\n|user\nwrong|\n|assistant\n",
         "|system\nS|\n|user\none|\n|assistant\nsystem|\n|user\ntwo|\n|assistant\n",
         "|system\nS|\n|user\nthree|\n|assistant\n",
     ]

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from lanewise import Engine
-from lanewise.commands.foreign.table import FLAGS, VARIABLES
+from lanewise.commands.foreign.table import FLAGS, TABLES, VARIABLES
 from lanewise.core.family import families
 from lanewise.core.messages.summary import Summary
 from lanewise.core.options import Options
@@ -156,6 +156,79 @@ def test_their_spellings_give_our_settings(launch, line, settings):
     assert launch(line) == (settings, "")
 
 
+@pytest.mark.parametrize(
+    ("line", "settings", "needless"),
+    [
+        (
+            "-m a.gguf -c 8192 -ngl 99 --jinja -fa on -np 4 -a mine,other -b 2048 -n -1 --host 0.0.0.0",
+            {"target": "a.gguf", "context": 8192, "parallel": 4, "name": "mine", "host": "0.0.0.0"},
+            ["-ngl 99", "--jinja", "-fa on", "-b 2048", "-n -1"],
+        ),
+        (
+            "-hf org/repo:Q8_0 --ctx-size 0 -fa -ngl 0 -md b --draft 16 --threads -1 --seed -1",
+            {"target": "org/repo:Q8_0", "device": "cpu", "drafter": "b"},
+            ["--ctx-size 0", "-fa", "--draft 16", "--threads -1", "--seed -1"],
+        ),
+        ("-hff b.gguf -hf org/repo -mg 1", {"target": "org/repo/b.gguf", "device": "cuda:1"}, []),
+        ("a -ts 3,0,1 -mg 0", {"target": "a", "target_gpus": "0,2", "target_layer_split": "3,1"}, ["-mg 0"]),
+        (
+            "a --device CUDA1,CUDA0 -ts 1,2",
+            {"target": "a", "target_gpus": "cuda:1,cuda:0", "target_layer_split": "1,2"},
+            [],
+        ),
+        ("""a --chat-template-kwargs '{"enable_thinking": false}'""", {"target": "a", "thinking": False}, []),
+        ("a --name mine --alias other", {"target": "a", "name": "mine"}, ["--alias other"]),
+        (
+            "org/repo --max-model-len 32K --served-model-name x y --gpu-memory-utilization 0.9 -tp 1 --dtype auto",
+            {"target": "org/repo", "context": 32768, "name": "x"},
+            ["--gpu-memory-utilization 0.9", "-tp 1", "--dtype auto"],
+        ),
+        (
+            "--model=a --max_model_len=4k --max-num-seqs 3 -pp 2 --enable-auto-tool-choice --tool-call-parser hermes",
+            {"target": "a", "context": 4000, "parallel": 3, "target_gpus": "0,1"},
+            ["--enable-auto-tool-choice", "--tool-call-parser hermes"],
+        ),
+    ],
+)
+def test_the_usual_lines_of_llama_server_and_vllm_work(launch, line, settings, needless):
+    found, notes = launch(f"serve {line}")
+    assert (found, re.findall("note: (.*) has no effect: .+\n", notes)) == (settings, needless)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ours"),
+    [
+        ("--gpu-memory-utilization 0.3", "--gpu-memory"),
+        ("--tensor-parallel-size 2", "--target-gpus"),
+        ("--kv-cache-dtype fp8", "--cache-type-k"),
+        ("--speculative-config {}", "--drafter"),
+        ("--chat-template chatml", "--chat-template-file"),
+        ("""--chat-template-kwargs '{"tone": 1}'""", "--thinking"),
+        ("--max-model-len long", "--context"),
+        ("-hft secret", "HF_TOKEN"),
+    ],
+)
+def test_what_is_said_otherwise_here_is_refused_with_our_way(launch, flags, ours):
+    status, error = launch(f"serve a {flags}")
+    assert (status, ours in error.partition(" (")[2], "secret" in error) == (1, True, False)
+
+
+def test_an_alias_is_no_obstacle_to_a_command_without_clients(launch):
+    assert launch("run a --alias b -p c")[1] == "note: --alias b has no effect: `run` has no --name\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("serve a -hfv b", "there is no flag -hfv;"), ("-m a", "`lanewise serve -m ...`")]
+)
+def test_a_flag_that_the_parser_would_misread_is_named(launch, line, cause):
+    status, error = launch(line)
+    assert (status, cause in error) == (2, True)
+
+
+def test_no_spelling_has_two_meanings():
+    assert sum(len(spellings.split()) for table in TABLES for spellings in table) == len(FLAGS)
+
+
 def test_a_line_with_plumbing_still_places_target_and_drafter(launch):
     settings, notes = launch("serve a --target-gpu 1 --draft-gpu 0 --target-cache-slots 2 --port 8000 --daemon")
     assert settings == {"target": "a", "device": "cuda:1", "draft_gpu": "0", "parallel": 2, "port": 8000}
@@ -229,7 +302,7 @@ def test_a_variable_for_another_command_only_gets_a_note(launch):
     assert launch("serve a", DFLASH_DEFAULT_MAX_TOKENS="9") == ({"target": "a"}, note)
 
 
-@pytest.mark.parametrize("flags", ["--no-such-flag", "--drafter", "--no-drafts=1"])
+@pytest.mark.parametrize("flags", ["--no-such-flag", "--drafter", "--device", "--no-drafts=1"])
 def test_a_wrong_flag_is_still_the_parsers_to_refuse(launch, flags):
     assert launch(f"serve {flags}", DFLASH_TARGET="a")[0] == 2
 
@@ -286,7 +359,15 @@ def test_help_shows_only_our_spellings(lanewise):
     shown = set(re.findall(r"--[a-z][\w-]*", re.sub(r"\x1b\[[0-9;]*m", "", text)))
     shared = {"--cors", "--parallel", "--drafter-bits", "--target-layer-split", "--chat-template-file", "--temperature"}
     shared |= {"--top-p", "--top-k", "--min-p", "--thinking", "--no-thinking", "--reasoning-effort"}
+    shared |= {"--device", "--threads", "--max-model-len"}  # the last as an example of theirs
     assert (status, shown & FLAGS.keys()) == (0, shared)
+
+
+@pytest.mark.parametrize("command", ["serve", "chat", "bench"])
+def test_help_starts_with_the_common_flags_and_gives_a_switch_no_value(lanewise, command):
+    text = re.sub(r"\x1b\[[0-9;]*m", "", lanewise(command, "--help")[1])
+    assert re.findall(r"^. (--[\w-]+)", text, re.MULTILINE)[:4] == ["--target", "--drafter", "--context", "--device"]
+    assert "bool" not in (text + lanewise("--help")[1]).lower()
 
 
 def test_the_docs_list_every_spelling_and_short_name():

@@ -1,1 +1,1 @@
-"""Launch lines that were written for Lucebox, TensorFold or ds4."""
+"""Launch lines that were written for llama-server, vLLM, Lucebox, TensorFold or ds4."""

@@ -1,5 +1,6 @@
 """The kinds of thing that another server's flag can mean here."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ Line = Mapping[str, str | None]  # every flag that was given, as it was spelt, w
 class Meaning:
     flags: tuple[tuple[str, str | None], ...] = ()  # ours, with their values
     note: str | None = None  # why it has no effect
+    dispensable: bool = False  # a command that lacks our flag goes on without it
 
 
 class Unhonoured(Exception):
@@ -26,6 +28,7 @@ class Unhonoured(Exception):
 class Rule:
     read: Callable[[str, Line], Meaning]  # the value is empty if there is none
     takes: Literal["nothing", "one", "maybe one", "many"] = "one"
+    secret: bool = False  # no message repeats its value
 
 
 def alias(flag: str, convert: Callable[[str], str] = str) -> Rule:
@@ -64,6 +67,11 @@ def by_value(cases: Mapping[str, Rule], otherwise: Rule) -> Rule:
 
 def unless_given(flag: str, rule: Rule) -> Rule:
     return replace(rule, read=lambda value, line: Meaning() if flag in line else rule.read(value, line))
+
+
+def last_of(line: Line, spellings: str) -> str | None:
+    """The value of a flag that has several spellings."""
+    return next((value for flag, value in reversed([*line.items()]) if flag in spellings.split()), None)
 
 
 def gpu(value: str) -> str:
@@ -111,3 +119,45 @@ def keys_in_file(value: str, line: Line) -> Meaning:
     if not (keys := [key for key in lines if key and not key.startswith("#")]):
         raise Unhonoured("the file holds no key")
     return Meaning(tuple(("--api-key", key) for key in keys))
+
+
+def model_alias(value: str, line: Line) -> Meaning:
+    """llama.cpp's first alias is the model's id. TensorFold's stand beside its --name."""
+    if last_of(line, "--name --model-name"):
+        return Meaning(note="a request may name any model")
+    return Meaning((("--name", value.partition(",")[0]),), dispensable=True)
+
+
+def drafter_or_length(value: str, line: Line) -> Meaning:
+    """Lucebox's --draft names a drafter, and llama.cpp's counted tokens."""
+    is_length = value.isdecimal() and not Path(value).exists()
+    return (PLANNED if is_length else alias("--drafter")).read(value, line)
+
+
+def template_variables(value: str, line: Line) -> Meaning:
+    """Those that have a flag here: whether the model reasons, and how long."""
+    try:
+        variables = json.loads(value).items()
+    except (ValueError, AttributeError, RecursionError):
+        raise Unhonoured("it takes a JSON object") from None
+    flags: list[tuple[str, str | None]] = []
+    for variable in variables:
+        match variable:
+            case "enable_thinking" | "thinking", bool(thinks):
+                flags.append(("--thinking" if thinks else "--no-thinking", None))
+            case "reasoning_effort", str(effort):
+                flags.append(("--reasoning-effort", effort))
+            case _:
+                raise Unhonoured("only --thinking and --reasoning-effort have flags; a request may set the others")
+    return Meaning(tuple(flags))
+
+
+DEFAULT = needless("that is the default here")
+PLUMBING = needless("it is another server's plumbing")
+PLANNED = needless("the scheduler chooses each round's drafts")
+CHUNKS = needless("chunks are sized to the memory, and never change a reply")
+CACHE_SIZE = needless("the prefix cache sizes itself; see --snapshot-memory and --kv-cache-budget")
+PER_REQUEST = refused("each request sets this for itself")
+OWN_SETTINGS = refused("a model runs with the settings in its files")
+NO_ADAPTERS = refused("merge the adapter into the weights, and give those to --target")
+NO_TLS = refused("the server speaks plain HTTP; put a TLS proxy in front of it")

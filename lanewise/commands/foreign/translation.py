@@ -1,8 +1,10 @@
 """Rewrites a command's arguments into our own spellings, before they are parsed."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from lanewise.commands.foreign.rules import Line, Meaning, Rule, Unhonoured
 from lanewise.commands.foreign.table import FLAGS, VARIABLES, WIDER
@@ -11,6 +13,10 @@ from lanewise.core.errors import SetupError
 HELP = ["-h", "--help"]
 # Either of a pair overrides the variable for the first.
 _RIVALS = {"--target": "--synthetic", "--drafter": "--synthetic-drafter", "--device": "--target-gpus"}
+
+
+class WrongFlag(Exception):
+    """A mistake that the parser would name wrongly."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,9 @@ class _Given:
         return next(same, self.flag)
 
     def __str__(self) -> str:
-        return self.flag if self.value is None else f"{self.flag}{'=' if self.is_variable else ' '}{self.value}"
+        if self.value is None or (self.rule and self.rule.secret):
+            return self.flag
+        return f"{self.flag}{'=' if self.is_variable else ' '}{self.value}"
 
 
 def translate(command: Command, arguments: Sequence[str], environment: Mapping[str, str]) -> Translation:
@@ -51,6 +59,7 @@ def translate(command: Command, arguments: Sequence[str], environment: Mapping[s
     given = list(_split(command, deque(arguments)))
     if any(each.flag in HELP for each in given):
         return Translation(["--help"], [])
+    _refuse_unknown_words(command, given)
     variables = [
         _Given(name, environment[name], rule)
         for name, rule in VARIABLES.items()
@@ -79,6 +88,13 @@ def translate(command: Command, arguments: Sequence[str], environment: Mapping[s
     return Translation([word for pair in flags for word in pair if word is not None], notes)
 
 
+def _refuse_unknown_words(command: Command, given: list[_Given]) -> None:
+    """The parser would read -xyz as -x, -y and -z."""
+    for each in takewhile(lambda each: each.flag != "--", given):
+        if each.rule is None and re.fullmatch(r"-[A-Za-z][\w-]+(=.*)?", each.flag):
+            raise WrongFlag(f"there is no flag {each.flag}; `lanewise {command.name} --help` lists ours")
+
+
 def _meaning(command: Command, given: _Given, line: Line) -> Meaning:
     if given.rule is None:
         return Meaning(((given.flag, given.value),))
@@ -89,7 +105,7 @@ def _meaning(command: Command, given: _Given, line: Line) -> Meaning:
     meaning = given.rule.read(given.value or "", line)
     for flag, _ in meaning.flags:
         if flag not in command.takes_value:
-            if given.is_variable:  # it may be meant for another command
+            if given.is_variable or meaning.dispensable:  # a variable may be meant for another command
                 return Meaning(note=f"`{command.name}` has no {flag}")
             raise Unhonoured(f"`{command.name}` has no {flag}")
     return meaning
@@ -102,8 +118,11 @@ def _split(command: Command, words: deque[str]) -> Iterator[_Given]:
     while words:
         word = words.popleft()
         flag, equals, value = word.partition("=")
+        flag = flag.replace("_", "-") if flag.startswith("--") else flag  # vLLM and llama.cpp take either
         ours = flag in command.takes_value
         rule = FLAGS.get(flag) if flag in WIDER or not ours else None
+        if ours and rule and rule.takes == "one" and not (equals or words):
+            rule = None  # the parser says that its value is missing
         if not (ours or rule):
             yield _Given(word)
         elif equals:
