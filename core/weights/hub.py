@@ -16,6 +16,7 @@ from lanewise.core.weights.settings import refusal
 TIMEOUT_S = 15
 
 _NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+)|/(?P<file>(?:\w[^/]*/)*\w[^/]*\.gguf))?", re.A)
+_USUAL_TYPE = "Q4_K_M"  # what a repository of several GGUFs stands for, as in llama.cpp
 _TOKENIZER = "tokenizer.json"
 _SMALL_FILES = (
     CONFIG,
@@ -187,6 +188,8 @@ def _choose_gguf(name: HubName, files: list[str]) -> str:
     if not files:
         raise refusal(name.text, f"the repository has no GGUF file{'' if name.tag else ' and no safetensors model'}")
     models = without_companions(files)
+    if not name.tag and any(_ends_in(file, _USUAL_TYPE) for file in models):
+        name = replace(name, tag=_USUAL_TYPE)
     matches = [file for file in models if not name.tag or _ends_in(file, name.tag)]
     matches = [file for file in matches if not _is_variant(name, file)] or matches
     if len(matches) != 1:

@@ -147,6 +147,7 @@ def test_cached_weights_without_a_tokenizer_open_offline(hub):
     ("name", "files"),
     [
         ("org/repo:q4_k_m", ["toy-Q4_K_M.gguf"]),
+        ("org/repo", ["toy-Q4_K_M.gguf"]),
         ("org/repo:F16", ["toy-F16.gguf"]),
         ("org/repo/toy-BF16.gguf", ["toy-BF16.gguf"]),
         ("org/repo:Q8_0", ["Q8_0/toy-Q8_0-00001-of-00002.gguf", "Q8_0/toy-Q8_0-00002-of-00002.gguf"]),
@@ -161,8 +162,7 @@ def test_a_type_or_a_file_picks_one_gguf(hub, name, files):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("org/repo", "name one of .* toy-F16.gguf, toy-Q4_K_M.gguf"),
-        ("org/repo:Q4_K", "name one of .* toy-Q4_K_M.gguf"),
+        ("org/repo:Q4_K", "name one of .* toy-F16.gguf, toy-Q4_K_M.gguf"),
         ("org/repo/other.gguf", "has no file other.gguf"),
     ],
 )
