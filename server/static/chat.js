@@ -33,9 +33,12 @@ async function openAddress() {
   current?.removeEventListener("change", showName);
   const { hash } = location;
   notify("");
-  const found = hash && (await find(hash.slice(1)).catch((error) => notify(`That conversation cannot be opened: ${error.message}.`)));
+  const found =
+    hash &&
+    (await find(hash.slice(1)).catch((error) => notify(`That conversation cannot be opened: ${error.message}.`)));
   if (hash !== location.hash) return; // the user has moved on
-  if (found?.damaged) notify(`${count(found.damaged, "damaged turn")} cannot be shown. An export has all that is left.`);
+  if (found?.damaged)
+    notify(`${count(found.damaged, "damaged turn")} cannot be shown. An export has all that is left.`);
   show(found?.conversation ?? create(latestSettings()));
 }
 

@@ -38,7 +38,9 @@ export async function watchServer() {
     }
     // Each refusal of a key makes the browser ask for one, so the next try is left to the user.
     await new Promise((resolve) =>
-      state === "Key refused" ? server.addEventListener("answer", resolve, { once: true }) : setTimeout(resolve, POLL_MS),
+      state === "Key refused"
+        ? server.addEventListener("answer", resolve, { once: true })
+        : setTimeout(resolve, POLL_MS),
     );
   }
 }

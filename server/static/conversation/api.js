@@ -34,7 +34,7 @@ export async function* chunks(body, signal) {
   noteAnswer();
 
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read().catch(failWith(BROKEN))).done; ) {
+  for (let rest = "", read; !(read = await reader.read().catch(failWith(BROKEN))).done;) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     for (const line of lines) {

@@ -33,7 +33,7 @@ export class Conversation extends EventTarget {
   /** The turns that are shown: those down to the leaf, and from there the newest of each choice. */
   get path() {
     const path = this.pathTo(this.header.leaf);
-    for (let next; (next = this.#children(path.at(-1)?.id ?? null).at(-1)); ) path.push(next);
+    for (let next; (next = this.#children(path.at(-1)?.id ?? null).at(-1));) path.push(next);
     return path;
   }
 

@@ -28,13 +28,17 @@ export async function check(conversation, turn) {
   const { end, error, figures } = await run(conversation, turn, plainly, (written) => {
     again = written;
     if (!agrees()) conversation.running.stop();
-    conversation.setRunning({ ...conversation.running, progress: (again.reasoning.length + again.text.length) / whole });
+    conversation.setRunning({
+      ...conversation.running,
+      progress: (again.reasoning.length + again.text.length) / whole,
+    });
   });
 
   if (end === "failed") {
     conversation.edit(turn, { check: { verdict: "failed", error } });
   } else if (figures || !agrees()) {
-    const same = again.text === turn.text && again.reasoning === turn.reasoning && figures?.tokens === turn.figures.tokens;
+    const same =
+      again.text === turn.text && again.reasoning === turn.reasoning && figures?.tokens === turn.figures.tokens;
     conversation.edit(turn, { check: same ? { verdict: "identical", figures } : { verdict: "different" } });
   }
   conversation.setRunning(null);

@@ -43,7 +43,10 @@ export function readHeader(record) {
 
 /** The turns that can be read, oldest first. One whose parent is lost follows the turn before it. */
 export function readTurns(records) {
-  const turns = records.filter(isTurn).map(readTurn).sort((a, b) => a.created - b.created);
+  const turns = records
+    .filter(isTurn)
+    .map(readTurn)
+    .sort((a, b) => a.created - b.created);
   const earlier = new Set([null]);
   for (const [index, turn] of turns.entries()) {
     if (!earlier.has(turn.parent)) turn.parent = turns[index - 1]?.id ?? null;

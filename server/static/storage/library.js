@@ -131,5 +131,6 @@ tabs.addEventListener("message", async ({ data: id }) => {
   library.dispatchEvent(new Event("change"));
 });
 
-document.addEventListener("visibilitychange", () => unsaved.size && save()); // a phone may end a tab that is out of view
+// A phone may end a tab that is out of view.
+document.addEventListener("visibilitychange", () => unsaved.size && save());
 addEventListener("beforeunload", (event) => library.failure && unsaved.size && event.preventDefault());

@@ -4,7 +4,8 @@ import { element, shape } from "../common.js";
 
 const COPIED_MS = 1500;
 
-export const icon = (name) => shape("svg", { class: "icon", "aria-hidden": true }, shape("use", { href: `#icon-${name}` }));
+export const icon = (name) =>
+  shape("svg", { class: "icon", "aria-hidden": true }, shape("use", { href: `#icon-${name}` }));
 
 /** A double click acts once, unless the button has `data-repeats`: the first click may put another under the second. */
 export function button(label, action, iconName) {

@@ -28,7 +28,10 @@ function showFigures({ at, totals }) {
   byId("acceptance").textContent = drafted ? percent(totals.accepted - samples[0].accepted, drafted) : "–";
 
   const top = Math.max(1, ...samples.map((sample) => sample.speed));
-  const points = samples.map((sample) => [100 - (100 * (at - sample.at)) / HISTORY_SECONDS, 100 - (100 * sample.speed) / top]);
+  const points = samples.map((sample) => [
+    100 - (100 * (at - sample.at)) / HISTORY_SECONDS,
+    100 - (100 * sample.speed) / top,
+  ]);
   const [area, line] = byId("history").children;
   line.setAttribute("d", `M${points.join("L")}`);
   area.setAttribute("d", `M${points.join("L")}V100H${points[0][0]}Z`);
@@ -48,7 +51,8 @@ function streamRow({ stream_id: id, prompt_tokens: prompt, cached_tokens: cached
   for (const [kind, tokens] of Object.entries(parts)) {
     bar.appendChild(element("span", kind)).style.width = `${(100 * tokens) / scale}%`;
   }
-  const progress = read < prompt ? `reading, ${percent(read, prompt)}` : `${number(prompt)} + ${count(parts.reply, "token")}`;
+  const progress =
+    read < prompt ? `reading, ${percent(read, prompt)}` : `${number(prompt)} + ${count(parts.reply, "token")}`;
   return element("li", "", element("span", "", `#${id}`), bar, element("span", "", progress));
 }
 

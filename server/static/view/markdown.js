@@ -10,8 +10,9 @@ import { patchChildren } from "./patch.js";
 
 const MOST_HIGHLIGHTED = 50_000; // characters in a block of code
 const LINK = /^(https?:\/\/|mailto:)/i;
+const BLOCKS = "blockquote div h1 h2 h3 h4 h5 h6 hr li ol p pre table tbody td th thead tr ul";
 const ALLOWED = {
-  ALLOWED_TAGS: "a blockquote br button code div em h1 h2 h3 h4 h5 h6 hr li ol p pre s span strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_TAGS: `${BLOCKS} a br button code em s span strong`.split(" "),
   ALLOWED_ATTR: ["align", "class", "href", "rel", "start", "target", "title"],
   ADD_URI_SAFE_ATTR: ["align", "rel", "start", "target"],
   ALLOWED_URI_REGEXP: LINK,
@@ -24,7 +25,8 @@ const { escapeHtml: escape } = parser.utils;
 parser.linkify.set({ fuzzyLink: false }); // or main.py would be a site in Paraguay
 parser.validateLink = (url) => LINK.test(url);
 
-const link = (token) => `<a href="${escape(token.attrGet("href") ?? token.attrGet("src"))}" target="_blank" rel="noreferrer">`;
+const link = (token) =>
+  `<a href="${escape(token.attrGet("href") ?? token.attrGet("src"))}" target="_blank" rel="noreferrer">`;
 const cell = (token) => `<${token.tag} align="${token.attrGet("style")?.replace("text-align:", "") ?? "left"}">`;
 
 function code({ content, info }) {

@@ -11,9 +11,14 @@ export function patchChildren(node, wanted) {
 
 function patch(node, wanted) {
   if (node instanceof Text && wanted instanceof Text) patchText(node, wanted.data);
-  else if (node.cloneNode().isEqualNode(wanted.cloneNode())) patchChildren(node, wanted);
+  else if (isAlike(node, wanted)) patchChildren(node, wanted);
   else node.replaceWith(wanted);
 }
+
+/** It may have more attributes, as a button does while it says that it has copied. */
+const isAlike = (node, wanted) =>
+  node.nodeName === wanted.nodeName &&
+  [...wanted.attributes].every(({ name, value }) => node.getAttribute(name) === value);
 
 /** Setting a text's data would end a selection in it. Replacing only its changed end does not. */
 function patchText(node, text) {

@@ -40,7 +40,12 @@ export class QuestionView {
   }
 
   #openEditor() {
-    const actions = element("div", "actions", button("Cancel", () => this.#closeEditor()), this.#send);
+    const actions = element(
+      "div",
+      "actions",
+      button("Cancel", () => this.#closeEditor()),
+      this.#send,
+    );
     this.#box.value = this.turn.text;
     this.node.replaceChildren(this.#pictures, element("div", "editor", this.#box, actions));
     this.#box.focus();

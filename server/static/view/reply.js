@@ -25,7 +25,15 @@ export class ReplyView {
   #verdict = element("div", "verdict", element("strong", ""), element("p", ""));
   #versions;
 
-  node = element("article", "assistant", this.#reasoning, this.#content.node, this.#ending, this.#footer, this.#verdict);
+  node = element(
+    "article",
+    "assistant",
+    this.#reasoning,
+    this.#content.node,
+    this.#ending,
+    this.#footer,
+    this.#verdict,
+  );
 
   constructor(conversation, turn) {
     Object.assign(this, { conversation, turn });

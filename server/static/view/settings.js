@@ -13,7 +13,8 @@ export const latestSettings = () => readSettings(latest.get());
 
 /** An empty field leaves the choice to the server. */
 function entered() {
-  const valueOf = (field) => ({ number: field.valueAsNumber, "select-one": field.value === "true" })[field.type] ?? field.value;
+  const valueOf = (field) =>
+    ({ number: field.valueAsNumber, "select-one": field.value === "true" })[field.type] ?? field.value;
   return Object.fromEntries(fields.filter((field) => field.value.trim()).map((field) => [field.name, valueOf(field)]));
 }
 

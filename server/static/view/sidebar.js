@@ -22,7 +22,12 @@ export async function showSidebar() {
 function row({ id, title }) {
   const link = Object.assign(element("a", "", title), { href: `#${id}`, title, onclick: close });
   if (link.hash === location.hash) link.ariaCurrent = "page";
-  return element("li", "", link, iconButton(`Delete “${title}”`, () => discard(id, title), "delete"));
+  return element(
+    "li",
+    "",
+    link,
+    iconButton(`Delete “${title}”`, () => discard(id, title), "delete"),
+  );
 }
 
 async function discard(id, title) {
@@ -38,7 +43,10 @@ function showFailure(error) {
   };
   const cause = causes[error?.name] ?? "The browser does not let this page use its storage.";
   unsaved.hidden = !error;
-  setText(unsaved.firstElementChild, error ? `Not saved. ${cause} Export what you need before you close this tab.` : "");
+  setText(
+    unsaved.firstElementChild,
+    error ? `Not saved. ${cause} Export what you need before you close this tab.` : "",
+  );
 }
 
 async function download() {
@@ -54,7 +62,8 @@ async function upload() {
   try {
     notify(`Imported ${count(await importFile(await file.text()), "conversation")}.`);
   } catch (error) {
-    notify(`${file.name} was not imported: ${error instanceof SyntaxError ? "it is not JSON" : error.message || error.name}.`);
+    const cause = error instanceof SyntaxError ? "it is not JSON" : error.message || error.name;
+    notify(`${file.name} was not imported: ${cause}.`);
   }
   importer.value = "";
 }

@@ -43,7 +43,10 @@ export function endingLine(turn) {
   }
 }
 
-export const progressLines = (progress) => [`Running it again without drafts or cache… ${percent(progress || 0, 1)}`, ""];
+export const progressLines = (progress) => [
+  `Running it again without drafts or cache… ${percent(progress || 0, 1)}`,
+  "",
+];
 
 /** A headline and its details. */
 export function checkLines({ figures: original, check: { verdict, figures: plain, error } }) {
@@ -54,7 +57,12 @@ export function checkLines({ figures: original, check: { verdict, figures: plain
   }
   const ratio = plain.seconds / original.seconds;
   const times = (factor) => `${number(factor, 1)}×`;
-  const pace = ratio >= NOTICEABLE ? `${times(ratio)} slower` : 1 / ratio >= NOTICEABLE ? `${times(1 / ratio)} faster` : "about as fast";
+  const pace =
+    ratio >= NOTICEABLE
+      ? `${times(ratio)} slower`
+      : 1 / ratio >= NOTICEABLE
+        ? `${times(1 / ratio)} faster`
+        : "about as fast";
   const details = listed(
     `${duration(plain.seconds)} against ${duration(original.seconds)}`,
     `first token after ${duration(plain.first)} against ${duration(original.first)}`,
