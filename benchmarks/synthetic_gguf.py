@@ -23,7 +23,7 @@ def implied_keys(model: Checkpoint) -> dict[str, Any]:
     keys = {"vocab_size": model.tensors[EMBEDDING].rows, "attention.value_length": settings.get("attention.key_length")}
     if model.architecture == "gemma4":
         keys["attention.sliding_window_pattern"] = [n % 6 < 5 for n in range(settings.integer("block_count"))]
-        keys["attention.value_length_swa"] = settings.get("attention.key_length_swa")
+        keys["attention.value_length_swa"] = keys["rope.dimension_count_swa"] = settings.get("attention.key_length_swa")
         keys["embedding_length_per_layer_input"] = 0
     return {settings.prefix + key: value for key, value in keys.items()}
 
