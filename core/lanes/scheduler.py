@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,17 @@ Forests = Mapping[Stream, list[Node]]
 _MOST_PASSES = 7  # rounds in a row in which shorter prompts may take all the rows
 _MOST_LOSSES = 4
 _NO_PRICES = Prices(0.0, 0.0)  # a drafter that takes no time has nothing to weigh
+
+
+class _Trial(NamedTuple):
+    """What a round's drafts were expected to give and to cost."""
+
+    chances: Mapping[Stream, list[float]]  # of the drafts that got rows, for each stream that asked a costly drafter
+    streams: int
+    drafts: int
+    plain_ms: float  # of the round without drafts
+    priced_ms: float  # with them
+    draft_ms: float
 
 
 class Scheduler:
@@ -38,6 +50,7 @@ class Scheduler:
         self._round = self._passed_over = self._decoding_rows = self._prompt_rows = 0
         self._started = self._draft_ms = 0.0
         self._unlearned: tuple[int, int, float] | None = None  # a round's streams, rows and milliseconds
+        self._trial: _Trial | None = None  # of the round under way
         self._backoff, self._losses = DraftBackoff(), 0  # of the stream that drafted last; drafts in a row that lost
 
     def open(self, stream: Stream) -> None:
@@ -48,7 +61,7 @@ class Scheduler:
     def plan(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         """A row for every decoding stream, the drafts that pay, and a share for prompts."""
         self._round += 1
-        self._started, self._draft_ms = self._clock(), 0.0
+        self._started, self._draft_ms, self._trial = self._clock(), 0.0, None
         windows = self._draft([stream for stream in streams if stream.decoding])
         self._decoding_rows = sum(len(window.tokens) for window in windows.values())
         drafts = self._decoding_rows - len(windows)
@@ -65,6 +78,8 @@ class Scheduler:
         elapsed_ms = 1e3 * (self._clock() - self._started)
         if self._chunks:
             self._chunks.learn(self._decoding_rows, self._prompt_rows, all(map(self._is_long, windows)), elapsed_ms)
+        if self._trial:
+            self._judge(self._trial, self._trial.priced_ms if self._prompt_rows else elapsed_ms - self._draft_ms)
         if not self._prompt_rows:
             self._unlearned = len(windows), self._decoding_rows, elapsed_ms - self._draft_ms
 
@@ -127,14 +142,21 @@ class Scheduler:
         draft_ms = self.costs.draft_ms(len(due))
         chosen = _choose(forests, len(streams), ms + draft_ms)
 
-        ms_per_row = (ms[len(chosen)] - ms[0]) / max(len(chosen), 1)
-        for stream in due:
-            chances = [node.chance for node, _ in walk(forests.get(stream, [])) if node in chosen]
-            spent_ms = draft_ms / len(due) + ms_per_row * len(chances)
-            profit = sum(chances) - spent_ms * len(streams) / ms[0]
-            stream.backoff.learn(self._round, profit, draft_ms / ms[0])
-            self._backoff, self._losses = stream.backoff, 0 if profit > 0 else self._losses + 1
+        chances = {each: [node.chance for node, _ in walk(forests.get(each, [])) if node in chosen] for each in due}
+        self._trial = _Trial(chances, len(streams), len(chosen), ms[0], ms[len(chosen)], draft_ms)
         return {stream: window_of(stream, forests.get(stream, []), chosen) for stream in streams}
+
+    def _judge(self, trial: _Trial, round_ms: float) -> None:
+        """Tell each stream that asked a costly drafter whether that paid, by the time that the round really took.
+
+        The table may be too hopeful, as it is timed on chains, and a tree costs more. One stall counts only so far.
+        """
+        row_ms = max(min(round_ms, 2 * trial.priced_ms) - trial.plain_ms, 0) / max(trial.drafts, 1)
+        for stream, chances in trial.chances.items():
+            spent_ms = trial.draft_ms / len(trial.chances) + row_ms * len(chances)
+            profit = sum(chances) - spent_ms * trial.streams / trial.plain_ms
+            stream.backoff.learn(self._round, profit, trial.draft_ms / trial.plain_ms)
+            self._backoff, self._losses = stream.backoff, 0 if profit > 0 else self._losses + 1
 
     def _timed(self, drafters: Sequence[Drafter], due: Mapping[Stream, int], prices: Prices) -> list[Forests]:
         start = self._clock()

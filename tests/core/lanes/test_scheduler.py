@@ -181,6 +181,12 @@ def test_wide_rounds_that_turn_out_dear_are_given_up():
     assert sum(sum(rows) > 16 for rows in lanes.runner.rounds[-60:]) < 6
 
 
+def test_a_weak_drafter_rests_where_its_rounds_cost_more_than_the_table_says():
+    lanes, _, clock = drafting(0.6, ms=6.0)
+    lanes.runner.curve = lambda streams, rows: stepped(streams, rows) + 11 * (rows > 1)  # as trees do, beside chains
+    assert serve(lanes, 1, 300) / clock.ms > 0.98 / stepped(1, 1)
+
+
 def test_one_stalled_round_barely_moves_the_table():
     costs = Costs(CostTable({1: {1: 10.0, 16: 11.0}}, {1: 0.0}))
     costs.learn_round(1, 16, 5000)
