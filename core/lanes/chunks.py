@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lanewise.core.state.limits import Limits
 
 _BRISK_MS = 20.0  # a round this short is quick enough for any reader, so prompts may fill it
-_LONGEST_MS = 300.0  # of a round of one long prompt, and so the most that a new request waits
+_LONGEST_MS = 200.0  # of a round of one long prompt, and so the most that a new request waits
 _MEMORY = 0.5  # of a row's cost so far, at each round
 _PLAIN_EVERY = 32  # rounds; one of them goes without prompts, to time decoding alone
 

@@ -76,7 +76,7 @@ def test_a_prompt_that_fits_one_round_is_not_cut():
 def test_a_long_prompt_ends_though_short_ones_never_stop():
     lanes, _ = paced(dense, GPU)
     lanes.submit(0, long_prompt(8000))
-    for stream_id in range(1, 60):
+    for stream_id in range(1, 90):
         lanes.submit(stream_id, request(range(30), max_tokens=1))
         lanes.advance()
     assert [lane.stream_id for lane in lanes.stats().lanes] == []
