@@ -16,7 +16,7 @@ from lanewise.core.options import Options
 from lanewise.core.startup import updating
 from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.blocks import decode
-from lanewise.verify.tracing import scoring, solo
+from lanewise.verify.tracing import rescheduled, scoring, solo
 from tests.families.llama.models import tiny_llama
 from tests.families.mistral3.models import tiny_mistral3
 from tests.families.qwen3_moe.models import tiny_qwen3_moe
@@ -116,6 +116,7 @@ def test_one_wrong_tensor_changes_nothing(engine, wrong, cause):
 
 def test_a_reply_in_flight_goes_on_as_a_fresh_engine_would_from_its_tokens(old, new, device):
     lanes, request = assemble(Options(str(old), device=device, **SMALL)), Request(tuple(TOKENS), Sampling(3), 8)
+    lanes.scheduler = rescheduled(lanes, rows=50).scheduler  # so that no device scores the prompt in one round
     lanes.submit(0, request)
     early = [token for _ in range(3) for update in lanes.advance() for token in update.tokens]
     lanes.submit(1, scoring(TOKENS * 3))
