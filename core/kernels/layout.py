@@ -17,6 +17,7 @@ class Count(IntEnum):
     OUTPUTS = 3
     WIDEST = 4  # rows in the largest block
     LONGEST = 5  # the highest position, plus one
+    RUNS = 6  # more than the windows, if any of them branches
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,7 @@ def arrange(shapes: tuple[Shape, ...], reach: int) -> Arrangement:
     counts = table["counts"] = [0] * len(Count)
     counts[Count.ROWS] = len(table["depths"])
     counts[Count.WINDOWS] = len(shapes)
+    counts[Count.RUNS] = len(set(table["run_ends"]))
     counts[Count.BLOCKS] = len(table["block_sizes"])
     counts[Count.OUTPUTS] = len(table["outputs"])
     counts[Count.WIDEST] = max(table["block_sizes"], default=0)

@@ -22,6 +22,7 @@ from lanewise.core.state.kinds import PAGE, Pool
 
 PARTIAL_BYTES = 256 << 20  # the most that is spent on giving each segment a program of its own
 _SPLIT_ROWS = 256  # a wider round fills the card without that
+_FEW_ROWS, _MANY_ROWS = 8, 640  # on Hopper, up to the first take the smallest tile, and past the second the largest
 
 _SEGMENT = constexpr(256)  # keys, at the least
 _ALIKE = constexpr(16)  # in pages, segments double in length after so many; the first time, after twice as many
@@ -30,15 +31,20 @@ _LOG2_E = constexpr(math.log2(math.e))
 _PAGE = constexpr(PAGE)
 _NONE = constexpr(-1e30)  # the peak of no scores; finite, so that peaks can be subtracted
 _BLOCKS, _WIDEST, _LONGEST = (constexpr(count.value) for count in (Count.BLOCKS, Count.WIDEST, Count.LONGEST))
+_WINDOWS, _RUNS = constexpr(Count.WINDOWS.value), constexpr(Count.RUNS.value)
+_TWIG = constexpr(2)  # rows, at the least
 
 
 def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cache: Pool, layout: Layout) -> Tensor:
     rows, heads, size = queries.shape
     block, causal = next_power_of_2(size), attention.causal
     k_side, v_side, width = packed.sides(attention.types, kv_heads, size)
-    tile_pairs, keys, warps, stages = _tile_for(chip, block, rows > _SPLIT_ROWS and heads > kv_heads)
+    tile_pairs, keys, warps, stages = _tile_for(chip, block, rows > _MANY_ROWS and heads > kv_heads)
     quantised = attention.types and all(form.low < 16 for form in attention.types)
-    if block <= 256 and ((chip.ptx and quantised) or (chip.ptx == 90 and rows <= _SPLIT_ROWS)):
+    small = chip.ptx == 90 and rows <= _FEW_ROWS and not attention.types
+    if small:
+        tile_pairs = 16
+    if block <= 256 and ((chip.ptx and quantised) or small):
         stages += 2  # there is room for one more tile to be on its way
     parts = (cache.span + rows) // _SEGMENT.value + 2 if cache.span else _segments(cache.table.shape[1] * PAGE)
     split = rows <= _SPLIT_ROWS and 2 * parts * queries.nbytes <= PARTIAL_BYTES
@@ -46,8 +52,9 @@ def attend(chip: Chip, queries: Tensor, kv_heads: int, attention: Attention, cac
     sums = queries.new_empty(rows, heads, parts, size, dtype=torch.float32)
     stats = sums.new_empty(rows, heads, parts, 2)
     tiles = len(layout.block_firsts) * cdiv(min(rows, BLOCK) * heads // kv_heads, tile_pairs)
+    items = tiles * parts + rows // _TWIG.value
     chip(
-        _attend, (kv_heads, min(tiles * parts, cdiv(2 * chip.processors, kv_heads)) if split else tiles),
+        _attend, (kv_heads, min(items, cdiv(2 * chip.processors, kv_heads)) if split else tiles),
         queries, cache.data, cache.table, cache.table.stride(0), cache.base, sums, stats, parts,
         layout.counts, layout.block_firsts, layout.block_sizes, layout.slots, layout.positions, layout.depths,
         layout.lineages, layout.run_ends, layout.ancestors, _LOG2_E.value / math.sqrt(size),
@@ -149,6 +156,15 @@ def _pieces(total: Value) -> Value:
 
 
 @jit
+def _sums(terms: Value) -> Value:
+    """Of each row, by adding its halves. A sum of two has one order, however a tile's warps share its keys."""
+    if terms.shape[1] == 2:
+        return tl.sum(terms, 1)
+    else:
+        return _sums(tl.sum(terms.reshape(terms.shape[0], 2, terms.shape[1] // 2), 1))
+
+
+@jit
 def _products_in_steps(queries: Pointer, keys: Pointer, present: Value, SIZE: constexpr) -> Value:
     """Of heads at these addresses, 128 columns at a time. An AMD thread cannot hold its share of a large query."""
     products = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
@@ -170,19 +186,30 @@ def _attend(
 ) -> None:  # fmt: skip
     """An item of work is a tile of pairs: with SPLIT over one segment, otherwise over all, merged as they come.
 
+    A tree's runs take their last tiles one after another. So with SPLIT, the segments that hold trees are left to
+    twigs: items of only a few rows, and so of few runs.
+
     All streams take a segment at the same time, so the pages of a common prefix come from memory once, and then from
     the card's cache. Pages that are wholly in the PAST are seen by every row, so they need no masks.
     """
     group: constexpr = HEADS // KV_HEADS
     kv_head, index = tl.program_id(0), tl.arange(0, BLOCK)
     inside = (index < SIZE)[None, :]
-    tiles = tl.cdiv(tl.load(counts + _WIDEST) * group, PAIRS)
+    blocks, widest = tl.load(counts + _BLOCKS), tl.load(counts + _WIDEST) * group
+    tiles = tl.cdiv(widest, PAIRS)
     segments = tl.minimum(_segment_of(tl.load(counts + _LONGEST) - 1, SPAN) + 1, parts)
-    all_tiles = tl.load(counts + _BLOCKS) * tiles
-    for turn in range(tl.program_id(1), all_tiles * segments, tl.num_programs(1)):
-        item = all_tiles * segments - 1 - turn  # the latest segments and rows have the most keys, so they go first
-        part, block, first_pair = item // all_tiles, item % all_tiles // tiles, item % tiles * PAIRS
-        first, pairs = tl.load(block_firsts + block), tl.load(block_sizes + block) * group
+    all_tiles, branches = blocks * tiles, (tl.load(counts + _RUNS) > tl.load(counts + _WINDOWS)) & SPLIT
+    twig_pairs = tl.minimum(tl.maximum(tl.cdiv(2 * blocks * widest, tl.num_programs(1)), _TWIG * group), PAIRS)
+    twigs = tl.cdiv(widest, twig_pairs)
+    items = all_tiles * segments + tl.where(branches, blocks * twigs, 0)
+    for turn in range(tl.program_id(1), items, tl.num_programs(1)):
+        item = items - 1 - turn  # the latest segments and rows have the most keys, so they go first
+        part, twig = item // all_tiles, branches & (item >= all_tiles * segments)
+        place = tl.where(twig, item - all_tiles * segments, item % all_tiles)
+        count, most = tl.where(twig, twigs, tiles), tl.where(twig, twig_pairs, PAIRS)
+        block, first_pair = place // count, place % count * most
+        first = tl.load(block_firsts + block)
+        pairs = tl.minimum(tl.load(block_sizes + block) * group, first_pair + most)
         if first_pair < pairs:
             pair = first_pair + tl.arange(0, PAIRS)
             row = first + tl.minimum(pair, pairs - 1) // group
@@ -197,11 +224,13 @@ def _attend(
 
             first_segment, last_segment = _segment_of(oldest, SPAN), _segment_of(tl.max(newest), SPAN)
             if SPLIT:
-                own = _segment_of(_oldest(committed, SPAN), SPAN) + part
-                first_segment, last_segment = tl.maximum(first_segment, own), tl.minimum(last_segment, own)
+                origin, newest_segment = _segment_of(_oldest(committed, SPAN), SPAN), _segment_of(committed, SPAN)
+                own = tl.where(twig, newest_segment, origin + part)
+                last_own = tl.where(twig, last_segment, tl.where(branches & (own >= newest_segment), -1, own))
+                first_segment, last_segment = tl.maximum(first_segment, own), tl.minimum(last_segment, last_own)
             for segment in range(first_segment, last_segment + 1):
                 peak = tl.full((PAIRS,), _NONE, tl.float32)
-                mass = tl.zeros((PAIRS,), tl.float32)
+                masses = tl.zeros((PAIRS, KEYS // 2), tl.float32)  # of neighbouring keys, which one thread holds
                 total = tl.zeros((PAIRS, BLOCK), tl.float32)
                 low = tl.maximum(_segment_start(segment, SPAN), oldest // KEYS * KEYS)
                 shared = committed // KEYS * KEYS  # all rows take the tiles before this one together
@@ -235,7 +264,8 @@ def _attend(
 
                             new_peak = tl.maximum(peak, tl.max(scores, 1))
                             weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-                            peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
+                            peak = new_peak
+                            masses = tl.fma(masses, fade[:, None], tl.sum(weights.reshape(PAIRS, KEYS // 2, 2), 2))
                             if V_SIDE is None:
                                 held = tl.load(at + KV_HEADS * SIZE, present[:, None] & inside, 0.0)
                             else:
@@ -244,9 +274,8 @@ def _attend(
                         low = tl.maximum(low, shared)
                     run = end
 
-                live = pair < pairs
-                stat = stats + (head * parts + part) * 2
-                summed = sums + ((head * parts + part) * SIZE)[:, None]
+                live, mass, at_part = pair < pairs, _sums(masses), head * parts + (segment - origin if SPLIT else 0)
+                stat, summed = stats + at_part * 2, sums + (at_part * SIZE)[:, None]
                 if not SPLIT:
                     earlier = live & (segment > first_segment)
                     tl.debug_barrier()
