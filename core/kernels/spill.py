@@ -80,12 +80,20 @@ def host_bytes() -> int:
 
 
 def pinned(tensor: Tensor) -> Tensor:
-    """A copy in whole pages of its own. torch's pinned memory would round it up to a power of two."""
-    runtime, size = torch.cuda.cudart(), -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    """A copy in pinned memory."""
+    if (pages := pinned_bytes(tensor.nbytes, tensor.device)) is None:
+        raise SetupError("host memory could not be pinned for what does not fit on the GPU")
+    return pages.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def pinned_bytes(count: int, device: torch.device) -> Tensor | None:
+    """Whole pages of their own, if the system allows. torch's pinned memory would round up to a power of two."""
+    runtime, size = torch.cuda.cudart(), -(-count // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.empty(size + mmap.PAGESIZE, np.uint8)
     pages = memory[-memory.ctypes.data % mmap.PAGESIZE :]
-    with torch.cuda.device(tensor.device):
-        if error := int(runtime.cudaHostRegister(pages.ctypes.data, size, _PORTABLE_AND_MAPPED)):
-            raise SetupError(f"host memory could not be pinned for what does not fit on the GPU (CUDA error {error})")
+    pages[:: mmap.PAGESIZE] = 0  # or the driver would fault them in, and hold up every launch meanwhile
+    with torch.cuda.device(device):
+        if int(runtime.cudaHostRegister(pages.ctypes.data, size, _PORTABLE_AND_MAPPED)):
+            return None
     weakref.finalize(memory, runtime.cudaHostUnregister, pages.ctypes.data).atexit = False
-    return torch.from_numpy(pages[: tensor.nbytes]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return torch.from_numpy(pages[:count])

@@ -230,7 +230,7 @@ class StatePool:
     def restore(self, allocation: Allocation, length: int, snapshot: Tensor, behind: int) -> None:
         """Restore all of an allocation's state but its pages."""
         for ours, theirs in self._snapshot_pairs(allocation, snapshot):
-            ours.copy_(theirs)
+            ours.copy_(theirs, non_blocking=True)  # only a later copy from this device writes to a snapshot
         allocation.length, allocation.behind = length, behind
 
     def hold(self, saved: SavedState) -> None:

@@ -1,12 +1,13 @@
 """Host memory for snapshots: the part of a kept prefix that does not lie in pages."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from lanewise.core.errors import SetupError
-from lanewise.core.kernels.spill import host_bytes
+from lanewise.core.kernels.spill import host_bytes, pinned_bytes
 from lanewise.core.memory.plan import gib
 from lanewise.core.memory.pool import StatePool
 from lanewise.core.memory.prefixes import MOST_PREFIXES
@@ -22,24 +23,34 @@ class Snapshots:
     """Rows of bytes, each for one prefix, in which the snapshots of all its pools lie side by side.
 
     A GPU's rows are pinned: a copy to plain memory can take longer than the turn that it saves. Pinning is slow too,
-    so by default only the first rows are made at the start.
+    so by default only the first rows are made at the start, and a thread stays a few rows ahead of the rest.
     """
 
-    def __init__(self, pools: Sequence[StatePool], budget_gib: float | None, pinned: bool = False) -> None:
+    def __init__(self, pools: Sequence[StatePool], budget_gib: float | None, card: torch.device | None = None) -> None:
+        """`card` is any GPU that the pools lie on."""
         self._size = size = sum(pool.snapshot_bytes for pool in pools)
         self.capacity = _snapshot_count(size, budget_gib) if size else 0
         ready = self.capacity if budget_gib or not size else min(max(_READY_BYTES // size, _READY[0]), _READY[-1])
-        self.free = _host_rows(min(ready, self.capacity), size, pinned)[::-1]
-        self._unmade, self._reserve, self._pinned = self.capacity - len(self.free), host_reserve(), pinned
+        self._unmade, self._card, self._maker = self.capacity, card, ThreadPoolExecutor(1, "lanewise snapshots")
+        self.free = self._order(ready).result()[::-1]
+        self._reserve = host_reserve()
+        self._next = self._order(self._step)
 
     def grow(self) -> bool:
         """Add a few free rows, if the budget and the host have room for them."""
-        count = min(self._unmade, max(_GROWTH_BYTES // self._size, 1))
-        if not count or host_bytes() - count * self._size < self._reserve:
+        if host_bytes() - self._step * self._size < self._reserve or not (rows := self._next.result()):
             return False
-        self._unmade -= count
-        self.free += _slab(count, self._size, self._pinned).unbind()
+        self.free += rows
+        self._next = self._order(self._step)
         return True
+
+    @property
+    def _step(self) -> int:
+        return max(_GROWTH_BYTES // max(self._size, 1), 1)
+
+    def _order(self, most: int) -> Future[list[Tensor]]:
+        self._unmade -= (count := min(most, self._unmade))
+        return self._maker.submit(_slab, count, self._size, self._card)
 
 
 def host_reserve() -> int:
@@ -64,18 +75,7 @@ def _snapshot_count(size: int, budget_gib: float | None) -> int:
     return count
 
 
-def _host_rows(count: int, size: int, pinned: bool) -> list[Tensor]:
-    """torch rounds pinned memory up to a power of two, so the rows come in slabs that all but fill one each."""
-    rows: list[Tensor] = []
-    while left := count - len(rows):
-        power = 1 << (left * size).bit_length() - 1
-        rows += _slab(max(power // size, 1), size, pinned).unbind()
-    return rows
-
-
-def _slab(count: int, size: int, pinned: bool) -> Tensor:
+def _slab(count: int, size: int, card: torch.device | None) -> list[Tensor]:
     """A GPU copies to pinned memory several times as fast, but a system may limit it."""
-    try:
-        return torch.empty(count, size, dtype=torch.uint8, pin_memory=pinned)
-    except RuntimeError:
-        return torch.empty(count, size, dtype=torch.uint8)
+    pinned = pinned_bytes(count * size, card) if card and count else None
+    return [*(torch.empty(count * size, dtype=torch.uint8) if pinned is None else pinned).view(count, size)]

@@ -99,7 +99,8 @@ def _assemble(options: Options, report: Report, serving: bool) -> tuple[Lanes, S
     cache, backends = None, loaded.placement.backends
     if not options.no_prefix_cache:
         pools = [runner.pool, *(drafter.pool for drafter in drafters if drafter.pool)]
-        snapshots = Snapshots(pools, options.snapshot_memory, pinned=any(ops.has_card for ops in backends))
+        card = next((ops.device for ops in backends if ops.has_card), None)
+        snapshots = Snapshots(pools, options.snapshot_memory, card)
         offload_bytes = offload_budget(options.offload_memory, not all(ops.in_host_memory for ops in backends))
         disk = _disk_cache(file_store, pools, loaded, options, report) if file_store else None
         cache = PrefixCache(pools, snapshots, disk, offload_bytes)

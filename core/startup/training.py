@@ -104,7 +104,8 @@ class TrainingTarget:
         store = SampleStore(rows, recipe.feature_width, ops.device)
         recorder = TapRecorder(store, recipe)
         shared = prompt_tokens > 2 * recipe.reach and not options.no_prefix_cache  # as an agent's long prompts are
-        cache = PrefixCache([runner.pool], Snapshots([runner.pool], None, ops.has_card)) if shared else None
+        card = ops.device if ops.has_card else None
+        cache = PrefixCache([runner.pool], Snapshots([runner.pool], None, card)) if shared else None
         scheduler = Scheduler(replace(limits, mixed_rows=limits.rows - streams), [recorder], Costs(FREE_ROWS))
         summary = self._summary(limits, memory_of(demands, limits))
         return Workshop(Lanes(runner, scheduler, self.tokenizer, summary, cache), recorder, store, recipe)

@@ -7,7 +7,7 @@ import pytest
 
 from lanewise.core.errors import SetupError
 from lanewise.core.memory.prefix_cache import PrefixCache
-from lanewise.core.memory.snapshots import Snapshots, _host_rows
+from lanewise.core.memory.snapshots import Snapshots
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
@@ -146,13 +146,6 @@ def test_under_pressure_every_reply_is_the_fresh_one(lanes, seed):
         known += [past.sequence for past in found]
         hits += sum(past.finish.cached_tokens > 0 for past in found)
     assert hits > 5
-
-
-def test_snapshots_take_little_more_than_their_size_where_memory_comes_in_powers_of_two():
-    rows = _host_rows(55, 160, pinned=False)
-    slabs = {row.untyped_storage().data_ptr(): row.untyped_storage().nbytes() for row in rows}
-    assert len({row.data_ptr() for row in rows}) == 55
-    assert sum(1 << (size - 1).bit_length() for size in slabs.values()) < 1.1 * 55 * 160
 
 
 def test_too_little_memory_for_one_snapshot_is_refused_by_name(tmp_path):
