@@ -23,6 +23,8 @@ class ChainDrafter(MaskedDrafter[ChainNetwork]):
     Draws with the stream's own settings and noise, so that a network which agrees with the target is right.
     """
 
+    branches = 1
+
     def __init__(self, network: ChainNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
         self.guesses = network.block_size

@@ -43,7 +43,7 @@ class NetworkDrafter(Drafter, Generic[N]):
 
     costly = True
     pool: StatePool
-    branches = WIDTH  # candidates for each token that a tree may hold; 1 makes it a chain
+    branches = WIDTH
 
     def __init__(self, network: N, limits: Limits, budget: int) -> None:
         self.name, self.taps, self.network, self.budget = network.name, network.taps, network, budget
@@ -53,7 +53,8 @@ class NetworkDrafter(Drafter, Generic[N]):
         self._features = torch.zeros(self._limits.rows, network.feature_width, device=network.ops.device)
         self._backlog_rows = _backlog_rows(limits)
         self._log = self._features.new_empty(self._backlog_rows + limits.rows, network.feature_width)
-        self._logged = 0  # rows; some may have been fed already
+        self._logged = 0  # rows; some may have been fed already, or were never kept
+        self._staged = 0  # rows after those, of the round under way
         self._states: dict[Stream, DraftState] = {}
         self._confidences = Confidence(), Confidence()  # of greedy streams, and of the others
 
@@ -86,19 +87,22 @@ class NetworkDrafter(Drafter, Generic[N]):
     def close(self, stream: Stream) -> None:
         del self._states[stream]
 
+    def stage_taps(self, taps: Mapping[int, Tensor], rows: int) -> None:
+        if not any(state.backlog for state in self._states.values()):
+            self._logged = 0
+        self._staged = rows
+        if self.taps:
+            tapped = torch.cat([taps[layer][:rows] for layer in self.taps], 1)
+            self._log[self._logged : self._logged + rows] = self.network.features(tapped)
+
     def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
-        rows: list[int] = []
         for stream, kept in paths.items():
-            state, first = self._states[stream], self._logged + len(rows)
-            state.backlog += range(first, first + len(kept.rows))
-            rows += kept.rows
+            state = self._states[stream]
+            state.backlog += [self._logged + row for row in kept.rows]
             if state.guessed:
                 self._judge(stream, *state.guessed)
                 state.guessed = None
-        if self.taps and rows:
-            tapped = torch.cat([taps[layer] for layer in self.taps], 1)
-            self._log[self._logged : self._logged + len(rows)] = self.network.features(_rows_of(tapped, rows))
-        self._logged += len(rows)
+        self._logged, self._staged = self._logged + self._staged, 0
         if self._logged > self._backlog_rows:
             self._empty_log()
 

@@ -101,7 +101,18 @@ class TimingScheduler(Scheduler):
             drafter.propose(depths, _FIRST_GUESS_ONLY)
             self._draft_ms += 1e3 * (self._clock() - start) * drafter.costly
         shares = (len(range(len(streams) + index, self._rows, len(streams))) for index in range(len(streams)))
-        return {s: window_of(s, self._chains(share, depths[s])) for s, share in zip(streams, shares, strict=True)}
+        fill = self._tree if any(drafter.branches > 1 for drafter in self.drafters) else self._chains
+        return {s: window_of(s, fill(share, depths[s])) for s, share in zip(streams, shares, strict=True)}
+
+    def _tree(self, rows: int, depth: int) -> list[Node]:
+        """About half of its nodes are leaves, as in a drafter's. Each leaf costs time, on the host and on a device."""
+        root = Node(-1, 0)
+        parents = [(root, 0)]
+        for token in self._tokens(rows):
+            parent, level = self._rng.choice(parents)
+            parent.children.append(node := Node(token, 0))
+            parents += [(node, level + 1)] * (level + 1 < depth)
+        return root.children
 
     def _chains(self, rows: int, depth: int) -> list[Node]:
         return [node for first in range(0, rows, depth) for node in chain(self._tokens(min(depth, rows - first)), 0)]

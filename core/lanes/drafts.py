@@ -66,6 +66,7 @@ class Drafter(ABC):
 
     name: str
     costly = False  # takes enough time that it should rest while it does not pay
+    branches = 1  # candidates for each token that its drafts may hold; 1 makes them a chain
     taps: tuple[int, ...] = ()  # the target's layers whose residuals it reads
     pool: StatePool | None = None  # of its own state, in which each drafting stream has an allocation
 
@@ -73,6 +74,10 @@ class Drafter(ABC):
         return
 
     def close(self, stream: Stream) -> None:
+        return
+
+    def stage_taps(self, taps: Mapping[int, Tensor], rows: int) -> None:
+        """Take what it may need of a round's taps, while the device is busy and before any row is known to be kept."""
         return
 
     def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:

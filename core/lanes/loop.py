@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -68,7 +69,7 @@ class Lanes:
             return refusals
         try:
             with allocating():
-                round_ = self.runner.run(list(windows.values()), self._meanwhile)
+                round_ = self.runner.run(list(windows.values()), partial(self._meanwhile, windows))
         except OutOfMemory as error:
             return refusals + self._shed(windows, error)
 
@@ -213,8 +214,14 @@ class Lanes:
             self._disk.step()
             self._disk.wait()
 
-    def _meanwhile(self) -> None:
-        """Work that can wait until the device is busy."""
+    def _meanwhile(self, windows: Mapping[Stream, Window], taps: Mapping[int, Tensor]) -> None:
+        """Work that is best done while the device is busy."""
+        if any(stream.drafting for stream in windows):
+            try:
+                for drafter in self.scheduler.drafters:
+                    drafter.stage_taps(taps, sum(len(window.tokens) for window in windows.values()))
+            except Exception as error:
+                self._stop_drafting(error)
         self.scheduler.learn()
         self._garbage = None
 

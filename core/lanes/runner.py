@@ -25,6 +25,8 @@ from lanewise.core.model import Stage
 from lanewise.core.state.kinds import Pools
 from lanewise.core.state.limits import Limits
 
+Taps = Mapping[int, Tensor]
+
 
 @dataclass(frozen=True, eq=False)
 class Forward:
@@ -141,8 +143,8 @@ class Runner:
         self.graph_runner.forget()
         self.warm_up()
 
-    def run(self, windows: Sequence[Window], meanwhile: Callable[[], None] = lambda: None) -> Round:
-        """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it.
+    def run(self, windows: Sequence[Window], meanwhile: Callable[[Taps], None] = lambda taps: None) -> Round:
+        """One forward over all windows, with a draw at each output. `meanwhile` gets the taps while a GPU works on it.
 
         Without drafts, every row will be kept, so their entries are moved without waiting for the draws. The next
         round is not launched ahead, though: drafts follow from these draws, and would start a round late.
@@ -156,12 +158,12 @@ class Runner:
         download = Download(forward.draws.tokens, forward.draws.logprobs)
         drafted = any(window.draft_parents for window in windows)
         moved = None if drafted else self._move(row_map, {window: window.certain - 1 for window in windows})
-        meanwhile()
-        scored = any(window.targets.tokens for window in windows)
-        scores = self._scorer.score(forward.x, windows, len(forward.logits)) if scored else {}
         taps |= forward.taps
         if self._taps_to:  # devices pad a round differently
             taps = {layer: x[: _rows(windows)].to(self._taps_to) for layer, x in taps.items()}
+        meanwhile(taps)
+        scored = any(window.targets.tokens for window in windows)
+        scores = self._scorer.score(forward.x, windows, len(forward.logits)) if scored else {}
         tokens, logprobs = (drawn.tolist() for drawn in download.wait())
         outcomes, first = [], 0
         for window in windows:

@@ -19,6 +19,7 @@ Forests = Mapping[Stream, list[Node]]
 
 _MOST_PASSES = 7  # rounds in a row in which shorter prompts may take all the rows
 _MOST_LOSSES = 4
+_FIRST_SAVINGS, _MOST_SAVINGS, _MOST_LENT = 0.25, 50.0, 5.0  # tokens that costly drafts have gained, over all streams
 _NO_PRICES = Prices(0.0, 0.0)  # a drafter that takes no time has nothing to weigh
 
 
@@ -52,11 +53,16 @@ class Scheduler:
         self._unlearned: tuple[int, int, float] | None = None  # a round's streams, rows and milliseconds
         self._trial: _Trial | None = None  # of the round under way
         self._backoff, self._losses = DraftBackoff(), 0  # of the stream that drafted last; drafts in a row that lost
+        self._savings = _FIRST_SAVINGS
+        self._plain_ms: dict[int, float] = {}  # by streams. The table's price also rises when drafted rounds are dear
 
     def open(self, stream: Stream) -> None:
-        """While drafting loses for everyone, a new stream starts at rest, so that short replies pay for no trial."""
-        if self._losses >= _MOST_LOSSES:
-            stream.backoff = copy(self._backoff)
+        """A new stream's credit for drafts comes from what others have gained.
+
+        While drafting loses for everyone, it starts at rest, so that short replies pay for no trial.
+        """
+        losing = self._losses >= _MOST_LOSSES and not self._savings
+        stream.backoff = copy(self._backoff) if losing else DraftBackoff(min(self._savings, _MOST_LENT))
 
     def plan(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         """A row for every decoding stream, the drafts that pay, and a share for prompts."""
@@ -87,6 +93,8 @@ class Scheduler:
         """Correct the costs, and price a round of as many streams. This is for when the device is busy."""
         if self._unlearned:
             (streams, rows, ms), self._unlearned = self._unlearned, None
+            if rows == streams:
+                self._plain_ms[streams] = (self._plain_ms.get(streams, ms) + ms) / 2
             self.costs.learn_round(streams, rows, ms)
             self.costs.by_drafts_ms(streams, self._limits.drafts)
 
@@ -143,19 +151,21 @@ class Scheduler:
         chosen = _choose(forests, len(streams), ms + draft_ms)
 
         chances = {each: [node.chance for node, _ in walk(forests.get(each, [])) if node in chosen] for each in due}
-        self._trial = _Trial(chances, len(streams), len(chosen), ms[0], ms[len(chosen)], draft_ms)
+        plain_ms = min(self._plain_ms.setdefault(len(streams), ms[0]), ms[0])
+        self._trial = _Trial(chances, len(streams), len(chosen), plain_ms, ms[len(chosen)], draft_ms)
         return {stream: window_of(stream, forests.get(stream, []), chosen) for stream in streams}
 
     def _judge(self, trial: _Trial, round_ms: float) -> None:
         """Tell each stream that asked a costly drafter whether that paid, by the time that the round really took.
 
-        The table may be too hopeful, as it is timed on chains, and a tree costs more. One stall counts only so far.
+        The table may be too hopeful, since no draft is kept while it is timed. One stall counts only so far.
         """
         row_ms = max(min(round_ms, 2 * trial.priced_ms) - trial.plain_ms, 0) / max(trial.drafts, 1)
         for stream, chances in trial.chances.items():
             spent_ms = trial.draft_ms / len(trial.chances) + row_ms * len(chances)
             profit = sum(chances) - spent_ms * trial.streams / trial.plain_ms
-            stream.backoff.learn(self._round, profit, trial.draft_ms / trial.plain_ms)
+            stream.backoff.learn(self._round, profit)
+            self._savings = min(max(self._savings + profit, 0.0), _MOST_SAVINGS)
             self._backoff, self._losses = stream.backoff, 0 if profit > 0 else self._losses + 1
 
     def _timed(self, drafters: Sequence[Drafter], due: Mapping[Stream, int], prices: Prices) -> list[Forests]:

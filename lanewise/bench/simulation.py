@@ -34,6 +34,9 @@ class SimulatedDrafter(Drafter):
     def close(self, stream: Stream) -> None:
         self._real.close(stream)
 
+    def stage_taps(self, taps: Mapping[int, Tensor], rows: int) -> None:
+        self._real.stage_taps(taps, rows)
+
     def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
         self._real.absorb(paths, taps)
         for stream, (start, guessed) in self._guessed.items():

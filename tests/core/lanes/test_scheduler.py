@@ -60,11 +60,11 @@ def test_rows_go_to_the_stream_where_they_add_most():
 
 
 @pytest.mark.parametrize("streams", [1, 8])
-def test_a_drafter_that_is_never_right_rests_and_costs_under_five_percent(streams):
+def test_a_drafter_that_is_never_right_rests_and_costs_under_two_percent(streams):
     lanes, drafter, clock = drafting(0.0, ms=6.0)
     tokens = serve(lanes, streams, 300)
-    assert tokens / clock.ms > 0.95 * streams / stepped(streams, streams)
-    assert 4 <= len(drafter.calls) <= 8  # it still probes, for all streams at once
+    assert tokens / clock.ms > 0.98 * streams / stepped(streams, streams)
+    assert 3 <= len(drafter.calls) <= 8  # it still probes, for all streams at once
     assert {len(call) for call in drafter.calls} == {streams}
 
 
@@ -85,10 +85,17 @@ def test_a_resting_drafter_is_taken_up_again_once_it_pays():
     assert len(drafter.calls) < 25
 
 
+def test_a_good_drafter_is_not_rested_for_a_few_bad_rounds():
+    lanes, drafter, _ = drafting(0.9, ms=8.0)
+    drafter.rate = lambda stream: 0.9 * (len(drafter.calls) % 20 < 12)
+    serve(lanes, 1, 100)
+    assert len(drafter.calls) == 100
+
+
 def test_one_stream_rests_while_another_drafts():
     lanes, drafter, _ = drafting(lambda stream: 0.9 * (stream.id == 0), ms=3.0)
-    serve(lanes, 2, 40)
-    assert [sum(index in call for call in drafter.calls) for index in (0, 1)] == [40, 2]
+    serve(lanes, 2, 70)
+    assert [sum(index in call for call in drafter.calls) for index in (0, 1)] == [70, 2]
 
 
 def test_a_copy_joins_a_tree_as_a_branch():
