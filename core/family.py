@@ -15,6 +15,7 @@ from lanewise.core.drafters.models import DrafterSettings, DraftNetwork
 from lanewise.core.errors import ModelError
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.model import Model
+from lanewise.core.model.tower import Tower
 from lanewise.core.text.markup import ChooseMarkup, no_markup
 from lanewise.core.text.tokenizer import Tokenizer, load_tokenizer
 from lanewise.core.text.vocabulary import NO_CONVENTIONS, Conventions
@@ -54,6 +55,8 @@ class Family:
     load_drafter: Callable[[Checkpoint, Model, DrafterSettings], DraftNetwork | None] | None = None
     # Given the target's own checkpoint. None if there is no drafter inside it.
     load_built_in_drafter: Callable[[Checkpoint, Model, DrafterSettings], DraftNetwork | None] | None = None
+    # Given the target's safetensors or an mmproj file, the target, and --image-max-tokens. None if it has no tower.
+    load_tower: Callable[[Checkpoint, Model, int | None], Tower | None] | None = None
 
 
 @cache
@@ -109,6 +112,10 @@ def tokenizer_of(checkpoint: Checkpoint, chat_template: str | None = None) -> To
     except ModelError:
         return load_tokenizer(checkpoint, chat_template=chat_template)
     return load_tokenizer(checkpoint, family.markup, family.conventions, chat_template)
+
+
+def synthetic_names() -> set[str]:
+    return {name for family in families() for name in family.synthetic}
 
 
 def open_synthetic(name: str, device: torch.device) -> Checkpoint:

@@ -74,6 +74,9 @@ class Options:
     target_layer_split: str | None = None  # their shares of the layers: "1,3"
     draft_gpu: str | None = None  # by default, that of the target's last layer
     threads: int | None = None  # on the CPU; by default, the cores that the process may use
+    mmproj: str | None = None  # the vision tower's GGUF; by default, the tower that comes with the target
+    no_mmproj: bool = False
+    image_max_tokens: int | None = None  # that an image is shrunk to; by default, its family decides
     chat_template: str | None = field(default=None, repr=False)  # its text, which replaces the model's
     thinking: bool | None = None  # this and the rest are for requests that do not say
     reasoning_effort: str | None = None
@@ -106,6 +109,7 @@ class Options:
             "prefill_threshold": 1,
             "drafter_context": 1,
             "threads": 1,
+            "image_max_tokens": 1,
         }.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise SetupError(f"{_flag(name)} must be at least {least}, not {value}")
@@ -121,6 +125,9 @@ class Options:
             raise SetupError(f"--prefill-keep-ratio must be above 0 and at most 1, not {self.prefill_keep_ratio}")
         if self.prefill_compression != "off" and not self.prefill_drafter:
             raise SetupError(f"--prefill-compression {self.prefill_compression} needs a --prefill-drafter")
+        if self.no_mmproj and (self.mmproj or self.image_max_tokens):
+            given = "--mmproj" if self.mmproj else "--image-max-tokens"
+            raise SetupError(f"{given} is for images, and --no-mmproj turns those off")
         if self.no_prefix_cache and self.kv_cache_dir:
             raise SetupError("--kv-cache-dir keeps the prefix cache on disk, and --no-prefix-cache turns that off")
         if self.reasoning_effort is not None and self.thinking is (self.reasoning_effort == "none"):

@@ -40,6 +40,7 @@ def _routes(service: Service) -> FastAPI:
         app.routes.append(Route(path, QueryEndpoint(service, query), methods=["POST"]))
     name = engine.summary.name
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "lanewise"}
+    model["modalities"] = {"vision": engine.summary.images is not None}
 
     def visible_stats(request: Request) -> Stats:
         return service.ledger.visible(engine.stats, service.access.owner(request.headers))

@@ -11,6 +11,7 @@ class Limits:
     spare_connections: int = 256  # beyond one for each stream and each place in the queue
     head_bytes: int = 64 * KIB
     body_bytes: int = 16 * MIB
+    image_body_bytes: int = 64 * MIB  # in its place, if the model takes images
     all_bodies_bytes: int = 1024 * MIB  # of the requests that are open at one time
     bulk_bytes: int = 256 * KIB  # beyond which a query waits for the large ones before it
     echoed_tokens: int = 2**21  # of prompts in one answer, with the alternatives to each

@@ -7,6 +7,7 @@ import math
 import signal
 import socket
 import time
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import cast
@@ -30,6 +31,8 @@ _LAST_WORDS_S = 1.0  # for clients to take their errors once the engine is close
 class WebServer(uvicorn.Server):
     def __init__(self, engine: EngineClient, access: Access | None = None, limits: Limits | None = None) -> None:
         self._engine, self._limits = engine, limits or Limits()
+        if engine.summary.images:
+            self._limits = replace(self._limits, body_bytes=self._limits.image_body_bytes)
         self._admission = Admission(engine.summary.parallel, self._limits)
         self._drained_by = math.inf
         self._ends_with_engine = False

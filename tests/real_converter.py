@@ -17,9 +17,11 @@ import gguf
 import torch
 from conversion import get_model_class
 
-from lanewise import LanewiseError
+from lanewise import Engine, LanewiseError
 from lanewise.core.family import families
 from tests.families.granite.models import publish
+from tests.families.qwen35.models import seeing_qwen35
+from tests.support.images import asking, noise
 from tests.support.models import VOCAB, random_tokens, reference_model
 from tests.support.parity import TOLERANCE, logits_of
 from tests.support.suite import models_of
@@ -54,6 +56,19 @@ def matches(models, make, folder):
     return difference <= TOLERANCE
 
 
+def mmproj_matches(folder):
+    """A converted tower gives the reply of its safetensors, which the tests hold to transformers."""
+    seeing_qwen35(folder)
+    kind = get_model_class("Qwen3_5ForConditionalGeneration", mmproj=True)
+    (model := kind(folder, gguf.LlamaFileType.ALL_F32, folder / "mmproj.gguf")).write()
+    logprobs = []
+    for mmproj in (None, model.fname_out):
+        with Engine(folder, mmproj=mmproj, device="cpu", context=512, parallel=1, no_drafts=True) as engine:
+            logprobs.append(torch.tensor(engine.generate(asking(noise(300, 200), "What?"), max_tokens=20).logprobs))
+    print(f"qwen35-mmproj: logprobs differ by at most {(difference := float(torch.sub(*logprobs).abs().max())):.1g}")
+    return difference <= TOLERANCE
+
+
 def main(*names):
     with tempfile.TemporaryDirectory() as scratch:
         results = [
@@ -63,6 +78,7 @@ def main(*names):
             for name, make in models.makers(models.variants, models.state_variants).items()
             if f"{family.name}-{name}" not in BEYOND_GGUF
         ]
+        results += [mmproj_matches(Path(scratch) / "mmproj")] if "qwen35" in names else []
     return 0 if all(results) else 1
 
 

@@ -35,6 +35,7 @@ def chat_request(
         request,
         ends=() if request.ignore_eos else tokenizer.markup.ends,
         checkpoints=encoded.checkpoints,
+        frames=encoded.frames,
         grammar=grammar,
         thinking=_thinking(tokenizer, chat, encoded.opening),
     )

@@ -14,10 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.core.client.chats import chat_request, reply_parser
+from lanewise.core.client.images import ImageReader
 from lanewise.core.client.infill import Infill, infill_request
 from lanewise.core.compression.compressor import Compressor, LongRequest
 from lanewise.core.compression.scoring import Scores, ScoringRequest
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError
+from lanewise.core.images.processor import Frame
 from lanewise.core.messages.controls import Controls, make_request
 from lanewise.core.messages.defaults import Defaults
 from lanewise.core.messages.protocol import Cancel, Command, Notice, Report, Submit
@@ -31,7 +33,7 @@ from lanewise.core.text.grammars.constraints import Constraint
 from lanewise.core.text.grammars.enforcement import text_grammar
 from lanewise.core.text.prompts.caps import common_length
 from lanewise.core.text.prompts.next_question import before_next_question, is_tool_loop
-from lanewise.core.text.prompts.prompt import encode_prompt, required, whole_characters
+from lanewise.core.text.prompts.prompt import encode_chat, encode_prompt, required, whole_characters
 from lanewise.core.text.replies.parser import ReplyParser
 from lanewise.core.text.tokenizer import Tokenizer
 
@@ -58,6 +60,7 @@ class EngineClient(ABC):
         self._stream_ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._compressor: Compressor | None = None
+        self._images: ImageReader | None = None
         self._helper = ThreadPoolExecutor(1, "lanewise prompts")  # for work on them that no caller's thread should do
         self._lock = threading.RLock()  # the garbage collector may cancel a stream on a thread that holds it
 
@@ -79,11 +82,12 @@ class EngineClient(ABC):
         constraint: Constraint | None = None,
         special_tokens: bool | None = None,
         owner: str = "",
+        frames: tuple[Frame, ...] = (),
     ) -> Request:
         """Tokenise and check a request. This is the slow part, and runs on the caller's thread.
 
         `owner` stands for the caller's API key: no request resumes from the prefixes of another's. A prompt that
-        is scored is never compressed.
+        is scored, or that holds images, is never compressed. `frames` are those of a prompt that is in tokens already.
         """
         reach = max(self.summary.context, self.summary.scoring.limit if self.summary.scoring else 0)
         defaults = self.tokenizer.sampling_defaults if self.tokenizer else {}
@@ -101,9 +105,9 @@ class EngineClient(ABC):
             else:
                 request = request_of(encode_prompt(self.tokenizer, prompt, reach, special_tokens=special_tokens))
             request = self._constrained(request, constraint) if constraint else request
-        request = replace(request, top_logprobs=top_logprobs, logits=logits)
+        request = replace(request, top_logprobs=top_logprobs, logits=logits, frames=request.frames or frames)
         request = _scoring(request, score_from, prompt_logprobs) if score_from else request
-        compress = compress and not (logits or score_from)
+        compress = compress and not (logits or score_from or request.frames)
         try:
             if self._compressor and self.tokenizer and isinstance(prompt, str | Chat) and compress:
                 request = self._compressor.plan(self.tokenizer, prompt, request) or request
@@ -119,8 +123,17 @@ class EngineClient(ABC):
 
     def encode(self, prompt: Prompt, special_tokens: bool | None = None) -> tuple[int, ...]:
         """A prompt's tokens, also past the context. Only a flood of text is refused."""
-        prompt = self._completed(prompt, special_tokens) if isinstance(prompt, Chat) else prompt
-        return encode_prompt(self.tokenizer, prompt, self.summary.context, _COUNTED_TOKENS, special_tokens)
+        return self.encode_with_frames(prompt, special_tokens)[0]
+
+    def encode_with_frames(
+        self, prompt: Prompt, special_tokens: bool | None = None
+    ) -> tuple[tuple[int, ...], tuple[Frame, ...]]:
+        """The same, and the frames of its images."""
+        limits = self.summary.context, _COUNTED_TOKENS
+        if not isinstance(prompt, Chat):
+            return encode_prompt(self.tokenizer, prompt, *limits, special_tokens), ()
+        encoded = encode_chat(required(self.tokenizer, "messages"), self._completed(prompt, special_tokens), *limits)
+        return encoded.tokens, encoded.frames
 
     def parser(self, prompt: Prompt | Infill, request: Request) -> ReplyParser:
         """A parser for the reply to a request that `prepare` made of this prompt."""
@@ -142,7 +155,7 @@ class EngineClient(ABC):
         if cached and isinstance(prompt, Chat) and is_tool_loop(prompt):
             with self._lock:
                 if not self.failure:
-                    self._helper.submit(self._expect, self._completed(prompt, special_tokens), request)
+                    self._helper.submit(self._expect, prompt, request, special_tokens)
 
     def cancel(self, stream_id: int) -> None:
         """Free a stream, unless it has ended."""
@@ -181,18 +194,22 @@ class EngineClient(ABC):
         return stream_id
 
     def _completed(self, chat: Chat, special_tokens: bool | None) -> Chat:
-        """The chat with the server's defaults for what it leaves out."""
+        """The chat with the server's defaults for what it leaves out, and with its images read."""
+        chat = self._images.read(chat) if self._images else chat
         return self._defaults.chat(chat if special_tokens is None else replace(chat, special_tokens=special_tokens))
 
-    def _expect(self, chat: Chat, request: Request) -> None:
+    def _expect(self, chat: Chat, request: Request, special_tokens: bool | None) -> None:
         try:
-            tokens = before_next_question(required(self.tokenizer, "messages"), chat, self.summary.context)
+            chat = self._completed(chat, special_tokens)
+            tokens, frames = before_next_question(required(self.tokenizer, "messages"), chat, self.summary.context)
             shared = common_length(tokens, request.prompt)
             if shared + PAGE <= len(tokens) < self.summary.context:
                 earlier = [length for length in request.checkpoints if length <= shared][:-1]  # than the loop's start
                 checkpoints = (*earlier, len(tokens) - 1)
                 filling = Request(tokens, Sampling(0), 0, draft=request.draft, namespace=request.namespace)
-                self.submit(replace(filling, checkpoints=checkpoints, expected=True), lambda update: None)
+                self.submit(
+                    replace(filling, checkpoints=checkpoints, expected=True, frames=frames), lambda update: None
+                )
         except LanewiseError:  # the question itself will be told
             pass
         except Exception:
@@ -219,6 +236,7 @@ class EngineClient(ABC):
                     self.stats = notice
                 case Summary():
                     self._compressor = Compressor(notice.scoring) if notice.scoring else None
+                    self._images = ImageReader(notice.images) if notice.images else None
                     self._loaded.set_result(notice)
                 case LanewiseError():
                     self._fail(notice)

@@ -43,6 +43,10 @@ class Layout:
     run_ends: Tensor  # the first row after its run
     notes: Tensor  # its scratch entry in trails, or -1
 
+    # Both are empty unless the model sees images.
+    pictured: Tensor  # for each row, 1 if it stands for a piece of an image
+    offsets: Tensor  # three for each row: from its position to those in time, height and width
+
     ancestors: Tensor
 
     # One value for each window.

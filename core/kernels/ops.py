@@ -85,6 +85,9 @@ class Attention:
     """What happens to each query and key head before they meet: an RMS norm, if given, and then a rotation.
 
     With n frequencies, values i and i + n of a head turn by the float32 product position * frequencies[i].
+
+    With `sections`, that position gains one of the row's three offsets, if the layout has them. The pairs take those
+    in turn, each until it has had its section's count of pairs; any others take the first.
     """
 
     frequencies: Tensor  # float32 [n], 1 <= n <= head size / 2
@@ -97,6 +100,7 @@ class Attention:
     sharpening: Sharpening | None = None
     cap: float = 0.0  # a score s becomes cap * tanh(s / cap); 0 for none
     sinks: Tensor | None = None  # float32 [heads]: one more score in each head's softmax, which has no value
+    sections: tuple[int, ...] = ()  # three counts of pairs, or none
 
     def for_cache(self, cache: Pool) -> "Attention":
         """The same with the types of the cache that it is used on, which the user may have chosen."""

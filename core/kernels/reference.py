@@ -75,9 +75,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, window: int = 
     return weighted(attention_weights(q, k, seen, attention), v, seen)
 
 
-def heads(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values from position 0, as they meet."""
-    q, k = turn(q, attention.q_norm, attention), turn(k, attention.k_norm, attention)
+def heads(
+    q: Tensor, k: Tensor, v: Tensor, attention: Attention, offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values from position 0, as they meet. `offsets` are [tokens, 3]."""
+    q, k = turn(q, attention.q_norm, attention, offsets), turn(k, attention.k_norm, attention, offsets)
     if sharpening := attention.sharpening:
         spans = torch.arange(len(q), device=q.device) // sharpening.span
         q = q * (1 + sharpening.rate * spans.double().log1p())[:, None, None]
@@ -112,12 +114,13 @@ def weighted(weights: Tensor, v: Tensor, seen: Tensor) -> Tensor:
     return sums
 
 
-def turn(x: Tensor, weight: Tensor | None, attention: Attention) -> Tensor:
+def turn(x: Tensor, weight: Tensor | None, attention: Attention, offsets: Tensor | None = None) -> Tensor:
     """Heads [tokens, heads, size] from position 0, after their norm and rotation."""
     x = x.double() if weight is None else norm(x, weight.to(x.device), attention.eps)
-    positions = torch.arange(len(x), dtype=torch.float32, device=x.device)
-    angles = (positions[:, None, None] * attention.frequencies.to(x.device)).double()
-    pairs = len(attention.frequencies)
+    positions, pairs = torch.arange(len(x), dtype=torch.float32, device=x.device)[:, None], len(attention.frequencies)
+    if offsets is not None and (sections := attention.sections):
+        positions = positions + offsets[:, [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(pairs)]]
+    angles = (positions[:, None] * attention.frequencies.to(x.device)).double()
     a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
     return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin(), rest], -1)
 

@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from lanewise.core.errors import OutOfMemory, allocating
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.stream import Stream
@@ -40,7 +38,7 @@ class WaitingRequest:
 
     def __post_init__(self) -> None:
         tokens = self.paused.tokens if self.paused else [*self.request.prompt, *self.request.given]
-        self.prompt = np.array(tokens, np.int32)  # all that is to be read
+        self.prompt = self.request.keyed(tokens)  # all that is to be read
         unscored = self.paused.unscored if self.paused else self.request.score_from or len(self.request.prompt)
         # The cache may give all of these but the last, whose row is the first that needs logits.
         self.resumable = self.prompt[:unscored] if unscored < len(self.request.prompt) else self.prompt

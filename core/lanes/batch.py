@@ -34,14 +34,18 @@ class RowMap(NamedTuple):
 class Batch:
     """A layout with room for so many rows and outputs, which can be filled again and again."""
 
-    def __init__(self, rows: int, outputs: int, limits: Limits, reach: int, device: torch.device) -> None:
+    def __init__(
+        self, rows: int, outputs: int, limits: Limits, reach: int, device: torch.device, images: bool = False
+    ) -> None:
         windows = min(rows, limits.streams)
         sizes = {field.name: windows if field.name.startswith("window_") else rows for field in fields(Layout)}
         blocks = min(rows, windows + rows // BLOCK)
         ancestors = rows + min(rows, limits.drafts) * (limits.depth + 1)
         sizes |= {"block_firsts": blocks, "block_sizes": blocks, "ancestors": ancestors}
+        sizes |= {"pictured": rows * images, "offsets": 3 * rows * images}
         self._staging = Staging(sizes | {"counts": len(Count), "outputs": outputs}, device, _PADDING)
         self._reach, self._arranged = reach, Arrangement({}, [], [], [])
+        self._images = images
         self.layout = Layout(**self._staging.device)
         self.fill([])
 
@@ -65,5 +69,17 @@ class Batch:
         host["tokens"][:rows], host["slots"][:rows], host["positions"][:rows] = tokens, slots, positions
         host["window_behind"][: len(windows)] = [window.allocation.behind for window in windows]
         host["counts"][_LONGEST] = max(positions, default=-1) + 1
+        if self._images:
+            self._place_images(windows, arranged)
         self._staging.upload()
         return RowMap(windows, arranged, self.layout)
+
+    def _place_images(self, windows: Sequence[Window], arranged: Arrangement) -> None:
+        host = self._staging.host
+        host["pictured"][:] = host["offsets"][:] = 0
+        for window, first in zip(windows, arranged.firsts, strict=True):
+            for row, rows in window.images:
+                host["pictured"][first + row : first + row + len(rows)] = 1
+            if window.offsets is not None:
+                own = slice(first, first + len(window.tokens))
+                host["offsets"].reshape(-1, 3)[own] = window.offsets.take(host["positions"][own], 0, mode="clip")

@@ -14,8 +14,9 @@ from lanewise.core.state.limits import Limits
 class GraphRunner(Generic[T]):
     """Records `work` for each bucket of rows, as a CUDA graph or a table of CPU launches, and replays it."""
 
-    def __init__(self, ops: Ops, limits: Limits, reach: int, work: Callable[[Layout], T]) -> None:
+    def __init__(self, ops: Ops, limits: Limits, reach: int, work: Callable[[Layout], T], images: bool = False) -> None:
         self._ops, self._limits, self._reach, self._work = ops, limits, reach, work
+        self._images = images
         self.buckets = limits.recorded_of(ops.buckets)
         self._recorded: dict[int, tuple[Batch, T, Callable[[], None]]] = {}
 
@@ -53,7 +54,7 @@ class GraphRunner(Generic[T]):
         return row_map, result
 
     def _batch(self, rows: int, outputs: int) -> Batch:
-        return Batch(rows, outputs, self._limits, self._reach, self._ops.device)
+        return Batch(rows, outputs, self._limits, self._reach, self._ops.device, self._images)
 
     def _record(self, rows: int) -> tuple[Batch, T, Callable[[], None]]:
         if rows not in self._recorded:

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 from torch import Tensor
 
 from lanewise.core.errors import OutOfMemory, allocating
 from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.admission import HEADROOM, Admission, WaitingRequest
 from lanewise.core.lanes.drafts import Drafter
+from lanewise.core.lanes.encoder import Encoder
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.runner import Outcome, Runner
 from lanewise.core.lanes.scheduler import Scheduler
@@ -53,6 +53,7 @@ class Lanes:
         self.cache, self._disk, self._serving = cache, cache.disk if cache else None, serving
         self._admission, self._write_weights = Admission(), write_weights
         self._compilers = ThreadPoolExecutor(4, "lanewise grammars")  # several, so that a large one holds up no other
+        self._encoder = Encoder(runner.tower, runner.limits, bool(cache)) if runner.tower else None
         self._streams: dict[int, Stream] = {}
         self._totals = Totals()
         self._garbage: Download | None = None  # the last round's, which is freed while the device is busy
@@ -63,7 +64,7 @@ class Lanes:
         `observer` sees every window's logits, before its stream moves on.
         """
         self._reserve()
-        refusals = self._admit()
+        refusals = self._admit() + self._encode()
         if not (windows := self._plan()):
             self._idle()
             return refusals
@@ -123,12 +124,16 @@ class Lanes:
         self._write_weights(tensors)
         if self.cache:
             self.cache.clear()
+        if self._encoder:
+            self._encoder.clear()
         failed = [stream for stream in self._streams.values() if stream.request.logits]
         return self._restart(list(self._streams.values()), failed, "the weights were updated during this call")
 
     def close(self) -> None:
         """Cancel all streams, and finish writing prefixes to disk."""
         self._compilers.shutdown(wait=False, cancel_futures=True)
+        if self._encoder:
+            self._encoder.close()
         for stream_id in list(self._streams):
             self.cancel(stream_id)
         if self._disk:
@@ -194,9 +199,16 @@ class Lanes:
                 self._totals.cached_tokens += stream.lane.cached_tokens
         return refusals
 
+    def _encode(self) -> list[Update]:
+        """Give the tower its turn. Returns the errors of the streams whose images it failed on."""
+        failed = self._encoder.advance(self._streams.values()) if self._encoder else {}
+        for stream in failed:
+            self._close(stream)
+        return [Update(stream.id, error=cause) for stream, cause in failed.items()]
+
     def _new_stream(self, waiting: WaitingRequest) -> Stream:
         guide = waiting.guide.result() if waiting.guide else Guide(waiting.request, self.tokenizer)
-        stream = Stream(waiting.stream_id, waiting.request, waiting.limit, guide, self.tokenizer)
+        stream = Stream(waiting.stream_id, waiting.request, waiting.limit, guide, self.tokenizer, self.summary.images)
         self.scheduler.open(stream)
         return stream
 
@@ -276,11 +288,12 @@ class Lanes:
         """Cache a stream's first tokens. One must be pending after them, as a drafter may need it."""
         if self.cache and stream.checkpoints and stream.resumed < length < len(stream.tokens):
             self._tell_drafters(stream, lambda drafter, stream: drafter.catch_up({stream: length}))
-            tokens = np.array(stream.tokens[:length], np.int32)
+            tokens = stream.request.keyed(stream.tokens[:length])
             self.cache.keep(stream.request.namespace, tokens, stream.allocations, stream.checkpoints)
 
     def _close(self, stream: Stream) -> None:
         del self._streams[stream.id]
+        stream.encoded = []
         self._tell_drafters(stream, lambda drafter, stream: drafter.close(stream))
         close_allocations(stream.allocations)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Draws
 from lanewise.core.kernels.staging import Download
+from lanewise.core.kernels.vision import vision_kernels
 from lanewise.core.lanes.batch import RowMap
 from lanewise.core.lanes.graph_runner import GraphRunner
 from lanewise.core.lanes.prompt_scorer import PromptScorer
@@ -21,7 +22,8 @@ from lanewise.core.lanes.window import Window
 from lanewise.core.memory.extents import reach_of
 from lanewise.core.memory.pool import AcceptedPath, StatePool
 from lanewise.core.messages.request import TokenScore
-from lanewise.core.model import Stage
+from lanewise.core.model import Model, Stage
+from lanewise.core.model.tower import Tower
 from lanewise.core.state.kinds import Pools
 from lanewise.core.state.limits import Limits
 
@@ -84,11 +86,30 @@ class Round:
     download: Download  # of the draws
 
 
+class _ImageRows:
+    """Lays a tower's rows over a round's embeddings, from a place whose address never changes."""
+
+    def __init__(self, model: Model, rows: int) -> None:
+        self._kernels = vision_kernels(model.ops)
+        self._rows = torch.zeros(rows, model.embedding.columns, device=model.ops.device)
+
+    def receive(self, windows: Sequence[Window]) -> None:
+        first = 0
+        for window in windows:
+            for row, rows in window.images:
+                self._rows[first + row : first + row + len(rows)] = rows
+            first += len(window.tokens)
+
+    def over(self, x: Tensor, layout: Layout) -> Tensor:
+        return self._kernels.overlay(x, self._rows[: len(x)], layout.pictured)
+
+
 class _Layers:
     """Runs a stage's layers. All but the first read their input from an inbox, whose address never changes."""
 
-    def __init__(self, stage: Stage, pools: Pools, taps: Sequence[int], rows: int) -> None:
+    def __init__(self, stage: Stage, pools: Pools, taps: Sequence[int], rows: int, images: _ImageRows | None) -> None:
         self._stage, self._pools, self._taps, self._rows = stage, pools, taps, rows
+        self._images = images if stage.first else None
         self._inbox: Tensor | None = None
 
     def receive(self, x: Tensor) -> None:
@@ -100,6 +121,8 @@ class _Layers:
         """What the last of them passes on, and the taps."""
         model, taps = self._stage.model, {}
         x = model.embed(layout) if self._inbox is None else self._inbox[: len(layout.tokens)]
+        if self._images:
+            x = self._images.over(x, layout)
         for index in self._stage.layers:
             x = self._stage.layer(index, x, layout, self._pools)
             if index in self._taps:
@@ -111,22 +134,29 @@ class Runner:
     """Runs the target. Its stages take turns, each with recordings of its own; the last has the head, and draws."""
 
     def __init__(
-        self, stages: Sequence[Stage], limits: Limits, taps: Sequence[int] = (), taps_to: torch.device | None = None
+        self,
+        stages: Sequence[Stage],
+        limits: Limits,
+        taps: Sequence[int] = (),
+        taps_to: torch.device | None = None,
+        tower: Tower | None = None,
     ) -> None:
+        """A `tower` lies on the first stage's device."""
         self.stages, self.model, self.limits = stages, stages[-1].model, limits
+        self.tower, self._images = tower, _ImageRows(stages[0].model, limits.rows) if tower else None
         homes = {kind: stage.model.ops for stage in stages for kind in stage.state.values()}
         self.pool = StatePool(list(homes), limits, homes)
         self.sampler = Sampler(limits.streams, self.model.vocab, self.model.ops.device)
         self._scorer = PromptScorer(self.model, limits.outputs)
         self.buckets = sorted({rows for stage in stages for rows in limits.recorded_of(stage.model.ops.buckets)})
 
-        layers = [_Layers(stage, self.pool.pools_as(stage.state), taps, limits.rows) for stage in stages]
+        layers = [_Layers(stage, self.pool.pools_as(stage.state), taps, limits.rows, self._images) for stage in stages]
         reach, self._last_layers = reach_of(self.model.state), layers[-1]
         self._relays = [
-            (GraphRunner(stage.model.ops, limits, reach, own), following)
+            (GraphRunner(stage.model.ops, limits, reach, own, bool(tower)), following)
             for stage, own, following in zip(stages, layers, layers[1:], strict=False)
         ]
-        self.graph_runner = GraphRunner(self.model.ops, limits, reach, self._forward)
+        self.graph_runner = GraphRunner(self.model.ops, limits, reach, self._forward, bool(tower))
         self._taps_to = taps_to if self._relays or taps_to != self.model.ops.device else None
 
     def warm_up(self) -> None:
@@ -150,6 +180,8 @@ class Runner:
         round is not launched ahead, though: drafts follow from these draws, and would start a round late.
         """
         taps: dict[int, Tensor] = {}
+        if self._images:
+            self._images.receive(windows)
         for graph_runner, following in self._relays:
             x, tapped = graph_runner.run(windows, last=False)[1]
             following.receive(x[: _rows(windows)])

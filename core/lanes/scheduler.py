@@ -71,7 +71,7 @@ class Scheduler:
         windows = self._draft([stream for stream in streams if stream.decoding])
         self._decoding_rows = sum(len(window.tokens) for window in windows.values())
         drafts = self._decoding_rows - len(windows)
-        prompts = [stream for stream in streams if not stream.decoding]
+        prompts = [stream for stream in streams if not stream.decoding and stream.readable]
         chunks = self._read(prompts, self._limits.outputs - len(streams) - drafts) if prompts else {}
         self._prompt_rows = sum(window.certain for window in chunks.values())
         return windows | chunks
@@ -138,7 +138,10 @@ class Scheduler:
         costly = [drafter for drafter in self.drafters if drafter.costly]
         due = {stream: depth for stream, depth in depths.items() if stream.backoff.due(self._round)} if costly else {}
         if not due and not any(any(proposal.values()) for proposal in free):
-            return {stream: Window(stream.allocation, stream.tokens[-1:], outputs=1) for stream in streams}
+            return {
+                stream: Window(stream.allocation, stream.tokens[-1:], outputs=1, offsets=stream.offsets)
+                for stream in streams
+            }
 
         ms = self.costs.by_drafts_ms(len(streams), self._limits.drafts)
         if due and not _could_pay(len(streams), ms[: 1 + sum(due.values())], self.costs.draft_ms(len(due))):
@@ -202,4 +205,4 @@ def window_of(stream: Stream, forest: list[Node], chosen: set[Node] | None = Non
             rows[node] = len(tokens)
             tokens.append(node.token)
             parents.append(rows[parent])
-    return Window(stream.allocation, tokens, parents, outputs=len(tokens))
+    return Window(stream.allocation, tokens, parents, outputs=len(tokens), offsets=stream.offsets)

@@ -1,12 +1,16 @@
 """A request in flight."""
 
 import math
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lanewise.core.errors import GenerationError, allocating
+from lanewise.core.images.processor import Frame, ImageProcessor
 from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.infill import InfillText, draw_infill
@@ -25,10 +29,19 @@ class Stream:
     While it is paused, it keeps its reply but no state.
     """
 
-    def __init__(self, stream_id: int, request: Request, limit: int, guide: Guide, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        stream_id: int,
+        request: Request,
+        limit: int,
+        guide: Guide,
+        tokenizer: Tokenizer | None,
+        processor: ImageProcessor | None = None,
+    ) -> None:
         self.id, self.request = stream_id, request
         self.limit = limit  # the most tokens that it can come to hold
-        self.prompt = np.array(request.prompt, np.int32)
+        self.prompt = request.keyed(request.prompt)
+        self.offsets = _offsets(request, processor) if processor and request.frames else None
         self.tokens = [
             *request.prompt,
             *request.given,
@@ -58,6 +71,7 @@ class Stream:
         self.preset = len(self.tokens)  # read in chunks, and not drawn
         self.checkpoints = checkpoints  # lengths at which the cache keeps its state; none if it is not cached
         self.halts = needs_snapshot(allocations)  # at each checkpoint
+        self.encoded: list[Tensor] = []  # the rows of the first frames ahead, as the encoder gives them for a round
 
     def reserve(self, tokens: int) -> bool:
         """Reserve so many tokens in every pool, or all up to its limit. False if a pool lacks them."""
@@ -72,6 +86,18 @@ class Stream:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.allocation.length
+
+    @property
+    def frames_ahead(self) -> Sequence[Frame]:
+        """Those that it has yet to read to their ends."""
+        frames = self.request.frames
+        return frames[bisect_right(frames, self.allocation.length, key=lambda frame: frame.stop) :]
+
+    @property
+    def readable(self) -> int:
+        """The pending tokens before any frame whose rows it lacks."""
+        lacking = self.frames_ahead[len(self.encoded) :]
+        return max(lacking[0].start - self.allocation.length, 0) if lacking else self.pending
 
     @property
     def decoding(self) -> bool:
@@ -92,14 +118,20 @@ class Stream:
 
     def chunk(self, rows: int) -> Window:
         """The next rows of the prompt."""
-        start = self.allocation.length
+        start, rows = self.allocation.length, min(rows, self.readable)
         tokens = self.tokens[
             start : min(
                 [start + rows, *(checkpoint for checkpoint in self.checkpoints if self.halts and checkpoint > start)]
             )
         ]
         draws = len(tokens) == self.pending and self.max_tokens_left > 0
-        window = Window(self.allocation, tokens, outputs=len(tokens) if self.request.logits else int(draws))
+        images = [
+            (max(frame.start - start, 0), own[max(start - frame.start, 0) : start + len(tokens) - frame.start])
+            for frame, own in zip(self.frames_ahead, self.encoded, strict=False)
+            if frame.start < start + len(tokens)
+        ]
+        outputs = len(tokens) if self.request.logits else int(draws)
+        window = Window(self.allocation, tokens, outputs=outputs, images=images, offsets=self.offsets)
         if scored := self.request.prompt[self.unscored : start + len(tokens) + 1]:
             return replace(window, targets=Targets(scored, self.unscored - 1 - start, self.request.prompt_logprobs))
         return window
@@ -186,6 +218,19 @@ class Stream:
     def _finish(self, reason: FinishReason) -> Finish:
         counts = self._rounds, self._drafted, self._accepted, self._cached, self.guide.reasoning_tokens
         return Finish(reason, *counts, self._text.stopped if self._text.stopped in self.request.stop else None)
+
+
+def _offsets(request: Request, processor: ImageProcessor) -> NDArray[np.int32] | None:
+    """From each token's index to its three positions, and last those of the reply. None if they are all the same."""
+    frames, behind = request.frames, 0
+    offsets = np.zeros((frames[-1].stop + 1, 3), np.int32)
+    for frame, following in zip(frames, [*(frame.start for frame in frames[1:]), len(offsets)], strict=True):
+        if (places := processor.places(frame.picture.height, frame.picture.width)) is None:
+            return None
+        offsets[frame.start : frame.stop] = places - np.arange(frame.tokens)[:, None] - behind
+        behind += frame.tokens - int(places.max()) - 1
+        offsets[frame.stop : following] = -behind
+    return offsets
 
 
 def _report_logits(outcome: Outcome, update: Update) -> None:

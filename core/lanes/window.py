@@ -4,6 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
 from lanewise.core.memory.pool import Allocation
 
 
@@ -50,6 +54,8 @@ class Window:
     draft_parents: Sequence[int] = ()  # the row that each draft follows; parents come first
     outputs: int = 0  # how many of the last rows need logits
     targets: Targets = _NO_TARGETS
+    images: Sequence[tuple[int, Tensor]] = ()  # rows from a tower, each with the first of its own that they replace
+    offsets: NDArray[np.int32] | None = None  # [n, 3], as a layout's, by position; the last holds for all beyond
 
     @property
     def certain(self) -> int:

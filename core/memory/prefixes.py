@@ -12,7 +12,7 @@ from lanewise.core.memory.pool import Allocation, SavedState, StatePool
 
 MOST_PREFIXES = 256  # each request is compared with all
 
-Tokens = NDArray[np.int32]
+Tokens = NDArray[np.int64]  # an image's are negative, and stand for its pixels
 Allocations = Mapping[StatePool, Allocation]  # one stream's: in the target's pool, then in its drafter's
 
 

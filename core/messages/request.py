@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.core.errors import RequestError, too_long
+from lanewise.core.images.processor import Frame
 
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64  # strings, and as many token ids
@@ -97,6 +98,7 @@ class Request:
     ends: tuple[str, ...] = ()  # texts with which the model ends its turn; they stop it, but are not the caller's stops
     given: tuple[int, ...] = ()  # the start of the reply, as another loop gave it; updates bring only the rest
     expected: bool = False  # nobody has asked yet: it only fills the cache, when there is nothing else to do
+    frames: tuple[Frame, ...] = ()  # of the prompt's images, in order
 
     @property
     def drafting(self) -> bool:
@@ -106,6 +108,14 @@ class Request:
     def prompt_tokens(self) -> int:
         """How many the model will read."""
         return len(self.prompt)
+
+    def keyed(self, tokens: Sequence[int]) -> NDArray[np.int64]:
+        """What a prefix of its stream is known by: these tokens, with 63 bits of its digest for each of a frame's."""
+        keys = np.array(tokens, np.int64)
+        for frame in self.frames:
+            own = keys[frame.start : frame.stop]
+            own[:] = np.resize(np.frombuffer(frame.digest, np.int64) | np.int64(-(2**63)), len(own))
+        return keys
 
     def choice(self, index: int) -> Self:
         """The request for one of several replies to this prompt. Choice 0 is this one, and alone scores the prompt.

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lanewise.core.images.processor import ImageProcessor
+
 
 @dataclass(frozen=True)
 class CostTable:
@@ -53,3 +55,4 @@ class Summary:
     scoring: Scoring | None = None  # if prompts are compressed
     longest_round_s: float = 0.0  # a generous bound, for telling a frozen loop from a slow one
     keeps_prefixes: bool = False
+    images: ImageProcessor | None = None  # if the model has a tower

@@ -33,14 +33,16 @@ from lanewise.core.memory.snapshots import Snapshots
 from lanewise.core.messages.protocol import Loop, Report
 from lanewise.core.messages.summary import CostTable, Summary
 from lanewise.core.model import Stage, matrices_of, weight_bytes
+from lanewise.core.model.tower import Tower
 from lanewise.core.options import Options
 from lanewise.core.startup.cache_options import cache_flags
 from lanewise.core.startup.drafter import drafter_type, load_network
-from lanewise.core.startup.fitting import concessions, demands_of, fit, memory_of
+from lanewise.core.startup.fitting import Demand, concessions, demands_of, fit, memory_of
 from lanewise.core.startup.identity import arithmetic_of, identity_of
 from lanewise.core.startup.loading import TargetLoader, loading
 from lanewise.core.startup.placement import Placement, place
 from lanewise.core.startup.preflight import preflight
+from lanewise.core.startup.tower import LoadedTower, load_tower
 from lanewise.core.startup.updating import WeightUpdater
 from lanewise.core.state.limits import Limits
 from lanewise.core.text.tokenizer import Tokenizer
@@ -59,10 +61,19 @@ class _Loaded:
     stages: Sequence[Stage]
     network: DraftNetwork | None
     scorer: Scorer | None
+    vision: LoadedTower | None
+
+    @property
+    def tower(self) -> Tower | None:
+        return self.vision.tower if self.vision else None
+
+    @property
+    def demands(self) -> list[Demand]:
+        return demands_of(self.stages, self.network, self.scorer, self.tower)
 
     @property
     def weight_bytes(self) -> int:
-        return weight_bytes((self.stages, self.network, self.scorer and self.scorer.model))
+        return weight_bytes((self.stages, self.network, self.scorer and self.scorer.model, self.tower))
 
     def stream_drafts(self, options: Options) -> int:
         """The most drafts that one stream can have in a round: a copy, and a tree."""
@@ -108,7 +119,7 @@ def _assemble(options: Options, report: Report, serving: bool) -> tuple[Lanes, S
     spilled = any(ops.spill.nbytes(moved=True)[1] for ops in backends)
     chunks = None if spilled else ChunkSizer(limits, runner.buckets)
     scheduler = Scheduler(limits, drafters, Costs(summary.costs or FREE_ROWS), chunks=chunks)
-    updater = WeightUpdater(loaded.target, options, runner)
+    updater = WeightUpdater(loaded.target, options, runner, loaded.vision is not None and not loaded.vision.mmproj)
     return Lanes(runner, scheduler, loaded.tokenizer, summary, cache, serving, updater), loaded.scorer
 
 
@@ -120,12 +131,13 @@ def _load(options: Options, report: Report) -> _Loaded:
     drafter = _open(options.drafter, options.synthetic_drafter, placement.drafter.device) if named else None
 
     stages, network = loader.stages(placement), None
+    vision = load_tower(options, target, stages[0].model, report)
     if not options.no_drafts:
         with loading(drafter, "drafter", placement.drafter, report) if drafter else nullcontext():
             network = load_network(options, drafter, target, loader.lender(stages, placement.drafter), tokenizer)
     with loading(small, "scorer", placement.drafter, report) if small else nullcontext():
         scorer = Scorer(small, placement.drafter, options) if small else None
-    return _Loaded(placement, target, drafter, tokenizer, stages, network, scorer)
+    return _Loaded(placement, target, drafter, tokenizer, stages, network, scorer, vision)
 
 
 def _open(name: str | None, synthetic: str | None, device: torch.device) -> Checkpoint:
@@ -137,11 +149,11 @@ def _plan(loaded: _Loaded, options: Options, report: Report) -> Limits:
     most, network, drafts = loaded.stages[-1].model.max_context, loaded.network, loaded.stream_drafts(options)
     if (options.context or 0) > most:
         raise SetupError(f"--context {options.context} is more than the {most} that {loaded.target.name} supports")
-    demands = demands_of(loaded.stages, network, loaded.scorer)
     try:
-        limits = fit(loaded.placement.stages, demands, options, most, drafts, loaded.weight_bytes)
+        limits = fit(loaded.placement.stages, loaded.demands, options, most, drafts, loaded.weight_bytes)
     except SetupError as error:
-        raise SetupError(f"with the drafter {network.name}, {error}" if network else str(error)) from None
+        cause = f"{error}; --no-mmproj saves the tower's memory" if loaded.tower else str(error)
+        raise SetupError(f"with the drafter {network.name}, {cause}" if network else cause) from None
     for line in concessions(loaded.placement, options, limits, most, drafts):
         report(line)
     return limits
@@ -149,7 +161,10 @@ def _plan(loaded: _Loaded, options: Options, report: Report) -> Limits:
 
 def _warm_runner(loaded: _Loaded, limits: Limits) -> Runner:
     stages, network = loaded.stages, loaded.network
-    runner = Runner(stages, limits, network.taps, network.ops.device) if network else Runner(stages, limits)
+    taps, taps_to = (network.taps, network.ops.device) if network else ((), None)
+    runner = Runner(stages, limits, taps, taps_to, loaded.tower)
+    if loaded.tower:
+        loaded.tower.warm_up()
     runner.warm_up()
     return runner
 
@@ -164,7 +179,7 @@ def _warm_drafters(loaded: _Loaded, limits: Limits, options: Options) -> list[Dr
 
 def _summary(loaded: _Loaded, limits: Limits, drafters: Sequence[Drafter]) -> Summary:
     backends, weights = loaded.placement.backends, loaded.weight_bytes
-    memory = memory_of(demands_of(loaded.stages, loaded.network, loaded.scorer), limits)
+    memory = memory_of(loaded.demands, limits)
     return Summary(
         name=loaded.target.name,
         family=family_of(loaded.target).name,
@@ -181,6 +196,7 @@ def _summary(loaded: _Loaded, limits: Limits, drafters: Sequence[Drafter]) -> Su
         arithmetic=arithmetic_of(loaded.stages),
         scoring=loaded.scorer.scoring if loaded.scorer else None,
         longest_round_s=max(ops.longest_round_s(limits.rows, weights) for ops in backends),
+        images=loaded.tower.processor if loaded.tower else None,
     )
 
 
@@ -191,6 +207,7 @@ def _disk_cache(
     report(f"Hashing the weights, which name the prefixes in {file_store.folder}")
     target, drafter = loaded.target, loaded.drafter.fingerprint() if loaded.drafter else "built in"
     own = "\n".join([identity_of(target, family_of(target).load, loaded.stages), *cache_flags(options)])
+    own += f"\n{loaded.vision.identity()}" if loaded.vision else ""
     settings = options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
     drafters = f"{own}\n{drafter} {settings} {loaded.placement.drafter.hardware}"
     return DiskCache(file_store, dict(zip(pools, (own, drafters), strict=False)))

@@ -8,6 +8,7 @@ from lanewise.core.compression.scorer import Scorer
 from lanewise.core.drafters.models import DraftNetwork
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.kernels.spill import host_bytes
+from lanewise.core.lanes.encoder import Encoder
 from lanewise.core.memory.plan import (
     Capacity,
     Memory,
@@ -21,6 +22,7 @@ from lanewise.core.memory.plan import (
 from lanewise.core.memory.snapshots import snapshot_budget
 from lanewise.core.memory.workspace import stage_memory
 from lanewise.core.model import Stage
+from lanewise.core.model.tower import Tower
 from lanewise.core.options import Options
 from lanewise.core.startup.drafter import drafter_type
 from lanewise.core.startup.placement import Placement
@@ -29,7 +31,9 @@ from lanewise.core.state.limits import Limits
 Demand = tuple[Ops, Callable[[Limits], Memory]]  # of one network, on its device
 
 
-def demands_of(stages: Sequence[Stage], network: DraftNetwork | None, scorer: Scorer | None = None) -> list[Demand]:
+def demands_of(
+    stages: Sequence[Stage], network: DraftNetwork | None, scorer: Scorer | None = None, tower: Tower | None = None
+) -> list[Demand]:
     """What each network asks of its device. A drafter counts the taps that are made on its own."""
     demands: list[Demand] = []
     for stage in stages:
@@ -39,6 +43,8 @@ def demands_of(stages: Sequence[Stage], network: DraftNetwork | None, scorer: Sc
         demands.append((network.ops, partial(drafter_type(network).memory, network, stages[-1].model)))
     if scorer:
         demands.append((scorer.model.ops, lambda limits: scorer.memory))
+    if tower:
+        demands.append((tower.ops, partial(Encoder.memory, tower, stages[0].model.embedding.columns)))
     return demands
 
 

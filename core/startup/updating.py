@@ -25,7 +25,8 @@ class WeightUpdater:
     It loads a share at a time, about as large as the embedding, since a device has no room for a second model.
     """
 
-    def __init__(self, checkpoint: Checkpoint, options: Options, runner: Runner) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: Options, runner: Runner, holds_tower: bool = False) -> None:
+        self._load_tower = family_of(checkpoint).load_tower if holds_tower else None
         self._checkpoint, self._runner = UpdatedCheckpoint.of(checkpoint, options.target), runner
         self._load, self._on_disk = loader_for(family_of(checkpoint), checkpoint, options), options.kv_cache_dir
 
@@ -41,6 +42,9 @@ class WeightUpdater:
                     rescaled |= self._write(stage.model, updated, share)
             except ModelError:  # the family refuses to load some layers without the others
                 rescaled |= self._write(stage.model, updated, Share(stage.layers, stage.first, stage.last))
+        if self._load_tower:
+            with _without_spilling((model := self._runner.stages[0].model).ops):
+                _overwrite(self._runner.tower, self._load_tower(updated, model, None))
         self._checkpoint = replace(updated, files=None)
         if rescaled:
             self._runner.record_again()

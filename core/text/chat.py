@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lanewise.core.text.prompts.images import ChatImages
+
 Message = Mapping[str, Any]  # in OpenAI's form, with `reasoning_content`, `tool_calls` and `tool_call_id`
 Schema = Mapping[str, Any]  # a JSON Schema
 
@@ -34,6 +36,7 @@ class Chat:
     reasoning_budget: int | None = None  # in tokens
     continued: bool = False  # go on from the final assistant message, which is otherwise a finished turn
     special_tokens: bool | None = None  # False adds no BOS to what the template writes
+    images: ChatImages | None = None  # that marks in the messages stand for, once a client has read them
 
     @property
     def callable_tools(self) -> Sequence[Tool]:

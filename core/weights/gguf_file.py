@@ -13,6 +13,8 @@ from lanewise.core.weights.pulsar import Rearranged
 from lanewise.core.weights.settings import Settings, refusal
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
+_MMPROJ = re.compile(r"(?!\.)[^/]*mmproj[^/]*\.gguf")
+_TYPE = re.compile(r"[-_.](b?f16|f32|q8_0)", re.IGNORECASE)
 _COMPANION = re.compile(r"(?:^|/)(mtp|dflash|dspark|eagle)\d?(?:[-_.][^/]*|/[^/]*)\.gguf$", re.IGNORECASE)
 
 
@@ -34,6 +36,14 @@ def gguf_models(filenames: Iterable[str]) -> list[str]:
     return sorted({shard_names(name)[0] for name in files if "mmproj" not in name})
 
 
+def mmproj_among(filenames: Iterable[str]) -> str | None:
+    """The vision tower among these files. Of one in several types, that in 16 bits; of several towers, none."""
+    towers = sorted(name for name in filenames if _MMPROJ.fullmatch(name))
+    if len({_TYPE.sub("", name) for name in towers}) != 1:
+        return None
+    return next((name for name in towers if "f16" in name.lower()), towers[0])
+
+
 def companion_kind(filename: str) -> str:
     """Such as "mtp", if a file's name or folder marks it as a drafter that comes with a model; otherwise empty."""
     companion = _COMPANION.search(filename)
@@ -45,7 +55,8 @@ def without_companions(models: list[str]) -> list[str]:
     return [name for name in models if not companion_kind(name)] or models
 
 
-def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
+def open_gguf(path: Path, name: str | None = None, mmproj: bool = False) -> Checkpoint:
+    """With `mmproj`, the file must be a vision tower, and without, it must not."""
     shards = [path.with_name(filename) for filename in shard_names(path.name)]
     for shard in shards:
         if shard != path and not shard.exists():
@@ -56,8 +67,10 @@ def open_gguf(path: Path, name: str | None = None) -> Checkpoint:
 
     metadata = headers[0][0]
     settings = Settings(str(path), metadata)
-    if (kind := metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
-        raise settings.error(f"this file is an {kind}, not a model")
+    if mmproj and metadata.get("general.architecture") != "clip":
+        raise settings.error("this file is not an mmproj")
+    if not mmproj and (kind := metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
+        raise settings.error(f"this file is an {kind}, not a model{'; give it as --mmproj' * (kind == 'mmproj')}")
     extents = index_extents(extent for _, extents in headers for extent in extents)
     if len(shards) > 1 and any(isinstance(extent, Rearranged) for extent in extents.values()):
         raise settings.error("pulsar's types are not supported in shards, since one without FP8 would pass for ggml's")

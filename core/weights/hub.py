@@ -9,8 +9,23 @@ from pathlib import Path
 
 from lanewise.core.errors import ModelError
 from lanewise.core.options import cache_folder
-from lanewise.core.weights.gguf_file import companion_kind, gguf_models, model_name, shard_names, without_companions
-from lanewise.core.weights.safetensors_file import CONFIG, INDEX, QUANT_CONFIG, WEIGHTS, indexed_shards
+from lanewise.core.weights.gguf_file import (
+    companion_kind,
+    gguf_models,
+    mmproj_among,
+    model_name,
+    shard_names,
+    without_companions,
+)
+from lanewise.core.weights.safetensors_file import (
+    CONFIG,
+    IMAGE_CONFIG,
+    INDEX,
+    PROCESSOR_CONFIG,
+    QUANT_CONFIG,
+    WEIGHTS,
+    indexed_shards,
+)
 from lanewise.core.weights.settings import refusal
 
 TIMEOUT_S = 15
@@ -21,6 +36,8 @@ _TOKENIZER = "tokenizer.json"
 _SMALL_FILES = (
     CONFIG,
     QUANT_CONFIG,
+    IMAGE_CONFIG,
+    PROCESSOR_CONFIG,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -106,11 +123,19 @@ def look_up(name: HubName) -> Path | Files:
         raise
     if remote.name.file is None:
         return remote
+    if mmproj := mmproj_among(remote.listed):
+        _write_note(_mmproj_note(name), mmproj)
     if not name.file and not _is_certain(name, Path(remote.name.file)):
-        with suppress(OSError):
-            _choice_note(name).parent.mkdir(parents=True, exist_ok=True)
-            _choice_note(name).write_text(remote.name.file, "utf-8")
+        _write_note(_choice_note(name), remote.name.file)
     return next(iter(_cached(remote.name)), remote)
+
+
+def listed_mmproj(name: HubName) -> str | None:
+    """The hub name of the vision tower that a repository had when it was last listed, or has in the cache."""
+    with suppress(OSError, ValueError):
+        return f"{name.repo}/{_mmproj_note(name).read_text('utf-8')}"
+    cached = (mmproj_among(os.listdir(snapshot)) for snapshot in _snapshots(name) if snapshot.is_dir())
+    return next((f"{name.repo}/{file}" for file in cached if file), None)
 
 
 @contextmanager
@@ -173,6 +198,16 @@ def _is_certain(name: HubName, model: Path) -> bool:
 def _choice_note(name: HubName) -> Path:
     """Says which file the hub's listing gave for a name that the cache alone cannot settle."""
     return cache_folder() / "hub" / name.repo / f"{name.tag or ''}.choice".lower()
+
+
+def _mmproj_note(name: HubName) -> Path:
+    return cache_folder() / "hub" / name.repo / "mmproj"
+
+
+def _write_note(note: Path, file: str) -> None:
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(file, "utf-8")
 
 
 def _is_variant(name: HubName, file: str) -> bool:

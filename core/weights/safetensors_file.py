@@ -18,6 +18,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 QUANT_CONFIG = "hf_quant_config.json"  # where older exports of ModelOpt say how they are quantised
+IMAGE_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 
 _ADAPTER = "adapter_model.safetensors"
 _MAX_JSON_BYTES = 1 << 25
@@ -64,6 +65,17 @@ def read_config(path: Path, model: str) -> Settings:
     config = Settings(model, _read_json(path))
     _finder(config, path.parent)
     return config
+
+
+def read_image_settings(checkpoint: Checkpoint) -> Settings:
+    """Those of a model's image processor, which newer folders keep inside their processor's. Empty if it has none."""
+
+    def read(name: str) -> Settings:
+        path = checkpoint.folder and checkpoint.folder / name
+        return Settings(checkpoint.name, _read_json(path) if path and path.exists() else {})
+
+    nested = read(PROCESSOR_CONFIG).section("image_processor")
+    return nested if nested.values else read(IMAGE_CONFIG)
 
 
 def indexed_shards(index: Path) -> list[str]:

@@ -57,6 +57,15 @@ class Settings:
 
         return list(self._checked(key, None, "a list of whole numbers", fits))
 
+    def numbers(self, key: str, default: list[float], above: float) -> list[float]:
+        """As many as the default has."""
+
+        def fits(value: Any) -> bool:
+            sized = isinstance(value, list) and len(value) == len(default)
+            return sized and all(type(item) in (int, float) and above < item < _LARGEST_FLOAT32 for item in value)
+
+        return list(self._checked(key, default, f"a list of {len(default)} numbers above {above}", fits))
+
     def choices(self, key: str, length: int, *allowed: object) -> list[Any]:
         """A list of `length` items, each one of those allowed."""
 

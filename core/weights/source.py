@@ -1,26 +1,45 @@
 """From what a user calls a model to its checkpoint."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from lanewise.core.weights.checkpoint import Checkpoint
-from lanewise.core.weights.gguf_file import gguf_models, open_gguf, without_companions
-from lanewise.core.weights.hub import HubName, fetch
+from lanewise.core.weights.gguf_file import gguf_models, mmproj_among, open_gguf, without_companions
+from lanewise.core.weights.hub import HubName, fetch, listed_mmproj
 from lanewise.core.weights.safetensors_file import INDEX, open_safetensors
 from lanewise.core.weights.settings import refusal
 
 
 def open_checkpoint(name: str) -> Checkpoint:
     """Open a GGUF file, a safetensors file, a folder or a hub name. Only headers are read."""
+    return _open(name, open_path)
+
+
+def open_mmproj(name: str) -> Checkpoint:
+    """The same for a vision tower's GGUF."""
+    return _open(name, partial(open_gguf, mmproj=True))
+
+
+def mmproj_beside(target: str) -> str | None:
+    """The name of the tower that a folder or a repository of GGUFs has. A lone file brings none."""
+    if hub_name := hub_name_of(target):
+        return listed_mmproj(hub_name)
+    folder = Path(os.path.expanduser(target))
+    return str(folder / file) if folder.is_dir() and (file := mmproj_among(os.listdir(folder))) else None
+
+
+def _open(name: str, opener: Callable[[Path, str | None], Checkpoint]) -> Checkpoint:
     if not name:
         raise refusal("''", "a model's name cannot be empty")
     path = Path(os.path.expanduser(name))
     try:
         if hub_name := hub_name_of(name):
-            return open_path(fetch(hub_name), name)
+            return opener(fetch(hub_name), name)
         if not path.exists():
             raise refusal(name, "no such file or folder")
-        return open_path(path)
+        return opener(path, None)
     except OSError as error:
         raise refusal(name, f"cannot be read: {error.strerror}") from error
 

@@ -8,7 +8,7 @@ from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import EMBEDDING, HF_NAMES, HF_OUTPUT, OUTPUT, Dialect, hf_renamer
 from lanewise.core.weights.settings import Settings
 
-_TOWERS = ("*vision*", "*audio*", "*multi_modal_projector.*")
+_TOWERS = ("*vision*", "*audio*", "*multi_modal_projector.*", "*connector.*")
 
 
 def text_settings(checkpoint: Checkpoint, defaults: Mapping[str, Any] = {}) -> Settings:

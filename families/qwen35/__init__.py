@@ -1,10 +1,11 @@
-"""Qwen3.5 and Qwen3.6, dense or with mixtures of experts, and text only."""
+"""Qwen3.5 and Qwen3.6, dense or with mixtures of experts, and their vision tower."""
 
 from lanewise.core.family import Family, Published
 from lanewise.families.qwen35.chat import markup
 from lanewise.families.qwen35.drafter import load_built_in_drafter, load_drafter
 from lanewise.families.qwen35.loader import load
 from lanewise.families.qwen35.shapes import SYNTHETIC
+from lanewise.families.qwen35.tower import load_tower
 
 FAMILY = Family(
     "qwen35",
@@ -19,4 +20,5 @@ FAMILY = Family(
     },
     load_drafter=load_drafter,
     load_built_in_drafter=load_built_in_drafter,
+    load_tower=load_tower,
 )

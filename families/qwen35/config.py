@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.loading import in_blocks
-from lanewise.core.weights.rotary import Rotary
+from lanewise.core.weights.rotary import Rotary, rope_section
 from lanewise.core.weights.routed import Routed
 from lanewise.core.weights.settings import Settings
 
 SHARED_GATE = "ffn_gate_inp_shexp.weight"
 
 _KV_HEADS = "attention.head_count_kv"
+_SECTIONS = (11, 11, 10)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Config:
     state_size: int  # of DeltaNet's key and value heads alike
     taps: int  # of the convolution
     routed: Routed | None  # None in a dense model
+    sections: tuple[int, ...] = _SECTIONS  # the rotated pairs that follow an image's time, height and width
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> "Config":
@@ -48,6 +50,7 @@ class Config:
             state_size=keys.integer("ssm.state_size"),
             taps=keys.integer("ssm.conv_kernel", least=2),
             routed=Routed.from_gguf(keys) if mixture else None,
+            sections=_sections(keys, "rope.dimension_sections"),
         )._checked(keys)
 
     @classmethod
@@ -74,6 +77,7 @@ class Config:
             state_size=state_size,
             taps=config.integer("linear_conv_kernel_dim", least=2),
             routed=Routed.from_hf(config) if mixture else None,
+            sections=_sections(rope_section(config), "mrope_section"),
         )._checked(config)
 
     @property
@@ -133,6 +137,13 @@ def _kv_head_counts(keys: Settings) -> list[int]:
     if not isinstance(keys.get(_KV_HEADS), list):
         return []
     return keys.choices(_KV_HEADS, keys.integer("block_count"), 0, max(keys.integers(_KV_HEADS), default=0))
+
+
+def _sections(settings: Settings, key: str) -> tuple[int, ...]:
+    """A GGUF has a fourth, which is 0."""
+    if settings.get(key) is None:
+        return _SECTIONS
+    return tuple(min(max(count, 0), 1 << 16) for count in [*settings.integers(key), 0, 0, 0][:3])
 
 
 def _by_interval(settings: Settings, layers: int) -> tuple[bool, ...]:

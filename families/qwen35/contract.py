@@ -12,10 +12,11 @@ from lanewise.core.contract.shared import (
     dflash2,
     mixture,
 )
+from lanewise.core.contract.shared.vision import ATTEND_PLACED, TOWER_OPERATIONS, AttendPlaced, Gelu, tower
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.weights.formats import BF16, Q4_K, Q6_K
 from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm, HopperDeltaNet
-from lanewise.families.qwen35.shapes import DFLASH2_27B, DFLASH_35B
+from lanewise.families.qwen35.shapes import DFLASH2_27B, DFLASH_35B, TOWER_08B, TOWER_27B
 
 _CPU, _GPU = "lanewise.families.qwen35.kernels.cpu", "lanewise.families.qwen35.kernels.gpu"
 _BEHIND = "layout.window_behind[window]"
@@ -77,7 +78,7 @@ GATED_NORM = Operation(
 )
 
 CONTRACT = Contract(
-    operations=[DELTA_NET, HOPPER_DELTA_NET, GATED_NORM],
+    operations=[DELTA_NET, HOPPER_DELTA_NET, GATED_NORM, *TOWER_OPERATIONS, ATTEND_PLACED],
     served=[
         *decoder(vocab=248_320, width=5120, ffn_width=17_408, attention=Attend(24, 4, 256, 64, True), formats=[Q4_K]),
         Matmul(Q4_K, 14_336, 5120),  # gated queries, keys and values
@@ -89,6 +90,10 @@ CONTRACT = Contract(
         GatedNorm(48, 128),
         SigmoidGate(24, 256),
         AttendPacked(24, 4, 256, keys="q4_0", values="tq3_0"),
+        *tower(TOWER_27B, patches=1200, turned=True, out_width=5120),
+        *tower(TOWER_08B, patches=1200, turned=True, out_width=1024),
+        Gelu(4608, exact=True),
+        AttendPlaced(24, 4, 256, 64, True),
         *dflash2(DFLASH2_27B, window=2048, formats=[BF16]),
         *decoder(vocab=248_320, width=2048, ffn_width=512, attention=Attend(16, 2, 256, 64, True), formats=[Q4_K]),
         *mixture(Route(256, 8), width=2048, ffn_width=512, formats=[Q4_K, Q6_K], gated=True),

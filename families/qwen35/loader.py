@@ -87,7 +87,7 @@ def _attention(weights: Weights, config: Config, frequencies: Tensor) -> Attenti
     q_norm, k_norm = weights.floats("attn_q_norm.weight"), weights.floats("attn_k_norm.weight")
     return AttentionMixer(
         inputs=weights.matrix("attn_q.weight", "attn_k.weight", "attn_v.weight"),
-        attention=Attention(frequencies, q_norm, k_norm, config.decoder.eps),
+        attention=Attention(frequencies, q_norm, k_norm, config.decoder.eps, sections=config.sections),
         output=weights.matrix("attn_output.weight"),
     )
 

@@ -4,6 +4,7 @@ from functools import partial
 
 from lanewise.core.drafters import dflash2
 from lanewise.core.drafters.dflash.sizes import Sizes
+from lanewise.core.model import vit
 from lanewise.core.weights.checkpoint import Shape, TensorInfo
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.formats import BF16, F32, Q4_K, Q6_K, Format
@@ -12,6 +13,7 @@ from lanewise.core.weights.rotary import Rotary
 from lanewise.core.weights.routed import ROUTER, SPREADING, Routed
 from lanewise.core.weights.stacks import DOWNS
 from lanewise.core.weights.synthetic import Blueprint, q4_k_m_format
+from lanewise.families.qwen35 import tower
 from lanewise.families.qwen35.config import SHARED_GATE, Config
 
 _SENSITIVE = ("attn_qkv.weight", "attn_v.weight", "ffn_down.weight", "ffn_down_shexp.weight", DOWNS)
@@ -79,6 +81,25 @@ def dflash_blueprint(sizes: Sizes, taps: tuple[int, ...]) -> Blueprint:
     return Blueprint("dflash", settings, tensors, {name: 1.0 for name, info in tensors.items() if info.format == F32})
 
 
+def mmproj_blueprint(sizes: vit.Sizes, out_width: int) -> Blueprint:
+    """A BF16 file as llama.cpp writes it."""
+    side = 48
+    shapes = tower.shapes(sizes, side, out_width)
+    tensors = {name: TensorInfo(BF16 if len(shape) == 2 else F32, shape) for name, shape in shapes.items()}
+    settings = {
+        "projector_type": tower.PROJECTOR,
+        "vision.block_count": sizes.layers,
+        "vision.embedding_length": sizes.width,
+        "vision.attention.head_count": sizes.heads,
+        "vision.feed_forward_length": sizes.ffn_width,
+        "vision.patch_size": sizes.patch,
+        "vision.image_size": side * sizes.patch,
+        "vision.projection_dim": out_width,
+    }
+    norms = {name: 1.0 for name, shape in shapes.items() if len(shape) == 1 and name.endswith(".weight")}
+    return Blueprint("clip", settings, tensors, norms)
+
+
 def _settings(config: Config, mtp_blocks: int) -> dict[str, object]:
     routed = config.routed.gguf_settings() if config.routed else {}
     return {
@@ -114,6 +135,8 @@ _DFLASH2_SETTINGS = {
     "attention.sliding_window": 2048,
     "attention.sliding_window_pattern": [True] * 5,
 }
+TOWER_27B = vit.Sizes(layers=27, width=1152, heads=16, ffn_width=4304, patch=16, merge=2)  # and the 35B-A3B's
+TOWER_08B = vit.Sizes(layers=12, width=768, heads=12, ffn_width=3072, patch=16, merge=2)
 
 SYNTHETIC = {
     "qwen35-27b": _27B,
@@ -123,6 +146,9 @@ SYNTHETIC = {
     "qwen35-35b-a3b-mtp": partial(_35B, mtp=True),
     "qwen35-35b-a3b-dflash": partial(dflash_blueprint, DFLASH_35B, taps=(1, 10, 19, 28, 37)),
     "qwen35-27b-dflash2": partial(DFLASH2_27B.blueprint, _DFLASH2_SETTINGS),
+    "qwen35-27b-mmproj": partial(mmproj_blueprint, TOWER_27B, 5120),
+    "qwen35-35b-a3b-mmproj": partial(mmproj_blueprint, TOWER_27B, 2048),
+    "qwen35-0.8b-mmproj": partial(mmproj_blueprint, TOWER_08B, 1024),
     "qwen35-0.8b": partial(
         blueprint,
         layers=24,

@@ -9,6 +9,7 @@ import torch
 from lanewise.api.arguments import AnyPrompt, ChatArguments, Ids, as_prompt, plain, refuse_unknown
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import RequestError
+from lanewise.core.images.processor import Frame
 from lanewise.core.messages.controls import Controls
 from lanewise.core.messages.request import Request, Update
 from lanewise.core.text.chat import Chat
@@ -39,8 +40,9 @@ def is_batch(texts: Any) -> bool:
 
 def prepare_score(client: EngineClient, text: Any, arguments: Mapping[str, Any]) -> Request:
     refuse_unknown(arguments, ScoreArguments)
+    frames: tuple[Frame, ...] = ()
     if isinstance(text, list | tuple) and len(text) == 2 and _is_text(text[0]):
-        tokens, first = _joined(client, text[0], text[1], arguments)
+        tokens, first, frames = _joined(client, text[0], text[1], arguments)
     elif isinstance(prompt := as_prompt(text, arguments), Chat):
         raise RequestError("prompt", "chat messages are scored as a pair of the messages and a reply to them")
     else:
@@ -48,7 +50,7 @@ def prepare_score(client: EngineClient, text: Any, arguments: Mapping[str, Any])
     controls = Controls(max_tokens=0, cache=arguments.get("cache", True), cache_salt=arguments.get("cache_salt"))
     try:
         return client.prepare(
-            tokens, controls, score_from=first, prompt_logprobs=plain(arguments.get("top_logprobs")) or 0
+            tokens, controls, score_from=first, prompt_logprobs=plain(arguments.get("top_logprobs")) or 0, frames=frames
         )
     except RequestError as error:
         names = (part.replace("prompt_logprobs", "top_logprobs") for part in (error.field, error.message))
@@ -73,10 +75,10 @@ def _is_text(item: object) -> bool:
 
 def _joined(
     client: EngineClient, context: object, continuation: object, arguments: Mapping[str, Any]
-) -> tuple[tuple[int, ...], int]:
-    """The tokens of both, and the first that is scored. Texts are tokenised as one, so a token may span the two."""
+) -> tuple[tuple[int, ...], int, tuple[Frame, ...]]:
+    """The tokens of both, the first that is scored, and any frames. Texts are tokenised as one."""
     before, after = as_prompt(context, arguments), as_prompt(continuation)
-    start = client.encode(before)
+    start, frames = client.encode_with_frames(before)
     if isinstance(after, Chat):
         raise RequestError("prompt", "a continuation must be text or a list of token ids")
     if not isinstance(after, str):
@@ -88,4 +90,4 @@ def _joined(
         tokens = (*start, *required(client.tokenizer, "prompt").encode_fragment(mended(after)))
     if not (first := common_length(start, tokens)):
         raise RequestError("prompt", "a context must hold at least one whole token, for its continuation to follow")
-    return tokens, first
+    return tokens, first, frames

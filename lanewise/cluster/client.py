@@ -160,6 +160,8 @@ class ClusterClient(EngineClient):
         fingerprint, first = self._standard = self._standard or (card.fingerprint, summary)
         if card.fingerprint != fingerprint:
             raise SetupError(f"its {summary.name} has other weights or settings than another replica's")
+        if summary.images != first.images:
+            raise SetupError(f"its {summary.name} takes images in another way than another replica's")
         if summary.arithmetic != first.arithmetic:
             raise SetupError(f"it runs {summary.arithmetic}, but another replica runs {first.arithmetic}")
         if summary.context < self._context:

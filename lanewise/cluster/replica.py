@@ -78,12 +78,13 @@ def _card(options: Options) -> Card:
     from lanewise.core.compression.scorer import open_scorer
     from lanewise.core.family import family_of
     from lanewise.core.startup.preflight import preflight
-    from lanewise.core.weights.source import open_checkpoint
+    from lanewise.core.weights.source import open_checkpoint, open_mmproj
 
     preflight(options)
     scorer, checkpoint = open_scorer(options), open_checkpoint(options.target)
     family = family_of(checkpoint)
     fingerprint = checkpoint.fingerprint() + (scorer.fingerprint() if scorer else "")
+    fingerprint += open_mmproj(options.mmproj).fingerprint() if options.mmproj else ""
     return Card(fingerprint, read_vocabulary(checkpoint, family.conventions), family.markup)
 
 

@@ -1,7 +1,6 @@
 """Which replica a request goes to."""
 
 import hashlib
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
@@ -53,10 +52,10 @@ class Router(Generic[R]):
     @staticmethod
     def _keys(request: Request, lengths: Sequence[int]) -> Iterator[Key]:
         """In one pass over the prompt, for those of these rising lengths that it has. Namespaces share none."""
-        tokens, digest, start = array("I", request.prompt), hashlib.blake2b(digest_size=16, key=request.namespace), 0
+        tokens, digest, start = request.keyed(request.prompt), hashlib.blake2b(digest_size=16, key=request.namespace), 0
         for length in lengths:
             if length > len(tokens):
                 return
-            digest.update(tokens[start:length])
+            digest.update(tokens[start:length].tobytes())
             start = length
             yield length, digest.digest()

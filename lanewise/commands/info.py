@@ -57,6 +57,7 @@ def _model(summary: Summary, tokenizer: Tokenizer | None) -> dict[str, str]:
         "family": summary.family,
         "vocabulary": f"{summary.vocab:,} tokens" + ("" if tokenizer else ", no tokenizer"),
         "chat template": "yes" if tokenizer and tokenizer.chat_template else "no",
+        "images": "yes" if summary.images else "no",
         "context": f"{summary.context:,} tokens",
         "streams": str(summary.parallel),
         "drafters": ", ".join(summary.drafters) or "none",

@@ -31,18 +31,36 @@ def run(
     prompt_file: Annotated[Path | None, typer.Option(metavar="PATH", help="A file that holds the prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: flags.System = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="An image to show before the prompt. May be repeated.")
+    ] = None,
 ) -> None:
     """Answer one prompt."""
     from lanewise.core.text.chat import Chat
 
-    if raw and system is not None:
-        raise RequestError("system", "--system needs the chat template, which --raw leaves out")
-    text = _prompt_text(prompt, prompt_file)
+    if raw and (system is not None or image):
+        name = "image" if image else "system"
+        raise RequestError(name, f"--{name} needs the chat template, which --raw leaves out")
+    images, text = [_image_part(path) for path in image or ()], _prompt_text(prompt, prompt_file)
+    question = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
     opening = [] if system is None else [{"role": "system", "content": system}]
     with load(options) as client:
-        print_reply(
-            client, client.prepare(text if raw else Chat([*opening, {"role": "user", "content": text}]), controls)
-        )
+        if images and not client.summary.images:
+            remedy = "for a GGUF, name one with --mmproj"
+            raise RequestError("image", f"--image needs a vision tower, and {client.summary.name} has none; {remedy}")
+        print_reply(client, client.prepare(text if raw else Chat([*opening, question]), controls))
+
+
+def _image_part(path: Path) -> dict[str, object]:
+    """A file that is no image is refused before the model is loaded."""
+    from lanewise.core.images.decoding import BadImage, decode
+    from lanewise.core.images.parts import read_file
+
+    try:
+        decode(file := read_file(path))
+    except BadImage as error:
+        raise RequestError("image", f"--image {path} {error}") from None
+    return {"type": "image", "image": file}
 
 
 def _prompt_text(prompt: str | None, path: Path | None) -> str:

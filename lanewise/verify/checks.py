@@ -47,6 +47,24 @@ def verify(lanes: Lanes, tokens: int) -> Iterator[Result]:
         if lanes.cache:
             alone = _choices_alone(whole)
             yield _result("choices = alone", sampling, alone, _choices(alone))
+    if processor := lanes.summary.images:
+        trial = Trial.decode_images(lanes, processor, "seeded", tokens)
+        for name, check in _image_checks(lanes).items():
+            yield _result(f"images: {name}", "seeded", trial, check(trial))
+
+
+def _image_checks(lanes: Lanes) -> dict[str, Check]:
+    checks: dict[str, Check] = {
+        "concurrent = solo": _concurrent,
+        "paused = unpaused": _paused,
+        "prefill = decode": _scored,
+    }
+    if lanes.summary.drafters:
+        checks["drafted = plain"] = _with_all_drafts
+    if lanes.cache:
+        checks["resumed = fresh"] = partial(_resumed, drafted=bool(lanes.summary.drafters))
+        checks["cached = fresh"] = _one_after_another
+    return checks
 
 
 def _result(check: str, sampling: str, trial: Trial, traces: list[Trace]) -> Result:
@@ -78,7 +96,8 @@ def _paused(trial: Trial) -> list[Trace]:
 
 
 def _scored(trial: Trial) -> list[Trace]:
-    return trial.run(rescheduled(trial.lanes, rows=_CHUNK), [scoring(found.sequence) for found in trial.plain])
+    requests = [replace(scoring(found.sequence), frames=found.request.frames) for found in trial.plain]
+    return trial.run(rescheduled(trial.lanes, rows=_CHUNK), requests)
 
 
 def _logprobs_scored(trial: Trial) -> list[Trace]:
@@ -121,6 +140,18 @@ def _scripted(trial: Trial, branches: bool) -> list[Trace]:
     replies = [found.tokens for found in trial.plain]
     drafter = ScriptedDrafter(replies, trial.lanes.summary.vocab, seed=len(replies), branches=branches)
     return trial.run(rescheduled(trial.lanes, [drafter]), trial.requests)
+
+
+def _with_all_drafts(trial: Trial) -> list[Trace]:
+    scripted = ScriptedDrafter([found.tokens for found in trial.plain], trial.lanes.summary.vocab, 0)
+    return trial.run(rescheduled(trial.lanes, [scripted, *trial.lanes.scheduler.drafters]), trial.requests)
+
+
+def _one_after_another(trial: Trial) -> list[Trace]:
+    """Each finds the prefixes of those before it, which may have its very tokens."""
+    assert trial.lanes.cache
+    trial.lanes.cache.clear()
+    return [trial.run(rescheduled(trial.lanes, cached=True), [request])[0] for request in trial.requests]
 
 
 def _as_served(trial: Trial) -> list[Trace]:

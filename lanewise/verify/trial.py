@@ -5,7 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from lanewise.core.errors import GenerationError, SetupError
+from lanewise.core.images.decoding import as_file
+from lanewise.core.images.processor import Frame, ImageProcessor, Picture
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.verify.tracing import Trace, solo, trace
@@ -35,6 +40,30 @@ class Trial:
             repeats = index % 2 == (sampling != "greedy")  # a lone seeded stream needs a reply that is left to chance
             prompt = _prompt(lanes, index, min(length, room), repeats)
             requests.append(Request(prompt, Sampling(index, **SAMPLINGS[sampling]), tokens, ignore_eos=True))
+        return cls._of(lanes, requests)
+
+    @classmethod
+    def decode_images(cls, lanes: Lanes, processor: ImageProcessor, sampling: str, tokens: int) -> "Trial":
+        """The same with images. The first two prompts differ in their pixels alone, and the third has two images."""
+        one, other, tall = (_noise(processor, *picture) for picture in ((0, 300, 200), (1, 300, 200), (2, 190, 410)))
+        requests = []
+        for index, parts in enumerate([(70, one, 5), (70, other, 5), (tall, 3, one, 1)][: lanes.summary.parallel]):
+            prompt, frames = list[int](), []
+            for part in parts:
+                if isinstance(part, int):
+                    prompt += _prompt(lanes, part, part, repeats=False)
+                else:  # its last frame will do, since the tower sees each by itself
+                    stop = len(prompt) + processor.tokens(part.height, part.width)
+                    frames.append(Frame(part, len(part.texts) - 2, len(prompt), stop))
+                    prompt += [0] * frames[-1].tokens
+            if len(prompt) + tokens > lanes.summary.context:
+                raise SetupError(f"checking images needs --context {len(prompt) + tokens} or more, or else --no-mmproj")
+            drawing = Sampling(index, **SAMPLINGS[sampling])
+            requests.append(Request(tuple(prompt), drawing, tokens, ignore_eos=True, frames=tuple(frames)))
+        return cls._of(lanes, requests)
+
+    @classmethod
+    def _of(cls, lanes: Lanes, requests: Sequence[Request]) -> "Trial":
         plain = solo(lanes, requests)
         if error := next((found.error for found in plain if found.error), None):
             raise GenerationError(f"plain decoding failed, so there is nothing to compare with: {error}")
@@ -53,6 +82,11 @@ class Trial:
         """Keeps only the rows that a plain reply has: at a large vocabulary, each is a megabyte."""
         only = {context for found in self.plain for context in found.logits}
         return trace(lanes, requests, arrivals, only, pauses)
+
+
+def _noise(processor: ImageProcessor, seed: int, width: int, height: int) -> Picture:
+    pixels = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
+    return processor.picture(as_file(Image.fromarray(pixels)))
 
 
 def _prompt(lanes: Lanes, seed: int, length: int, repeats: bool) -> tuple[int, ...]:

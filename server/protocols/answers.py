@@ -156,7 +156,9 @@ INFILL = _any(_INFILL, _list(_INFILL))
 TOKEN_COUNT = _object(input_tokens=_COUNT)
 TOKENS = _object(tokens=_list(_COUNT), count=_COUNT, max_model_len=_COUNT)
 DECODED = _object(prompt=_TEXT, content=_TEXT)
-MODEL = _object(id=_TEXT, object=_one("model"), created=_COUNT, owned_by=_TEXT)
+MODEL = _object(
+    id=_TEXT, object=_one("model"), created=_COUNT, owned_by=_TEXT, modalities=_object(vision={"type": "boolean"})
+)
 MODELS = _object(object=_one("list"), data=_list(MODEL))
 HEALTH = _object(status=_one("ok"))
 

@@ -89,4 +89,4 @@ def _content(pieces: Sequence[Piece]) -> str | list[Json]:
     texts = [piece for piece in pieces if isinstance(piece, str)]
     if len(texts) == len(pieces):
         return paragraphs(texts)
-    return [{"type": "text", "text": piece} if isinstance(piece, str) else {"type": piece.kind} for piece in pieces]
+    return [{"type": "text", "text": p} if isinstance(p, str) else {**p.image, "type": p.kind} for p in pieces]

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from lanewise.core.images.parts import is_image
 from lanewise.core.text.prompts.contents import part_text
 from lanewise.core.text.prompts.messages import note_for
 from lanewise.server.exchange import Json
@@ -21,10 +22,11 @@ _ENCODED = re.compile(r"data:\S*|[\w+/=-]{256,}", re.ASCII)
 
 @dataclass(frozen=True)
 class Unread:
-    """A part without text. The core makes a note of it, or refuses it if no conversation would end by that."""
+    """A part without text. Unless it is an image that the model can see, the core makes a note of it or refuses it."""
 
     place: str  # in the body
     kind: str
+    image: Json = field(default_factory=dict)  # the part itself, if it is one
 
 
 Piece = str | Unread
@@ -39,7 +41,7 @@ def read_part(place: str, part: object) -> Piece:
         return part if isinstance(part, str) else Unread(place, "text")
     if (text := part_text(part)) is not None:
         return "\n".join([*(label for key in _LABELS if isinstance(label := part.get(key), str)), text])
-    return record_text(part) or Unread(place, kind_of(part))
+    return record_text(part) or Unread(place, kind_of(part), part if is_image(part) else {})
 
 
 def read_result(place: str, content: Any, read: Callable[[str, Any], Piece] = read_part) -> list[Piece]:

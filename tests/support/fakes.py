@@ -48,6 +48,8 @@ class FakeOps:
 
 
 class FakeRunner:
+    tower = None
+
     def __init__(self, limits, clock, curve, buckets):
         self.limits, self.buckets, self.pool = limits, buckets, StatePool([Pages((0,), 1)], limits, FakeOps())
         self.sampler = SimpleNamespace(open=lambda *_: None, count=lambda *_: None)

@@ -95,11 +95,14 @@ class Attend(Sequential):
 
     def _heads(self, rig: Rig, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as they meet."""
-        q, k, v = reference.heads(inputs.rows[0], inputs.rows[1], inputs.rows[2], inputs.shared)
+        q, k, v = self._turned(inputs)
         if rig.halves:  # the stated rule: the cache type saturates, and a NaN in a value moves to its key
             q, k, v = (x.clamp(-65504, 65504) for x in (q, k, v))
             k = k.masked_fill(v.isnan(), math.nan)
         return q, k, v
+
+    def _turned(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        return reference.heads(inputs.rows[0], inputs.rows[1], inputs.rows[2], inputs.shared)
 
     def _head_errors(self, turned: Tensor, attention: Attention, halves: bool) -> Tensor:
         """A rotation keeps each pair's length, which bounds both of the products in either of its results."""

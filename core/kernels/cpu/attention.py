@@ -47,9 +47,11 @@ def rotate(q: Tensor, k: Tensor, v: Tensor, attention: Attention, pool: Pool, la
     frequencies, normed = attention.frequencies, attention.q_norm is not None
     norms = (attention.q_norm, attention.k_norm) if normed else (frequencies, frequencies)
     sharpening = attention.sharpening or Sharpening(0.0, 1)
-    call = _rotate(len(frequencies), k.shape[2] if attention.types else 0)(
+    sections = attention.sections if len(layout.offsets) else ()
+    call = _rotate(len(frequencies), k.shape[2] if attention.types else 0, sections)(
         q, k, v, frequencies, normed, *norms, attention.normed_values, float(attention.eps), float(sharpening.rate),
-        sharpening.span, layout.positions, layout.slots, _packing(attention, *k.shape[1:]), pool.data, out,
+        sharpening.span, layout.positions, layout.offsets, layout.slots, _packing(attention, *k.shape[1:]), pool.data,
+        out,
     )  # fmt: skip
     return Launch(call, len(q))
 
@@ -87,8 +89,9 @@ def _scale(head: Array, factor: float, out: Array) -> None:
 
 
 @cache
-def _rotate(pairs: int, packed_size: int) -> Kernel:
+def _rotate(pairs: int, packed_size: int, given_sections: tuple[int, ...]) -> Kernel:
     """`packed_size` is that of a head, or 0 for a cache of plain floats."""
+    placed, sections = bool(given_sections), given_sections or (0, 0, 0)
 
     @Kernel
     def rotate(
@@ -105,6 +108,7 @@ def _rotate(pairs: int, packed_size: int) -> Kernel:
         rate: float,
         sharpening_span: int,
         positions: Array,
+        offsets: Array,
         slots: Array,
         packing: Packing,
         entries: Array,
@@ -114,7 +118,8 @@ def _rotate(pairs: int, packed_size: int) -> Kernel:
             return
         turns = local(np.float32, 2, pairs)
         for i in range(pairs):
-            angle = np.float32(positions[row]) * frequencies[i]
+            offset = offsets[3 * row + (i % 3 if i < 3 * sections[i % 3] else 0)] if placed else 0
+            angle = np.float32(positions[row] + offset) * frequencies[i]
             turns[0, i], turns[1, i] = math.cos(angle), math.sin(angle)
         for head in range(q.shape[1]):
             _rotate_head(q[row, head], normed, q_norm, eps, turns, out[row, head])

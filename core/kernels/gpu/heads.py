@@ -28,12 +28,14 @@ def prepare_heads(
     queries = torch.empty(rows, heads, size, dtype=torch.float16, device=q.device)
     block, sides = next_power_of_2(size), packed.sides(attention.types, k.shape[1], size)
     rate, span = (float(attention.sharpening.rate), attention.sharpening.span) if attention.sharpening else (0.0, 0)
+    placed = attention.sections and len(layout.offsets)
+    offsets, sections = (layout.offsets, attention.sections) if placed else (None, (0, 0, 0))
     chip(
         _prepare_heads, (rows, cdiv(heads, _GROUP.value) + cdiv(k.shape[1], _GROUP.value) * writes),
         q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2], queries, cache.data, layout.positions,
-        attention.frequencies, attention.q_norm, attention.k_norm, attention.eps,
+        offsets, attention.frequencies, attention.q_norm, attention.k_norm, attention.eps,
         heads, k.shape[1], size, block, len(attention.frequencies), *sides, attention.normed_values, rate, span,
-        warps=4 if block <= 256 else 8,
+        *sections[1:], warps=4 if block <= 256 else 8,
     )  # fmt: skip
     return queries
 
@@ -69,16 +71,21 @@ def _turned(
 def _prepare_heads(
     q: Pointer, q_row: Value, q_head: Value, k: Pointer, k_row: Value, k_head: Value,
     v: Pointer, v_row: Value, v_head: Value, queries: Pointer, cache: Pointer, positions: Pointer,
-    frequencies: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Value,
+    offsets: Pointer, frequencies: Pointer, q_norm: Pointer, k_norm: Pointer, eps: Value,
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, BLOCK: constexpr, PAIRS: constexpr,
     K_SIDE: constexpr, V_SIDE: constexpr, WIDTH: constexpr, NORMED_VALUES: constexpr, RATE: constexpr,
-    SPAN: constexpr, PTX: constexpr,
+    SPAN: constexpr, DOWN: constexpr, ACROSS: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
     row, first, index = tl.program_id(0), tl.program_id(1) * _GROUP, tl.arange(0, BLOCK)[None, :]
     head, position = first + tl.arange(0, _GROUP)[:, None], tl.load(positions + row)
+    place = position
+    if offsets is not None:
+        pair = index % PAIRS
+        section = tl.where(pair % 3 == 1, DOWN, ACROSS)
+        place += tl.load(offsets + 3 * row + tl.where(pair < 3 * section, pair % 3, 0))
     if first < HEADS:
         there, at = head < HEADS, q + row * q_row + head * q_head
-        query = _turned(at, there, q_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS, PTX)
+        query = _turned(at, there, q_norm, eps, frequencies, place, SIZE, BLOCK, PAIRS, PTX)
         if SPAN:
             query *= 1 + RATE * tl.log((1 + position // SPAN).to(tl.float32))
         if K_SIDE is not None and K_SIDE.form.rotated:
@@ -89,7 +96,7 @@ def _prepare_heads(
         head -= (HEADS + _GROUP - 1) // _GROUP * _GROUP
         there, inside = head < KV_HEADS, (head < KV_HEADS) & (index < SIZE)
         at = k + row * k_row + head * k_head
-        key = _turned(at, there, k_norm, eps, frequencies, position, SIZE, BLOCK, PAIRS, PTX)
+        key = _turned(at, there, k_norm, eps, frequencies, place, SIZE, BLOCK, PAIRS, PTX)
         if K_SIDE is None:
             key = _half(key)
         value = tl.load(v + row * v_row + head * v_head + index, inside, 0.0)

@@ -3,10 +3,15 @@
 import base64
 import re
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 
 _TEXT_TYPE = re.compile(r"text/|application/(?:json|xml|(?:x-)?yaml)\b")
 _CUT_PAIR = re.compile("(?<=[\ud800-\udbff])\n(?=[\udc00-\udfff])")
 _DEPTH = 4  # of parts within parts
+
+
+class Inline(str):
+    """Text that is joined to its neighbours as it is."""
 
 
 def part_text(part: object, depth: int = _DEPTH) -> str | None:
@@ -33,7 +38,8 @@ def is_reasoning(part: object) -> bool:
 def joined(texts: Iterable[str | None]) -> str:
     """Each text on a line of its own, unless a character was cut in two between them."""
     whole = [text for text in texts if text]
-    return _CUT_PAIR.sub("", "\n".join(whole)) if whole[1:] else "".join(whole)
+    rest = [text if Inline in (type(before), type(text)) else f"\n{text}" for before, text in pairwise(whole)]
+    return _CUT_PAIR.sub("", "".join([whole[0], *rest])) if rest else "".join(whole)
 
 
 def _file_text(media_type: str, data: str) -> str | None:

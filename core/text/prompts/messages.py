@@ -28,11 +28,16 @@ def plain_turns(chat: Chat, thought: Thought | None) -> list[Turn]:
     """A turn for each message. What cannot be read is refused in a lone question only: a history is sent again."""
     if not chat.messages:
         raise RequestError("messages", "messages must hold at least one message")
-    roles = [message.get("role") for message in chat.messages if isinstance(message, Mapping)]
-    lone = not chat.tools and sum(role not in ("system", "developer") for role in roles) < 2
+    lone = is_lone(chat)
     turns = [_plain(f"messages[{index}]", message, lone) for index, message in enumerate(chat.messages)]
     _pair_results(turns)
     return [_with_reasoning_apart(turn, thought) if thought else turn for turn in turns]
+
+
+def is_lone(chat: Chat) -> bool:
+    """Whether it is one question, without a history or tools."""
+    roles = [message.get("role") for message in chat.messages if isinstance(message, Mapping)]
+    return not chat.tools and sum(role not in ("system", "developer") for role in roles) < 2
 
 
 def note_for(kind: str) -> str:
@@ -74,13 +79,13 @@ def _plain(name: str, message: object, lone: bool) -> Turn:
     content = turn.get("content")
     if lone and not isinstance(content, str | list | tuple) and (role, content) != ("assistant", None):
         raise RequestError(f"{name}.content", f"{name}.content must be a string or a list of text parts")
-    parts = _parts(content or turn.get("refusal", content))
+    parts = parts_of(content or turn.get("refusal", content))
     thoughts = [turn.pop(field, None) for field in _REASONING] + [list(filter(is_reasoning, parts))]
     if not isinstance(thoughts[0], str | None):
         raise RequestError(f"{name}.reasoning_content", f"{name}.reasoning_content must be a string")
     texts = [_text(f"{name}.content[{i}]", part, lone) for i, part in enumerate(parts) if not is_reasoning(part)]
     turn |= {"role": role or "user", "content": joined(texts) if role else f"{given}: {joined(texts)}"}
-    if reasoning := next(filter(None, (joined(map(part_text, _parts(thought))) for thought in thoughts)), None):
+    if reasoning := next(filter(None, (joined(map(part_text, parts_of(thought))) for thought in thoughts)), None):
         turn["reasoning_content"] = reasoning
     function = turn.pop("function_call", None)
     if not isinstance(calls := turn.pop("tool_calls", [{"function": function}] if function else ()), list | tuple):
@@ -90,7 +95,7 @@ def _plain(name: str, message: object, lone: bool) -> Turn:
     return turn
 
 
-def _parts(content: object) -> list[object]:
+def parts_of(content: object) -> list[object]:
     return list(content) if isinstance(content, list | tuple) else [] if content is None else [content]
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lanewise.core.errors import RequestError, too_long
+from lanewise.core.images.processor import Frame
 from lanewise.core.text.chat import Chat, Prompt
 from lanewise.core.text.markup import Opening, Thought
 from lanewise.core.text.prompts.caps import TemplateCaps, caps_of
@@ -26,6 +27,7 @@ class EncodedChat:
     tokens: tuple[int, ...]
     checkpoints: tuple[int, ...]
     opening: Opening  # of the reply
+    frames: tuple[Frame, ...]
 
 
 def encode_prompt(
@@ -85,18 +87,22 @@ def encode_chat(tokenizer: Tokenizer, chat: Chat, context: int | None = None, re
         text = steered(prompt_text(caps, markup, turns, defaults | variables), template, thought, thinking)
         return text + opening_after(text, thought).framing + _written(begun, thought) if begun else text
 
-    def encode(text: str) -> list[int]:
-        return tokenizer.with_bos(tokenizer.encode_quoted(text), chat.special_tokens)
+    def encode(text: str) -> tuple[list[int], tuple[Frame, ...]]:
+        ids, frames = (
+            chat.images.encode(text, tokenizer.encode_quoted) if chat.images else (tokenizer.encode_quoted(text), [])
+        )
+        added = len(tokens := tokenizer.with_bos(ids, chat.special_tokens)) - len(ids)
+        return tokens, tuple(replace(frame, start=frame.start + added, stop=frame.stop + added) for frame in frames)
 
     def encode_other(turns: list[Turn]) -> list[int]:
-        return encode(tokenizer.quoter(write, (turns, variables, None)))
+        return encode(tokenizer.quoter(write, (turns, variables, None)))[0]
 
     text = tokenizer.quoter(write, (turns, variables, begun))
     _refuse_flood(tokenizer, text, context, reach, "messages")
-    tokens = encode(text)
+    tokens, frames = encode(text)
     opening = Opening("content" if begun["content"] else "reasoning") if begun else opening_after(text, thought)
     checkpoints = find_checkpoints(tokenizer, turns, bool(variables.get("tools")), tokens, encode_other)
-    return EncodedChat(tuple(tokens), checkpoints, opening)
+    return EncodedChat(tuple(tokens), checkpoints, opening, frames)
 
 
 def _tools(tokenizer: Tokenizer, caps: TemplateCaps, chat: Chat) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Images, from a file's bytes to the pixels that a tower reads."""
