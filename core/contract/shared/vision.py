@@ -100,7 +100,7 @@ class AttendAll(Rowwise):
         return [replace(self, patches=min(self.patches, 150)) if rig.slow else self]
 
     def ways(self, rig: Rig) -> Sequence[int]:
-        return 4, 1
+        return 3, 1
 
     def make(self, values: Values) -> Inputs:
         qkv, angles = values.rows(self.patches, 3, self.heads * self.size), values.normal(self.patches, self.size // 2)

@@ -119,7 +119,7 @@ def test_a_hub_name_brings_its_tower_and_then_needs_no_network(ggufs, tmp_path):
         ({"projection_dim": 256}, "for a model of width 256, not 128"),
         ({"projector": "gemma3"}, "its projector is gemma3"),
         ({"deepstack": [False, True]}, "deepstack layers is not supported"),
-        ({"block_count": 1, "deepstack": [False]}, "v.blk.1.* its role is unknown"),
+        ({"block_count": 1, "deepstack": [False]}, "v.blk.1.* cannot be used"),
         ({"attention.head_count": 5}, "5 heads in a width of 96"),
     ],
 )
