@@ -38,7 +38,9 @@ def converted(folder):
     if published.config.model_type == "granitemoe":
         publish(folder)
     (folder / "tokenizer.json").write_text(json.dumps(UNUSED_TOKENIZER))
-    model = get_model_class(type(published).__name__)(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf")
+    kind = get_model_class(type(published).__name__)
+    kind.no_mtp = True  # a tiny model has no such head
+    model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf")
     model = getattr(model, "impl", model)
     model.set_vocab = lambda: model.gguf_writer.add_tokenizer_model("none")  # a tiny model has no tokenizer
     model.write()

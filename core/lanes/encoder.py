@@ -43,8 +43,8 @@ class Encoder:
     @staticmethod
     def memory(tower: Tower, width: int, limits: Limits) -> Memory:
         """The kept rows and a round's own, of the model's width, and the tower's activations."""
-        activations = tower.workspace_bytes(min(tower.processor.most_tokens, limits.context))
-        return Memory(4 * width * (_kept_tokens(tower, limits) + limits.rows), activations + 4 * width * limits.rows)
+        held, passing = tower.workspace_bytes(min(tower.processor.most_tokens, limits.context))
+        return Memory(4 * width * (_kept_tokens(tower, limits) + limits.rows), held + 4 * width * limits.rows, passing)
 
     def advance(self, streams: Collection[Stream]) -> dict[Stream, str]:
         """Work for a while, oldest stream first, and tell each how far it can read. Returns those that have failed."""

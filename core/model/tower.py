@@ -30,8 +30,8 @@ class Tower(ABC):
         """Returns the rows [tokens, the model's width]. It yields between steps, and rounds may run there."""
 
     @abstractmethod
-    def workspace_bytes(self, tokens: int) -> int:
-        """The most that encoding a frame of so many tokens takes, beside its result."""
+    def workspace_bytes(self, tokens: int) -> tuple[int, int]:
+        """For a frame of so many tokens: what it holds between steps, and the most that a step adds to that."""
 
     @abstractmethod
     def warm_up(self) -> None:

@@ -131,11 +131,12 @@ class VisionTransformer(Tower):
             for size in sizes:
                 list(shallow.encode(np.zeros((*size, 3), np.uint8)))
 
-    def workspace_bytes(self, tokens: int) -> int:
+    def workspace_bytes(self, tokens: int) -> tuple[int, int]:
         sizes, patches = self.sizes, tokens * self.sizes.merge**2
         values = max(4 * sizes.width + 2 * sizes.ffn_width, 10 * sizes.width, 12 * sizes.patch**2 + 3 * sizes.width)
         matrices = matrices_of(replace(self, blocks=self.blocks[:1]))
-        return 4 * values * patches + max(self.ops.scratch_bytes(matrix, patches) for matrix in matrices)
+        scratch = max(self.ops.scratch_bytes(matrix, patches) for matrix in matrices)
+        return 4 * patches * (sizes.width + sizes.width // sizes.heads), 4 * patches * values + scratch
 
     def _embed(self, pixels: Pixels, grid: tuple[int, int]) -> Tensor:
         ops, patch = self.ops, self.sizes.patch
