@@ -1,6 +1,7 @@
 """Decodes an image's file to what a viewer shows, within limits that are checked first."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -35,7 +36,7 @@ def as_file(image: Image.Image) -> bytes:
     """A file that decodes to what this image shows."""
     with _refusing():
         _check_size(image)
-        _as_shown(image).save(file := io.BytesIO(), "PNG", compress_level=1)
+        _as_shown(image.copy()).save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 
 
@@ -71,9 +72,11 @@ def _check_size(image: Image.Image) -> None:
         raise BadImage(f"is {image.width:,} by {image.height:,}, and no side may be over {MAX_RATIO} times the other")
 
 
-def _as_shown(given: Image.Image) -> Image.Image:
-    """Upright, over white, and without the file's metadata."""
-    image = ImageOps.exif_transpose(given)
+def _as_shown(image: Image.Image) -> Image.Image:
+    """Upright, over white, and without the file's metadata. It may change its argument."""
+    image.load()
+    with suppress(ValueError, TypeError, SyntaxError, struct.error):  # a viewer passes over damaged EXIF data
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):
         image = _from_16_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+import torch
 from torch import Tensor
 
 BLOCK = 64  # most rows in a block
+
+_EMPTY = torch.empty(0, dtype=torch.int32)
 
 
 class Count(IntEnum):
@@ -43,10 +46,6 @@ class Layout:
     run_ends: Tensor  # the first row after its run
     notes: Tensor  # its scratch entry in trails, or -1
 
-    # Both are empty unless the model sees images.
-    pictured: Tensor  # for each row, 1 if it stands for a piece of an image
-    offsets: Tensor  # three for each row: from its position to those in time, height and width
-
     ancestors: Tensor
 
     # One value for each window.
@@ -60,3 +59,7 @@ class Layout:
     block_sizes: Tensor
 
     outputs: Tensor  # the rows whose logits are wanted, in order
+
+    # Both are empty unless the model sees images.
+    pictured: Tensor = _EMPTY  # for each row, 1 if it stands for a piece of an image
+    offsets: Tensor = _EMPTY  # three for each row: from its position to those in time, height and width

@@ -19,7 +19,7 @@ from lanewise.core.weights.checkpoint import Checkpoint, Share
 from lanewise.core.weights.hub import Files, hub_errors, look_up
 from lanewise.core.weights.outline import NoOutlineError, outline
 from lanewise.core.weights.safetensors_file import CONFIG, read_config
-from lanewise.core.weights.source import hub_name_of, open_checkpoint
+from lanewise.core.weights.source import hub_name_of, open_checkpoint, open_mmproj
 
 
 def download(options: Options) -> None:
@@ -35,6 +35,8 @@ def preflight(options: Options) -> list[str]:
     """
     use_threads(options.threads)
     steering = SteeringOptions.of(options)
+    if options.target and options.mmproj and not hub_name_of(options.mmproj):
+        open_mmproj(options.mmproj)
     target, drafter = options.target, None if options.no_drafts else options.drafter
     scorer = None if options.prefill_compression == "off" else options.prefill_drafter
     names = [name for name in (target, drafter, scorer) if name]

@@ -23,6 +23,7 @@ _CONTEXT = 2048  # by default, so that figures do not follow the memory that hap
 _MOST_MIB = 16  # tokenising takes some hundred bytes for each character
 _UNUSED = ("drafter", "synthetic", "budget", "draft_gpu", "snapshot", "offload", "kv_cache", "prefill")  # flags' starts
 _FIXED = {field.name: field.default for field in fields(Options) if field.name.startswith(_UNUSED)}
+_FIXED |= {"mmproj": None, "no_mmproj": True, "image_max_tokens": None}
 
 
 @flags.takes_model(optional=False, **_FIXED, parallel=1, no_drafts=True, no_prefix_cache=True, chat_template_file=None)

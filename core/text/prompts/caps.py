@@ -40,6 +40,7 @@ class TemplateCaps:
     def _variables(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> dict[str, Any]:
         given = dict(variables)
         tools = _tools_as(self._tools_variable or "tools", listed) if (listed := given.pop("tools", None)) else {}
+        turns = _in_parts(turns) if self._takes_only_parts else turns
         return {"add_generation_prompt": True, **self._no_tools, **given, **tools, "messages": turns}
 
     def _ask(self, variables: Mapping[str, Any]) -> str:
@@ -49,6 +50,13 @@ class TemplateCaps:
     def _no_tools(self) -> dict[str, Any]:
         """How it is told that there are none. Most take transformers' way."""
         return next(filter(self._ask, _NO_TOOLS), _NO_TOOLS[0])
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether it shows content only as a list of parts, as some for models that see images do."""
+        if "image" not in self.template or ASK["content"] in self._ask(self._no_tools):
+            return False
+        return ASK["content"] in self._ask(self._no_tools | {"messages": _in_parts([ASK])})
 
     @cached_property
     def _tools_variable(self) -> str | None:
@@ -185,6 +193,10 @@ def exchange(*values: str, text: bool, id_length: int = 9) -> list[Turn]:
 def common_length(one: Sequence[object], other: Sequence[object]) -> int:
     differing = (index for index, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
     return next(differing, min(len(one), len(other)))
+
+
+def _in_parts(turns: Sequence[Turn]) -> list[Turn]:
+    return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
 
 
 def _tools_as(variable: str, tools: Any) -> dict[str, Any]:

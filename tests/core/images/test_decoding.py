@@ -38,6 +38,7 @@ def claiming(width, height):
         (file_of(flat("RGB", "blue"), "GIF", save_all=True, append_images=[flat("RGB", "red")]), (0, 0, 255)),
         (file_of(flat("L", 77)), (77, 77, 77)),
         (file_of(flat("1", 1)), WHITE),
+        (file_of(flat("L", 77), exif=b"Exif\0\0damaged"), (77, 77, 77)),
         (file_of(flat("I;16", 0x4080)), (64, 64, 64)),
         (file_of(flat("I;16", 0x4080), transparency=0x4080), WHITE),
         (file_of(flat("CMYK", (0, 255, 255, 0)), "JPEG", quality=100), (255, 0, 0)),

@@ -14,14 +14,17 @@ from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
 from lanewise.verify.checks import verify
 from lanewise.verify.tracing import difference, rescheduled, solo, trace
+from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import seeing_qwen35
+from tests.support.chat_models import CHAT_VOCAB
 from tests.support.images import file_of, noise
 
 
 @pytest.fixture(scope="module")
 def options(tmp_path_factory, device):
     folder = seeing_qwen35(tmp_path_factory.mktemp("model"))
-    return Options(str(folder), device=device, context=2048, parallel=3, image_max_tokens=128)
+    drafter = tiny_dflash(tmp_path_factory.mktemp("drafter"), vocab_size=CHAT_VOCAB)
+    return Options(str(folder), drafter=str(drafter), device=device, context=2048, parallel=3, image_max_tokens=128)
 
 
 @pytest.fixture(scope="module")

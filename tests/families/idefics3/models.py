@@ -14,8 +14,9 @@ TOWER |= {"patch_size": 8, "image_size": 64}
 PIXELS = {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}}
 PIXELS |= {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
 TILES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}<|im_end|>\n{% endfor %}"
+TEMPLATE = (  # it would show nothing of content that is a string
+    "{% for m in messages %}{{ m.role | capitalize }}: {% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 

@@ -34,18 +34,20 @@ def test_the_tiles_are_transformers(longest, splits):
         assert len(texts) == len(pixels) + 1
 
 
-def test_a_reply_to_two_images_has_the_prompt_and_the_logprobs_of_transformers(folder):
+def test_a_reply_to_two_images_has_the_prompt_and_the_logprobs_of_transformers(folder, device):
     from transformers import Idefics3Processor, PreTrainedTokenizerFast
 
     images = [noise(300, 150), noise(40, 200, seed=1)]
-    with Engine(folder, device="cpu", context=512, parallel=1, no_drafts=True) as engine:
+    with Engine(folder, device=device, context=512, parallel=1, no_drafts=True) as engine:
         reply = engine.generate(asking(images[0], "and", images[1], "What?"), max_tokens=12, ignore_eos=True)
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     theirs = Idefics3Processor(their_processor(), tokenizer, image_seq_len=4)
     inputs = theirs(text="User:<image>and<image>What?<|im_end|>\nAssistant:", images=images, return_tensors="pt")
     assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
     expected = reference_logprobs(seeing_reference(folder), reply, pixel_values=inputs["pixel_values"])
-    torch.testing.assert_close(torch.tensor(reply.logprobs), expected, rtol=0, atol=TOLERANCE)
+    torch.testing.assert_close(
+        torch.tensor(reply.logprobs), expected, rtol=0, atol=TOLERANCE if device == "cpu" else 0.05
+    )
 
 
 def test_a_limit_on_an_images_tokens_shrinks_its_grid(folder):
