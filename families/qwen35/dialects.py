@@ -1,11 +1,14 @@
 """How each kind of file departs from the layout that the forward reads, which is a GGUF's."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.formats import Stored
 from lanewise.core.weights.loading import HF_NAMES, Dialect, Fix, hf_renamer, on_values, role
+from lanewise.core.weights.splits import split
 from lanewise.core.weights.stacks import HF_STACK_NAMES
 from lanewise.families.qwen35.config import SHARED_GATE, Config
 
@@ -37,6 +40,22 @@ _NESTED = "model.language_model."
 
 _plus_one = on_values(lambda weight: weight + 1)
 _HF_NORM_FIXES = {f"{norm}.weight": _plus_one for norm in _NORMS_AROUND_ZERO}
+
+
+def unfused(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """llama.cpp's converter may write a dense model's DeltaNet projections in pairs."""
+    heads = config.value_heads
+    pairs = {
+        "attn_qkv_gate": {"attn_qkv": config.channels, "attn_gate": heads * config.state_size},
+        "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
+    }
+    fused = {
+        name: {name.replace(pair, part): rows for part, rows in parts.items()}
+        for name in checkpoint.tensors
+        for pair, parts in pairs.items()
+        if role(name) == f"{pair}.weight"
+    }
+    return replace(split(checkpoint, fused), asked=checkpoint.asked) if fused else checkpoint
 
 
 def gguf_dialect(checkpoint: Checkpoint, config: Config) -> Dialect:

@@ -9,7 +9,7 @@ from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.routed import ROUTER, Routed
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
 from lanewise.families.qwen35.config import SHARED_GATE, Config
-from lanewise.families.qwen35.dialects import gguf_dialect, hf_dialect
+from lanewise.families.qwen35.dialects import gguf_dialect, hf_dialect, unfused
 from lanewise.families.qwen35.forward import AttentionMixer, Block, DeltaMixer, FeedForward, Mixture, Qwen35
 from lanewise.families.qwen35.kernels import kernels_for
 from lanewise.families.qwen35.kernels.interface import Delta
@@ -18,7 +18,7 @@ from lanewise.families.qwen35.kernels.interface import Delta
 def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
     if checkpoint.dialect == "gguf":
         config = Config.from_gguf(checkpoint)
-        dialect = gguf_dialect(checkpoint, config)
+        checkpoint, dialect = unfused(checkpoint, config), gguf_dialect(checkpoint, config)
     else:
         config = Config.from_hf(checkpoint)
         dialect = hf_dialect(checkpoint, config)

@@ -2,6 +2,8 @@ import json
 from collections import Counter
 from math import prod
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,6 +16,7 @@ from lanewise.core.weights.synthetic import synthesize
 from lanewise.families.qwen35.forward import DeltaMixer
 from lanewise.families.qwen35.shapes import blueprint
 from tests.families.qwen35.models import tiny_qwen35
+from tests.support.convert import finish
 from tests.support.files import assert_same_values, edited, load, refused, tensors_of, write_safetensors
 from tests.support.quantisers import GPTQ, quantised_twins
 
@@ -51,6 +54,24 @@ def test_a_multimodal_checkpoint_or_its_fine_tune_loads_as_the_text_model(gguf_p
     text_config = json.loads((folder / "config.json").read_text())
     write_safetensors(tmp_path, nested, others, model_type="qwen3_5", text_config=text_config)
     assert_same_bits(load(tmp_path), load(folder))
+
+
+def test_projections_that_the_converter_has_paired_load_as_separate_ones(gguf_path, tmp_path):
+    source, writer = gguf.GGUFReader(gguf_path), gguf.GGUFWriter(tmp_path / "paired.gguf", "qwen35")
+    for key, field in source.fields.items():
+        if key.startswith("qwen35."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in source.tensors}
+    for pair, parts in {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }.items():
+        (first, kind), (second, _) = (tensors.pop(f"blk.1.{part}.weight") for part in parts)
+        tensors[f"blk.1.{pair}.weight"] = np.concatenate([first, second]), kind
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    finish(writer)
+    assert_same_bits(load(tmp_path / "paired.gguf"), load(gguf_path))
 
 
 def test_heads_that_end_inside_a_block_are_regrouped_rightly(tmp_path):
