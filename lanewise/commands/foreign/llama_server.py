@@ -95,6 +95,8 @@ FLAGS: dict[str, Rule] = {
     _FILE: Rule(_file),
     "-hft --hf-token": replace(refused("set HF_TOKEN, or run `hf auth login`"), secret=True),
     "-mu --model-url": refused("--target takes a file or a hub name"),
+    "-mm": alias("--mmproj"),
+    "--no-mmproj-auto": sets("--no-mmproj"),
     "--lora --lora-scaled": NO_ADAPTERS,
     "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --override-kv": OWN_SETTINGS,
     "--embedding --embeddings --rerank --reranking": bare(refused("only text generation is served")),

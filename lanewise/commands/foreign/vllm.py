@@ -62,6 +62,7 @@ FLAGS: dict[str, Rule] = {
     "--trust-remote-code": bare(needless("no code from a model's files is ever run")),
     "--revision": by_value({"main": DEFAULT}, refused("download it with `hf download`, and give --target its folder")),
     "--download-dir": refused("HF_HOME says where models go"),
+    "--language-model-only": sets("--no-mmproj"),
     "--enable-lora": bare(NO_ADAPTERS),
     "--lora-modules": replace(NO_ADAPTERS, takes="many"),
     "--hf-overrides": OWN_SETTINGS,
