@@ -17,7 +17,7 @@ from lanewise.core.model.tower import Tower
 from lanewise.core.state.limits import Limits
 
 _BESIDE_S = 0.02  # of the tower between two rounds, while other streams wait
-_ALONE_S = 0.3  # and otherwise, which is the most that a new request waits
+_ALONE_S = 0.2  # and otherwise, which is the most that a new request waits
 
 
 @dataclass(frozen=True)
