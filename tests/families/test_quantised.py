@@ -43,11 +43,11 @@ def test_quantised_safetensors_give_the_logits_of_their_twin(tmp_path, pytestcon
 
     def logits_of(folder):
         with Engine(str(folder), device=device, context=256, parallel=1, no_drafts=True) as engine:
-            return torch.as_tensor(engine.logits(random_tokens(40)))
+            return torch.cat([engine.logits(random_tokens(40, seed)) for seed in range(5)])
 
     for pair in twins(make, tmp_path):
         errors = torch.sub(*map(logits_of, pair)).abs().amax(1)
         if device == "cpu":
             assert errors.max() < TOLERANCE
-        else:  # weights round to float16 in either twin, which may change a row's experts
+        else:  # weights round to float16 in either twin, which may change a row's experts, and so its later rows
             assert errors.median() < 0.05
