@@ -18,9 +18,14 @@ from lanewise.core.contract.values import Values
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.kernels import reference
 from lanewise.core.kernels.ops import Matrix, Ops
-from lanewise.core.weights.formats import BF16, F32, NVFP4, NVFP4_MODELOPT, Q4_K, Q5_K, Q6_K, Q8_0, Format
+from lanewise.core.weights import formats
+from lanewise.core.weights.formats import BF16, F32, GRID_FORMATS, NVFP4_FORMATS, Q4_K, Q5_K, Q6_K, Q8_0, Format
 
 _CHIP = "sm_90"
+_FORMATS = (
+    *(Q8_0, formats.Q2_K, formats.Q3_K, Q4_K, Q5_K, Q6_K, formats.IQ4_NL, formats.IQ4_XS, formats.MXFP4),
+    *(*GRID_FORMATS, *NVFP4_FORMATS, BF16),
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,10 +108,11 @@ _STORE = "= sums[i];"
 STREAMED_MATMUL = Operation(
     "streamed_matmul",
     edges=[
-        *map(_edge, (Q8_0, Q4_K, Q5_K, Q6_K, NVFP4, NVFP4_MODELOPT, BF16)),
+        *map(_edge, _FORMATS),
         Streamed(Q8_0, 10_251, 352),
         Streamed(Q4_K, 6_240, 512, above=((Q6_K, 10_240),)),
         Streamed(F32, 23, 2304, above=((Q5_K, 1000), (Q8_0, 72), (Q4_K, 520))),
+        Streamed(formats.IQ2_XXS, 1000, 2304, above=((formats.IQ3_S, 520), (Q4_K, 72))),
     ],
     gpu=[
         Kernel(

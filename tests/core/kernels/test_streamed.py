@@ -7,11 +7,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from lanewise.core.kernels.gpu.hopper import shares
+from lanewise.core.kernels.gpu.hopper import readers, shares
 from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.lookahead import Lookahead
 from lanewise.core.kernels.ops import Matrix, Operand
-from lanewise.core.weights.formats import BF16, IQ2_XXS, NVFP4, Q4_K, Q5_K, Q6_K, Q8_0
+from lanewise.core.weights.formats import BF16, IQ1_S, IQ2_S, IQ2_XXS, IQ3_S, NVFP4, Q4_K, Q5_K, Q6_K, Q8_0
 from lanewise.core.weights.matrices import Packed
 from lanewise.core.weights.synthetic import random_matrix
 
@@ -26,6 +26,8 @@ MATRICES = [
     shaped(5120, (Q4_K, 34_816)),
     shaped(17_408, (Q6_K, 5120)),
     shaped(5120, (Q6_K, 10_240), (Q4_K, 6240)),
+    shaped(5120, (IQ2_XXS, 17_408), (IQ3_S, 17_408)),
+    shaped(5120, (IQ2_S, 10_240), (BF16, 96)),
     shaped(1024, (BF16, 248_320)),
     shaped(2304, (Q5_K, 1000), (Q8_0, 72), (NVFP4, 520), (BF16, 7)),
 ]
@@ -37,8 +39,9 @@ def test_programs_cover_the_matrix_and_fit_a_processor(weights):
         cut = shares.shares_for(H100, weights, rows)
         for part, strips, programs in zip(weights.parts, cut.strips, cut.programs, strict=True):
             assert (programs - 1) * strips * shares.STRIP < part.rows <= programs * strips * shares.STRIP
-            step_bytes = strips * shares.READERS[part.format].slot_bytes
-            assert cut.height.shared_bytes(step_bytes, cut.stages) <= cut.shared_bytes <= H100.shared_bytes
+            step_bytes = strips * readers.READERS[part.format].slot_bytes
+            needed = cut.height.shared_bytes(step_bytes, cut.stages, readers.table_bytes(weights))
+            assert needed <= cut.shared_bytes <= H100.shared_bytes
         assert 32 * cut.warps <= cut.height.threads
 
 
@@ -53,7 +56,7 @@ def test_no_prompt_needs_a_variant_that_the_recorded_rounds_lack(weights):
 def test_other_chips_formats_and_small_matrices_stay_with_triton():
     assert shares.suits(H100, MATRICES[0])
     assert not shares.suits(Chip(86, 82, 99 << 10), MATRICES[0])
-    assert not shares.suits(H100, shaped(5120, (Q4_K, 8192), (IQ2_XXS, 8192)))
+    assert not shares.suits(H100, shaped(5120, (Q4_K, 8192), (IQ1_S, 8192)))
     assert not shares.suits(H100, shaped(512, (Q4_K, 512)))
 
 
@@ -72,7 +75,7 @@ def test_a_norm_that_was_made_ahead_serves_only_the_very_same_norm():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", [Q4_K, Q5_K, Q6_K, Q8_0, NVFP4, BF16], ids=lambda form: form.name)
+@pytest.mark.parametrize("form", [Q4_K, Q5_K, Q6_K, Q8_0, NVFP4, BF16, IQ2_XXS, IQ3_S], ids=lambda form: form.name)
 def test_it_gives_tritons_bits_while_the_memory_is_saturated(ops, form):
     """Loads from shared memory then wait behind the copies of weights, which exposes a slot that is freed too soon."""
     generator = torch.Generator(ops.device).manual_seed(0)

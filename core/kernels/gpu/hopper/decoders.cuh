@@ -3,9 +3,10 @@
 // A strip is 16 rows of a matrix, and a step is 128 of its columns. `fetch` starts to copy the strip's next step into
 // a slot of SLOT bytes. Once that has arrived, `open` and `decode` give the operand of each of the step's 8 dots:
 // for quad g and its thread t, columns 2t and 2t + 1 of rows g and g + 8, and then the same 8 columns on.
+// Before any of them decodes, so many threads of a program `fill` a table of TABLE bytes.
 
 // Where a warp starts: at a step of a tile, counted through all tiles, and a row of that tile.
-struct Start { const char* const* planes; int step, row; };
+struct Start { const char* const* planes; int step, row; Shared table; };
 struct Fetch { Wide policy; bool wanted; };
 
 // A plane with ROW bytes of each row in a step. Its pieces of 16 bytes are swizzled, so no two rows share a bank.
@@ -38,32 +39,57 @@ struct Plane {
     INLINE void read(Shared at, int index, Word (&words)[4]) { load_fragments(at + read_at[index], words); }
 };
 
-// The thin planes, fetched by one instruction: the scales, and with PLANES > 1 the factors, and then Q5_K's high bits.
-template <int PLANES>
+// Thin planes, fetched by one instruction, and laid one after another. From plane FIRST on, they have so many BYTES of
+// each row in a step. But the plane FACTORS has its word for two steps.
+template <int FIRST, int FACTORS, int... BYTES>
 struct Thin {
-    static constexpr int FACTORS = 128, HIGH = 192, PIECES = PLANES == 1 ? 8 : PLANES == 2 ? 12 : 28;
+    static constexpr int PIECES = (BYTES + ...);
     const char* from;
-    unsigned stride, strides;  // the next, and the sum of two: a row has one word of factors for two steps
+    unsigned stride, strides;  // the next, and the sum of two
 
     INLINE void start(Start start) {
-        int at = 16 * lane(), plane = PLANES == 1 || at < FACTORS ? 1 : at < HIGH ? 2 : 3;
-        int row = plane == 1 ? 8 : plane == 2 ? 4 : 16, within = at - (plane == 1 ? 0 : plane == 2 ? FACTORS : HIGH);
-        from = start.planes[plane] + (Wide(start.step >> (plane == 2)) * 64 + start.row) * row + within;
-        stride = plane == 2 && start.step % 2 == 0 ? 0 : 64 * row, strides = plane == 2 ? 64 * row : 128 * row;
-        if (PLANES > 1) strides = opaque(strides);
+        int plane = FIRST - 1, row = 0, before = 0, next = 0;
+        ((lane() >= next ? (plane++, row = BYTES, before = next) : 0, next += BYTES), ...);
+        bool halved = FACTORS && plane == FACTORS;
+        from = start.planes[plane] + (Wide(start.step >> halved) * 64 + start.row) * row + 16 * (lane() - before);
+        stride = halved && start.step % 2 == 0 ? 0 : 64 * row, strides = halved ? 64 * row : 128 * row;
+        if (FACTORS) strides = opaque(strides);
     }
 
     INLINE void fetch(Shared to, Fetch how) {
         copy_16_bytes(to + 16 * lane(), from, how.policy, how.wanted & lane() < PIECES);
         from += stride, stride = strides - stride;
     }
+};
 
+// The usual thin planes: the scales, and perhaps the factors, and then a high bit for each code.
+template <int... LATER>
+struct Scales : Thin<1, sizeof...(LATER) ? 2 : 0, 8, LATER...> {
     // Of the quad's first or second row.
     static INLINE void scales(Shared at, int row, Word (&words)[2]) {
         load_words(at + lane() / 4 * 8 + row * 64, words);
     }
-    static INLINE Word factors(Shared at, int row) { return load_word(at + FACTORS + lane() / 4 * 4 + row * 32); }
+    static INLINE Word factors(Shared at, int row) { return load_word(at + 128 + lane() / 4 * 4 + row * 32); }
+    static INLINE Word high_bits(Shared at, int row) { return load_word(at + 192 + 4 * lane() + row * 128); }
 };
+
+// A reader that keeps no table in shared memory.
+struct Tableless {
+    static constexpr int TABLE = 0;
+    static INLINE void fill(Shared, const char* const*, int) {}
+};
+
+// Both halves, moved up by so many bits, or down if that is negative.
+INLINE Word raised(Word halves, int rise) { return rise < 0 ? halves >> -rise : halves << rise; }
+
+// A field from bit `at` in the mantissa of this power of two is its own number, once the power is taken away.
+INLINE Word power_for(int at) { return (25 - at << 10) * 0x10001u; }
+INLINE Word less_power(Word biased, int at, int zero) {
+    return add2(biased, power_for(at) | (0x8000 | zero << at) * 0x10001u);
+}
+INLINE Word field(Word halves, int at, int bits) {
+    return less_power(onto(halves, ((1 << bits) - 1 << at) * 0x10001u, power_for(at)), at, 0);
+}
 
 // The lower or upper bytes of two words, less `zero`. A byte in the mantissa of 1024 is its own number.
 INLINE Word octets(Word words, int upper, int zero) {
@@ -72,9 +98,9 @@ INLINE Word octets(Word words, int upper, int zero) {
 }
 
 // Q4_K, and with HIGH Q5_K: see `_subnormal_planes` in linear.py.
-template <bool HIGH>
-struct Subnormal {
-    using Rest = Thin<2 + HIGH>;
+template <class Rest>
+struct Subnormal : Tableless {
+    static constexpr bool HIGH = Rest::PIECES > 12;
     static constexpr int SLOT = HIGH ? 1536 : 1280;
     Plane<64> plane;
     Rest rest;
@@ -88,7 +114,7 @@ struct Subnormal {
         for (int row = 0; row < 2; row++) {
             Word pairs[2], factors = Rest::factors(slot + 1024, row);
             Rest::scales(slot + 1024, row, pairs);
-            if (HIGH) high[row] = load_word(slot + 1024 + Rest::HIGH + 128 * row + 4 * lane());
+            if (HIGH) high[row] = Rest::high_bits(slot + 1024, row);
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 scales[row][i] = mul2(add2(onto(pairs[i], 0x03ff03ff, 0x64006400), 0xe400e400), twice(factors, 0));
@@ -103,22 +129,89 @@ struct Subnormal {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             Word code = codes[dot % 2][i] >> group / 2 * 8 & 0x000f000f << at;
-            int rise = at + 4 - (2 * dot + i / 2);
-            if (HIGH) code = onto(rise < 0 ? high[i % 2] >> -rise : high[i % 2] << rise, 0x00100010 << at, code);
+            if (HIGH) code = onto(raised(high[i % 2], at + 4 - (2 * dot + i / 2)), 0x00100010 << at, code);
             Word scale = twice(scales[i % 2][group / 2], group % 2);
             weights[i] = fma2(code, scale, twice(minimums[i % 2][group / 2], group % 2));
         }
     }
 };
 
-using Q4_K = Subnormal<false>;
-using Q5_K = Subnormal<true>;
+using Q4_K = Subnormal<Scales<4>>;
+using Q5_K = Subnormal<Scales<4, 16>>;
 
-struct Q6_K {
+struct Q2_K : Tableless {
+    static constexpr int SLOT = 768;
+    Plane<32> plane;
+    Scales<4> rest;
+    Word codes[4], scales[2][4], minimums[2][4];
+
+    INLINE void start(Start at) { plane.start(at.planes[0], at), rest.start(at); }
+    INLINE void fetch(Shared slot, Fetch how) { plane.fetch(slot, how), plane.advance(), rest.fetch(slot + 512, how); }
+
+    INLINE void open(Shared slot) {
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            Word bytes[2], factors = rest.factors(slot + 512, row);
+            rest.scales(slot + 512, row, bytes);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                Word nibbles = bytes[i % 2] >> i / 2 * 8;
+                scales[row][i] = mul2(field(nibbles, 0, 4), twice(factors, 0));
+                minimums[row][i] = mul2(field(nibbles, 4, 4), neg2(twice(factors, 1)));
+            }
+        }
+        plane.read(slot, 0, codes);
+    }
+
+    INLINE void decode(Shared, int dot, Word (&weights)[4]) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            Word scale = twice(scales[i % 2][dot / 2], dot % 2), minimum = twice(minimums[i % 2][dot / 2], dot % 2);
+            weights[i] = fma2(field(codes[i] >> dot / 4 * 8, dot % 4 * 2, 2), scale, minimum);
+        }
+    }
+};
+
+// The scales of a row's 8 dots in Q3_K and Q6_K.
+INLINE void signed_scales(Shared at, int row, Word (&scales)[4]) {
+    Word bytes[2], factor = twice(Scales<4>::factors(at, row), 0);
+    Scales<4>::scales(at, row, bytes);
+#pragma unroll
+    for (int i = 0; i < 4; i++) scales[i] = mul2(octets(bytes[i % 2], i / 2, 128), factor);
+}
+
+struct Q3_K : Tableless {
+    static constexpr int SLOT = 1024;
+    Plane<32> plane;
+    Scales<4, 16> rest;
+    Word low[4], high[2], scales[2][4];
+
+    INLINE void start(Start at) { plane.start(at.planes[0], at), rest.start(at); }
+    INLINE void fetch(Shared slot, Fetch how) { plane.fetch(slot, how), plane.advance(), rest.fetch(slot + 512, how); }
+
+    INLINE void open(Shared slot) {
+#pragma unroll
+        for (int row = 0; row < 2; row++)
+            signed_scales(slot + 512, row, scales[row]), high[row] = rest.high_bits(slot + 512, row);
+        plane.read(slot, 0, low);
+    }
+
+    INLINE void decode(Shared, int dot, Word (&weights)[4]) {
+        int at = dot % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            Word code = onto(low[i] >> dot / 4 * 8, 0x00030003 << at, power_for(at));
+            code = onto(raised(high[i % 2], at + 2 - (2 * dot + i / 2)), 0x00040004 << at, code);
+            weights[i] = mul2(less_power(code, at, 4), twice(scales[i % 2][dot / 2], dot % 2));
+        }
+    }
+};
+
+struct Q6_K : Tableless {
     static constexpr int SLOT = 1792;
     Plane<64> lower;
     Plane<32> upper;
-    Thin<2> rest;
+    Scales<4> rest;
     Word low[2][4], high[4], scales[2][4];
 
     INLINE void start(Start at) { lower.start(at.planes[0], at), upper.start(at.planes[3], at), rest.start(at); }
@@ -129,32 +222,25 @@ struct Q6_K {
     }
 
     INLINE void open(Shared slot) {
-#pragma unroll
-        for (int row = 0; row < 2; row++) {
-            Word bytes[2], factor = twice(rest.factors(slot + 1536, row), 0);
-            rest.scales(slot + 1536, row, bytes);
-#pragma unroll
-            for (int i = 0; i < 4; i++) scales[row][i] = mul2(octets(bytes[i % 2], i / 2, 128), factor);
-        }
+        signed_scales(slot + 1536, 0, scales[0]), signed_scales(slot + 1536, 1, scales[1]);
         lower.read(slot, 0, low[0]), lower.read(slot, 1, low[1]), upper.read(slot + 1024, 0, high);
     }
 
     // Dots four apart have their codes a byte apart in both planes, so they are put together at once.
     INLINE void decode(Shared, int dot, Word (&weights)[4]) {
-        int rise = 4 - dot % 4 * 2;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             Word nibbles = low[dot % 2][i] >> dot / 2 % 2 * 4 & 0x0f0f0f0f;
-            Word bytes = onto(rise < 0 ? high[i] >> -rise : high[i] << rise, 0x30303030, nibbles);
+            Word bytes = onto(raised(high[i], 4 - dot % 4 * 2), 0x30303030, nibbles);
             weights[i] = mul2(octets(bytes, dot / 4, 32), twice(scales[i % 2][dot / 2], dot % 2));
         }
     }
 };
 
-struct Q8_0 {
+struct Q8_0 : Tableless {
     static constexpr int SLOT = 2176;
     Plane<128> plane;
-    Thin<1> rest;
+    Scales<> rest;
     Word scales[2][2];
 
     INLINE void start(Start at) { plane.start(at.planes[0], at), rest.start(at); }
@@ -169,11 +255,39 @@ struct Q8_0 {
     }
 };
 
-// See minifloats.py for where a word has its four codes.
-struct NVFP4 {
+// A nibble picks one of the 16 bytes of A to D, which is its level plus 128: see `_lookup_ptx` in levels.py.
+template <Word A, Word B, Word C, Word D>
+struct Levels : Tableless {
     static constexpr int SLOT = 1152;
     Plane<64> plane;
-    Thin<1> rest;
+    Scales<> rest;
+    Word codes[2][4], scales[2][2];
+
+    INLINE void start(Start at) { plane.start(at.planes[0], at), rest.start(at); }
+    INLINE void fetch(Shared slot, Fetch how) { plane.fetch(slot, how), plane.advance(), rest.fetch(slot + 1024, how); }
+
+    INLINE void open(Shared slot) {
+        rest.scales(slot + 1024, 0, scales[0]), rest.scales(slot + 1024, 1, scales[1]);
+        plane.read(slot, 0, codes[0]), plane.read(slot, 1, codes[1]);
+    }
+
+    // Dots two apart have their codes in the same bytes, so they are looked up at once.
+    INLINE void decode(Shared, int dot, Word (&weights)[4]) {
+        int group = dot / 2;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            Word nibbles = permute(codes[dot % 2][i], 0, dot / 4 ? 0x31 : 0x20), index = nibbles & 0x7777;
+            Word bytes = permute(permute(A, B, index), permute(C, D, index), onto(nibbles >> 1, 0x4444, 0x3210));
+            weights[i] = mul2(octets(bytes, group % 2, 128), twice(scales[i % 2][group / 2], group % 2));
+        }
+    }
+};
+
+// See minifloats.py for where a word has its four codes.
+struct NVFP4 : Tableless {
+    static constexpr int SLOT = 1152;
+    Plane<64> plane;
+    Scales<> rest;
     Word codes[2][4], scales[2][4];
 
     INLINE void start(Start at) { plane.start(at.planes[0], at), rest.start(at); }
@@ -195,14 +309,14 @@ struct NVFP4 {
         Word mask = (1 << 15 - sign | 7 << 9 - magnitude) * 0x10001u, factor = 1 << sign | 1 << magnitude;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            Word raised = sign == magnitude ? codes[dot % 2][i] << sign : (codes[dot % 2][i] & mask) * factor;
-            weights[i] = mul2(raised & 0x8e008e00, twice(scales[i % 2][dot / 2], dot % 2));
+            Word moved = sign == magnitude ? codes[dot % 2][i] << sign : (codes[dot % 2][i] & mask) * factor;
+            weights[i] = mul2(moved & 0x8e008e00, twice(scales[i % 2][dot / 2], dot % 2));
         }
     }
 };
 
 // Its plane has steps of 64 columns.
-struct F16 {
+struct F16 : Tableless {
     static constexpr int SLOT = 4096;
     Plane<128, 16384> plane;
 

@@ -1,15 +1,15 @@
-"""The streamed matmul's argument, field for field as matmul.cu declares it."""
+"""The kernels' arguments, field for field as the C++ declares them."""
 
 from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 
 from lanewise.core.kernels.gpu.hopper.shares import MOST_PARTS
 
-MOST_AHEAD = 8
+MOST_AHEAD, MOST_PLANES = 8, 6
 
 
 class Part(Structure):
     _fields_ = (
-        ("planes", c_void_p * 4),
+        ("planes", c_void_p * MOST_PLANES),
         ("first_output", c_int),
         ("outputs", c_int),
         ("first_program", c_int),

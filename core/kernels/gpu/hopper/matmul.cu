@@ -4,22 +4,8 @@
 // multiplies one or two strips, through a ring of its own, and a last warp fetches the input rows for them all. So
 // warps seldom wait for each other, and weights are on their way while the kernel before this one still runs.
 //
-// The launcher defines FORMATS (one for each part), ROWS, GROUPED (whether four warps make a dot together), STAGES
-// (the slots of a ring) and THREADS (at the most). The structures are those of `jobs.py`.
-
-struct Part {
-    const char* planes[4];
-    int first_output, outputs;
-    int first_program;
-    int strips, pairs;  // of each program, and how many of its warps take two
-    float scale;
-};
-
-// The first bytes of each segment of each tile, in one plane of the matrix that comes next.
-struct Ahead {
-    const char* plane;
-    int tiles, tile_bytes, segments, segment_bytes, bytes;
-};
+// The launcher defines ROWS, GROUPED (whether four warps make a dot together), STAGES (the slots of a ring), THREADS
+// (at the most) and TABLE_BYTES (the most that a part needs).
 
 struct Job {
     Part parts[4];
@@ -33,7 +19,8 @@ struct Job {
 };
 
 constexpr int HALF_STEP = 128 * ROWS, INPUT_SLOT = 2 * HALF_STEP;  // bytes of input, for 64 and 128 columns
-constexpr int BARRIERS = STAGES * INPUT_SLOT, SCALES = BARRIERS + 256, RINGS = SCALES + 512;
+constexpr int BARRIERS = STAGES * INPUT_SLOT, SCALES = BARRIERS + 256, GRID = SCALES + 512;
+constexpr int RINGS = GRID + TABLE_BYTES;
 constexpr int LEAD = 2;  // steps before its end, at which a program prefetches the next matrix
 static_assert(0 < LEAD && LEAD <= STAGES, "the last step is never marked as read, and every step must be fetched");
 
@@ -50,19 +37,6 @@ struct Work {
     INLINE Shared read(int slot) const { return full(slot) + 8; }
     INLINE Shared scales_full() const { return full(STAGES); }
 };
-
-// While this kernel ends and small ones run, the memory would have nothing to do.
-INLINE void prefetch_next_matrix(const Job& job) {
-    int programs = gridDim.y * gridDim.z, own = blockIdx.z * gridDim.y + blockIdx.y;
-    const Ahead& ahead = job.ahead[lane() % 8];
-#pragma unroll 1
-    for (unsigned piece = own + lane() / 8 * programs; piece < ahead.tiles * ahead.segments; piece += 4 * programs) {
-        int start = piece % ahead.segments * ahead.segment_bytes;
-        const char* tile = ahead.plane + Wide(piece / ahead.segments) * ahead.tile_bytes;
-        prefetch(tile + start, min(ahead.bytes, ahead.tile_bytes - start));
-    }
-    __syncwarp();
-}
 
 INLINE void fetch_inputs(const Work& work, const TensorMap& x, int step) {
     if (lane() == 0) {
@@ -97,7 +71,8 @@ INLINE void feed(const Work& work, const TensorMap& x) {
         if (!GROUPED) fence_for_boxes();
         if (step + STAGES < work.steps) fetch_inputs(work, x, step + STAGES);
     }
-    if (blockIdx.x == 0) prefetch_next_matrix(work.job);
+    if (blockIdx.x == 0)
+        prefetch_next_matrix(work.job.ahead, blockIdx.z * gridDim.y + blockIdx.y, gridDim.y * gridDim.z);
 }
 
 // A step of dots by one warp. Its strips share each fragment of the inputs.
@@ -152,8 +127,10 @@ INLINE void sum_segment(const Work& work, int strip, int ring, bool real, float 
     Format readers[STRIPS];
     Shared slots = opaque(work.memory + RINGS + ring * STAGES * Format::SLOT), spare = slots;
 #pragma unroll
-    for (int i = 0; i < STRIPS; i++)
-        readers[i].start({work.part.planes, (strip + i) / 4 * work.job.steps + work.first, (strip + i) % 4 * 16});
+    for (int i = 0; i < STRIPS; i++) {
+        int step = (strip + i) / 4 * work.job.steps + work.first;
+        readers[i].start({work.part.planes, step, (strip + i) % 4 * 16, work.memory + GRID});
+    }
     Wide policy = read_once_policy();
     int fetches = real ? work.steps : 0;
     auto fetch = [&](Shared slot, int step) {
@@ -246,15 +223,10 @@ INLINE void multiply(int part, const Work& work, int first_strip, int own, bool 
         if (real) store(work, first_strip + own + i, sums[i]);
 }
 
-template <class... Formats>
-constexpr int COUNT = sizeof...(Formats);
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 stream_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ Job job) {
     extern __shared__ __align__(1024) char shared[];
-    int index = 0;
-#pragma unroll
-    for (int later = 1; later < COUNT<FORMATS>; later++) index += blockIdx.y >= job.parts[later].first_program;
+    int index = Parts<FORMATS>::of_program(job.parts, blockIdx.y);
     const Part& part = job.parts[index];
 
     int first_strip = (blockIdx.y - part.first_program) * part.strips, first = blockIdx.z * job.segment_steps;
@@ -264,6 +236,7 @@ stream_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ Job j
     Work work{job, part, Shared(__cvta_generic_to_shared(shared)), first, min(job.segment_steps, job.steps - first)};
     if (threadIdx.x == 0) prefetch_map(x);
     if (threadIdx.x <= 2 * STAGES) init_barrier(work.full(0) + 8 * threadIdx.x, threadIdx.x % 2 ? warps : 1);
+    Parts<FORMATS>::fill_table(index, part, work.memory + GRID, blockDim.x);
     __syncthreads();
 
     if (int feeder = blockDim.x / 32 - (GROUPED ? 4 : 1); warp >= feeder) {

@@ -48,6 +48,18 @@ INLINE Word onto(Word bits, Word mask, Word base) {
     return bits;
 }
 
+// Four of the eight bytes of two words, by the low nibbles of `picks`, which must be under 8.
+INLINE Word permute(Word lower, Word upper, Word picks) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(lower) : "r"(upper), "r"(picks));
+    return lower;
+}
+
+// base plus the products of the bytes of two words.
+INLINE Word add_products(Word a, Word b, Word base) {
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(base) : "r"(a), "r"(b));
+    return base;
+}
+
 // Launches that overlap: see `await_inputs` in launch.py.
 
 INLINE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -127,6 +139,17 @@ INLINE void store_word(Shared at, Word word) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(at), "r"(word) : "memory");
 }
 
+INLINE void store_words(Shared at, const Word (&words)[4]) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+                 ::"r"(at), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+INLINE Word load_half_word(Shared at) {
+    Word word;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(at) : "memory");
+    return word;
+}
+
 INLINE Word load_word(Shared at) {
     Word word;
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(at) : "memory");
@@ -135,6 +158,11 @@ INLINE Word load_word(Shared at) {
 
 INLINE void load_words(Shared at, Word (&words)[2]) {
     asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(at) : "memory");
+}
+
+INLINE void load_words(Shared at, Word (&words)[4]) {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(at) : "memory");
 }
 
 INLINE void load_fragments(Shared at, Word (&words)[4]) {

@@ -7,10 +7,11 @@ prefetch of more than 16 MB of the next matrix.
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from lanewise.core.kernels.gpu.hopper.readers import READERS, table_bytes
 from lanewise.core.kernels.gpu.launch import Chip, cdiv
 from lanewise.core.kernels.gpu.planes import STEP
 from lanewise.core.kernels.ops import Matrix
-from lanewise.core.weights.formats import FLOAT_TYPES, NVFP4_FORMATS, Q4_K, Q5_K, Q6_K, Q8_0
+from lanewise.core.weights.formats import FLOAT_TYPES
 
 STRIP = 16  # rows of a matrix, which one warp multiplies
 MOST_PARTS = 4
@@ -25,25 +26,8 @@ _MOST_SPLIT_ROWS = 1024  # beyond them, the sums of the segments cost as much as
 _STAGES = (8, 6, 5, 4, 3)
 _RING_BYTES = 200 << 10
 _FIXED_BYTES = 768  # of shared memory, for barriers and the rows' scales
+_DECODING = 1024  # a strip's step takes at least as long as so many bytes
 _RESTART = 2  # a program's start and end take as long as so many strips
-
-
-@dataclass(frozen=True)
-class Reader:
-    """A structure of decoders.cuh."""
-
-    name: str
-    slot_bytes: int
-
-
-READERS = {
-    Q4_K: Reader("Q4_K", 1280),
-    Q5_K: Reader("Q5_K", 1536),
-    Q6_K: Reader("Q6_K", 1792),
-    Q8_0: Reader("Q8_0", 2176),
-    **dict.fromkeys(NVFP4_FORMATS, Reader("NVFP4", 1152)),
-    **dict.fromkeys(FLOAT_TYPES, Reader("F16", 4096)),
-}
 
 
 @dataclass(frozen=True)
@@ -68,9 +52,9 @@ class Height:
         """With the warp that fetches the inputs, or its group."""
         return cdiv(strips, 4) * 4 + 4 if self.grouped else strips - self.pairs_in(strips) + 1
 
-    def shared_bytes(self, step_bytes: int, stages: int) -> int:
+    def shared_bytes(self, step_bytes: int, stages: int, table: int) -> int:
         """For a program that reads so many bytes of weights in a step."""
-        return stages * (step_bytes + self.rows * 2 * int(STEP.value)) + _FIXED_BYTES
+        return stages * (step_bytes + self.rows * 2 * int(STEP.value)) + table + _FIXED_BYTES
 
 
 _HEIGHTS = (
@@ -127,18 +111,23 @@ def shares_for(chip: Chip, weights: Matrix, rows: int) -> Shares:
     blocks = cdiv(rows, _HEIGHTS[-1].rows)
     height = next(height for height in _HEIGHTS if rows <= blocks * height.rows)
     parts = tuple((cdiv(part.rows, STRIP), READERS[part.format].slot_bytes) for part in weights.parts)
-    return _fastest(height, parts, blocks * segments_of(weights), chip.processors, chip.shared_bytes)
+    copies = blocks * segments_of(weights)
+    return _fastest(height, parts, table_bytes(weights), copies, chip.processors, chip.shared_bytes)
 
 
 @cache
-def _fastest(height: Height, parts: tuple[tuple[int, int], ...], copies: int, processors: int, shared: int) -> Shares:
+def _fastest(
+    height: Height, parts: tuple[tuple[int, int], ...], table: int, copies: int, processors: int, shared: int
+) -> Shares:
     """Of all even loads for a program, the one that ends first. `parts` are counts of strips, and their slots' bytes.
 
-    Up to 32 rows a strip costs its bytes. With more, the tensor cores set the time, and all strips cost alike.
+    Up to 32 rows a strip costs its bytes, or its decoding if they are few. With more, the tensor cores set the time,
+    and all strips cost alike.
     """
-    room = shared - height.shared_bytes(0, _STAGES[-1])
+    room = shared - height.shared_bytes(0, _STAGES[-1], table)
     slots = [slot for _, slot in parts]
-    costs = [slot / min(slots) if height.rows <= 32 else 1 for slot in slots]
+    loads = [max(slot, _DECODING) for slot in slots]
+    costs = [load / min(loads) if height.rows <= 32 else 1 for load in loads]
     limits = [min(count, height.strips, room // (_STAGES[-1] * slot)) for count, slot in parts]
 
     def strips_at(load: float) -> tuple[int, ...]:
@@ -156,7 +145,7 @@ def _fastest(height: Height, parts: tuple[tuple[int, int], ...], copies: int, pr
     wide = height in _HEIGHTS[-2:]  # it serves many row counts, which must not each call for a variant of their own
     step_bytes = max(own * slot for own, slot in zip(limits if wide else best, slots, strict=True))
     most = shared if wide else min(shared, _RING_BYTES)
-    fitting = (stages for stages in _STAGES if height.shared_bytes(step_bytes, stages) <= most)
+    fitting = (stages for stages in _STAGES if height.shared_bytes(step_bytes, stages, table) <= most)
     stages = next(fitting, _STAGES[-1])
     alone = shared // 2 + 1024  # or two programs might share a processor while another has none
-    return Shares(height, best, programs_of(best), stages, max(height.shared_bytes(step_bytes, stages), alone))
+    return Shares(height, best, programs_of(best), stages, max(height.shared_bytes(step_bytes, stages, table), alone))
