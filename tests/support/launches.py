@@ -1,5 +1,6 @@
 """Which kernels a model launches, found without running or compiling any."""
 
+import sys
 from importlib.util import find_spec
 from unittest.mock import patch
 
@@ -29,7 +30,14 @@ def launched_by(path, kind, **options):
     ops.free_bytes = lambda: 1 << 40
     with watching, patch("lanewise.core.startup.placement.ops_for", lambda device, flag: ops):
         assemble(Options(str(path), context=3, parallel=2, no_prefix_cache=True, **options))  # too short to calibrate
-    return {(function.__module__, function.__qualname__.partition(".")[0]) for function in functions}
+    launched = {(function.__module__, function.__qualname__.partition(".")[0]) for function in functions}
+    return launched | ({_home(kernel) for kernel in ops.chip.cuda_kernels} if kind == "gpu" else set())
+
+
+def _home(kernel):
+    """The module and the name of a CUDA C++ kernel."""
+    modules = [(name, vars(module)) for name, module in list(sys.modules.items()) if name.startswith("lanewise.")]
+    return next(name for name, members in modules if members.get(kernel.name) is kernel), kernel.name
 
 
 def assert_launches_are_registered(family, path, **options):
@@ -89,4 +97,6 @@ def _watched_gpu(note):
         note(kernel.fn, kernel, arguments, options)
 
     hopper = Chip(ptx=90, processors=132, shared_bytes=227 << 10)  # the chip that uses the most kernels
+    hopper.cuda_kernels = set()
+    hopper._run_cuda = lambda launch: hopper.cuda_kernels.add(launch.kernel)
     return EagerOps(torch.device("cpu"), hopper), patch.object(Chip, "_run", run)

@@ -25,7 +25,7 @@ from lanewise.core.kernels.gpu import (
     rows,
 )
 from lanewise.core.kernels.gpu.hopper import matmul as streamed
-from lanewise.core.kernels.gpu.hopper import segments, shares
+from lanewise.core.kernels.gpu.hopper import narrow, segments, shares
 from lanewise.core.kernels.gpu.launch import Chip, cdiv
 from lanewise.core.kernels.gpu.lookahead import Lookahead, Sequel
 from lanewise.core.kernels.gpu.planes import STEP
@@ -129,7 +129,10 @@ class GpuOps(Ops):
     def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
         if self._lookahead:
             self._lookahead.interrupt()
-        experts.matmul(self.chip, x, weights, routes, out)
+        if plan := narrow.plan_for_experts(self.chip, Matrix((weights,), (weights.rows,)), routes):
+            narrow.expert_matmul(self.chip, plan, x, routes, out)
+        else:
+            experts.matmul(self.chip, x, weights, routes, out)
 
     def route(self, logits: Tensor, router: Router, slots: Tensor, tokens: Tensor | None = None) -> Routes:
         return experts.route(self.chip, logits, router, slots, tokens, self._tickets)

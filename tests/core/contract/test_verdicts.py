@@ -112,6 +112,7 @@ def test_the_interpreter_does_not_claim_the_bits_of_dots():
         "matmul",
         "streamed_matmul",
         "normed_matmul",
+        "narrow_experts",
         "attend",
         "attend_block",
         "attend_packed",

@@ -45,3 +45,14 @@ class Job(Structure):
         ("early", c_int),
         ("paced", c_int),
     )
+
+
+class NarrowJob(Structure):
+    _fields_ = (
+        ("parts", Part * MOST_PARTS),
+        *((name, c_void_p) for name in ("x", "row_scales", "chosen", "lists", "tiles")),
+        *((name, c_void_p) for name in ("expert_scales", "residual", "out")),
+        *((name, c_int64) for name in ("residual_stride", "out_stride")),
+        *((name, c_int) for name in ("rows", "fan", "steps", "segment_steps", "segments", "warps")),
+        *((name, c_int) for name in ("input_bytes", "ring_bytes", "early", "routed")),
+    )

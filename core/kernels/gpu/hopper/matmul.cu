@@ -232,7 +232,7 @@ stream_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ Job j
     int first_strip = (blockIdx.y - part.first_program) * part.strips, first = blockIdx.z * job.segment_steps;
     int strips = min(part.strips, (part.outputs + 15) / 16 - first_strip);
     int pairs = GROUPED ? 0 : min(part.pairs, strips / 2);
-    int warps = GROUPED ? (strips + 3) / 4 * 4 : strips - pairs, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    int warps = GROUPED ? (strips + 3) / 4 * 4 : strips - pairs, warp = uniform(threadIdx.x / 32);
     Work work{job, part, Shared(__cvta_generic_to_shared(shared)), first, min(job.segment_steps, job.steps - first)};
     if (threadIdx.x == 0) prefetch_map(x);
     if (threadIdx.x <= 2 * STAGES) init_barrier(work.full(0) + 8 * threadIdx.x, threadIdx.x % 2 ? warps : 1);

@@ -13,6 +13,12 @@ INLINE int lane() { return threadIdx.x % 32; }
 // The same value, of which the compiler knows nothing. So it keeps it in a register, and does not compute it again.
 INLINE unsigned opaque(unsigned value) { return __shfl_sync(~0u, value, lane()); }
 
+// A value that all lanes have. The compiler then knows that no branch on it parts them.
+INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// For numbers under 2 ** 20, in far fewer instructions than a division of integers.
+INLINE int small_quotient(int count, int size) { return int(__fdividef(count + 0.5f, size)); }
+
 // Pairs of float16. Each operation rounds once, and none is fused with another.
 
 INLINE Word add2(Word a, Word b) {
@@ -95,6 +101,11 @@ INLINE void copy_box(Shared to, const TensorMap& map, int column, int row, Share
                  ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
 
+INLINE void copy_bytes(Shared to, const char* from, int bytes, Shared barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 INLINE void prefetch(const char* from, int bytes) {
@@ -103,7 +114,10 @@ INLINE void prefetch(const char* from, int bytes) {
 
 INLINE void prefetch_to_processor(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
-// Barriers in shared memory.
+// Barriers.
+
+// As __syncthreads, for only so many threads.
+INLINE void meet(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
 // Orders ordinary accesses to shared memory before those of the copy engine. A barrier alone does not.
 INLINE void fence_for_boxes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
