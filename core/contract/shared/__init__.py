@@ -18,7 +18,7 @@ from lanewise.core.contract.shared.experts import (
     Route,
 )
 from lanewise.core.contract.shared.matmul import FLOAT_MATMUL, MATMUL, Matmul
-from lanewise.core.contract.shared.narrow import NARROW_EXPERTS
+from lanewise.core.contract.shared.narrow import NARROW_EXPERTS, NARROW_MATMUL
 from lanewise.core.contract.shared.packed import ATTEND_PACKED, AttendPacked
 from lanewise.core.contract.shared.residuals import ADD, ADD_NORM, DEFLECT, SOFT_CAP
 from lanewise.core.contract.shared.rows import (
@@ -60,7 +60,7 @@ SHARED = (
     *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
     *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE, STREAMED_MATMUL, NORMED_MATMUL),
     *(FLOAT_MATMUL, FLOAT_EMBED, GEGLU, ADD, ADD_NORM, DEFLECT, SOFT_CAP, BIASED_COMBINE, ATTEND_VARIANT),
-    NARROW_EXPERTS,
+    *(NARROW_EXPERTS, NARROW_MATMUL),
 )
 
 

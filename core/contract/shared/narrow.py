@@ -7,8 +7,9 @@ from lanewise.core.contract.cases import Case
 from lanewise.core.contract.registry import Control, Kernel, Operation
 from lanewise.core.contract.rigs import Rig
 from lanewise.core.contract.shared.experts import ExpertMatmul
+from lanewise.core.contract.shared.streamed import Streamed
 from lanewise.core.contract.verdicts import Gate
-from lanewise.core.weights.formats import IQ2_XXS, MXFP4, Q4_K, Q8_0
+from lanewise.core.weights.formats import F32, IQ2_XXS, MXFP4, Q4_K, Q8_0
 
 _CHIP = "sm_90"
 
@@ -22,6 +23,14 @@ class NarrowExperts(ExpertMatmul):
 
     def ways(self, rig: Rig) -> Sequence[int]:
         return 257, 3, 1, 17, 8, 16, 192
+
+
+@dataclass(frozen=True, repr=False)
+class Narrow(Streamed):
+    """A matrix that is small enough for the narrow matmul."""
+
+    def ways(self, rig: Rig) -> Sequence[int]:
+        return rig.row_counts[0], 3, 1, 8, 2
 
 
 def _narrow_matmul(*faults: tuple[Gate, str, str, str]) -> Kernel:
@@ -47,4 +56,14 @@ NARROW_EXPERTS = Operation(
             (Gate.ROWS, "takes two dots in another order", "dot = 0; dot < 2; dot++", "dot = 2; dot--;"),
         )
     ],
+)
+
+NARROW_MATMUL = Operation(
+    "narrow_matmul",
+    edges=[
+        Narrow(Q8_0, 203, 1696),
+        Narrow(Q8_0, 2200, 352),
+        Narrow(IQ2_XXS, 520, 2304, above=((F32, 23), (Q4_K, 72))),
+    ],
+    gpu=[_narrow_matmul((Gate.BOUND, "leaves out a segment", "int segment = 1;", "int segment = 2;"))],
 )

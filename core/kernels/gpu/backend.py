@@ -92,6 +92,8 @@ class GpuOps(Ops):
         return formats.pack(stored, experts)
 
     def _product(self, x: Operand, weights: Matrix, residual: Tensor | None) -> Tensor:
+        if plan := narrow.plan_for_matrix(self.chip, weights, len(x.values)):
+            return self._narrow_matmul(plan, x, residual)
         if shares.rows_taken(self.chip, weights, len(x.values)) == len(x.values):
             return self._streamed_matmul(x, weights, residual)
         if self._lookahead:
@@ -100,6 +102,13 @@ class GpuOps(Ops):
         pieces = [None] * len(sizes) if residual is None else residual.split_with_sizes(sizes, 1)
         for part, added, columns in zip(weights.parts, pieces, out.split_with_sizes(sizes, 1), strict=True):
             self._matmul(x, part, added, columns, self._segment(weights))
+        return out
+
+    def _narrow_matmul(self, plan: narrow.Plan, x: Operand, residual: Tensor | None) -> Tensor:
+        if self._lookahead:  # the matmul before it prefetches these weights, but this one prefetches none
+            self._lookahead.sequel(plan.weights)
+            self._lookahead.interrupt()
+        narrow.matmul(self.chip, plan, x, residual, out := self.empty(plan.rows, plan.weights.rows))
         return out
 
     def _streamed_matmul(self, x: Operand, weights: Matrix, residual: Tensor | None) -> Tensor:

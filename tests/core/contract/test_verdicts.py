@@ -113,6 +113,7 @@ def test_the_interpreter_does_not_claim_the_bits_of_dots():
         "streamed_matmul",
         "normed_matmul",
         "narrow_experts",
+        "narrow_matmul",
         "attend",
         "attend_block",
         "attend_packed",

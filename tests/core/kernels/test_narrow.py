@@ -59,3 +59,9 @@ def test_no_round_that_it_takes_has_tiles_of_more_than_16_pairs(h100):
         routes = h100.route(torch.zeros(rows, 4), Router(2), torch.zeros(rows, dtype=torch.int32))
         h100.expert_matmul(h100.operand(torch.zeros(rows, 256)), weights, routes)
         assert (h100.chip.names[-1] == "narrow_matmul") == (pairs_in_a_tile(h100.chip, rows) == 16)
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(8, ["narrow_matmul"]), (9, ["stream_matmul", "_add"])])
+def test_a_few_rows_by_a_small_matrix_need_no_launch_to_add_its_segments(h100, rows, launches):
+    h100.matmul(h100.operand(torch.zeros(rows, 2048)), h100.pack(drawn(Q4_K, 512, 2048)))
+    assert h100.chip.names[1:] == launches

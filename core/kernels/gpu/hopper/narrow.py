@@ -11,13 +11,15 @@ from torch import Tensor
 from lanewise.core.kernels.gpu.hopper import readers
 from lanewise.core.kernels.gpu.hopper.jobs import NarrowJob
 from lanewise.core.kernels.gpu.hopper.parts import parts_of
-from lanewise.core.kernels.gpu.hopper.shares import MOST_PARTS, STRIP
+from lanewise.core.kernels.gpu.hopper.shares import MOST_PARTS, STRIP, segment_steps, suits
 from lanewise.core.kernels.gpu.launch import Chip, cdiv
 from lanewise.core.kernels.gpu.nvrtc import CudaKernel, CudaLaunch
 from lanewise.core.kernels.gpu.planes import STEP
+from lanewise.core.kernels.gpu.tiles import segment_columns
 from lanewise.core.kernels.ops import Matrix, Operand, Routes
 
 _MOST_ROUTED_ROWS = 192  # beyond them, the router's tiles have more than 16 pairs
+_MOST_ROWS, _MOST_BYTES, _MOST_SEGMENTS = 8, 2500 << 10, 8  # of a plain matmul; the others are faster for more
 _MOST_WARPS = 16
 _STAGES = (6, 4, 3)
 _FIXED_BYTES = 256  # of shared memory, for the barrier and the rows' pairs and scales
@@ -35,6 +37,7 @@ class Room:
 
 
 _ALONE = Room(44 << 10, 66 << 10, 77 << 10)  # each program has a processor
+_SMALL = Room(88 << 10, 66 << 10)  # most or all of a small matrix arrives before its input
 _CROWDED = {4: Room(22 << 10, 17 << 10), 8: Room(44 << 10, 17 << 10)}  # by its strips
 
 
@@ -105,6 +108,28 @@ def plan_for_experts(chip: Chip, weights: Matrix, routes: Routes) -> Plan | None
     shape = weights, min(rows, 16), min(len(tiles) - 1, count * cdiv(rows, 16)), _steps(weights)
     strips = 8 if readers.table_bytes(weights) else 4  # more of them share the cost of a table
     return _in_one_wave(chip, *shape, _ALONE) or Plan(*shape, strips, _CROWDED[strips])
+
+
+def plan_for_matrix(chip: Chip, weights: Matrix, rows: int) -> Plan | None:
+    """None if another kernel is faster. Its segments are those of the kernel that takes the wider rounds."""
+    if rows > _MOST_ROWS or not _reads(chip, weights):
+        return None
+    steps, step_bytes = _steps(weights), 0
+    for part in weights.parts:
+        step_bytes += cdiv(part.rows, STRIP) * readers.READERS[part.format].slot_bytes
+    lengths = {segment_columns(part, steps * STEP.value) // STEP.value for part in weights.parts}
+    length, *others = {segment_steps(weights)} if suits(chip, weights) else lengths
+    if others or steps * step_bytes > _MOST_BYTES or steps > length * _MOST_SEGMENTS:
+        return None
+    plan = _in_one_wave(chip, weights, rows, 1, length, _SMALL)
+    return plan if plan and plan.input_bytes == plan.whole_rows_bytes else None
+
+
+def matmul(chip: Chip, plan: Plan, x: Operand, residual: Tensor | None, out: Tensor) -> None:
+    job = NarrowJob(rows=len(out), fan=1)
+    if residual is not None:
+        job.residual, job.residual_stride = residual.data_ptr(), residual.stride(0)
+    _launch(chip, plan, job, x, out)
 
 
 def expert_matmul(chip: Chip, plan: Plan, x: Operand, routes: Routes, out: Tensor) -> None:
