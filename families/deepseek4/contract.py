@@ -23,7 +23,7 @@ GATHER = Operation(
     "gather",
     edges=[Gather(1100), Gather(37, normed=False)],
     cpu=[kernel(_CPU_ROWS, "gather", Control(Gate.BOUND, "leaves out delta", "copy))) + mixing.delta", "copy)))"))],
-    gpu=[kernel(_GPU_ROWS, "_gather", Control(Gate.BOUND, "reads one lane", "copy * WIDTH + column", "column"))],
+    gpu=[kernel(_GPU_ROWS, "_gather", Control(Gate.BOUND, "reads one lane", "lanes[copy][index]", "lanes[0][index]"))],
 )
 
 SPREAD = Operation(

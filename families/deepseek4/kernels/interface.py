@@ -82,7 +82,10 @@ class Compressed:
 class Kernels(ABC):
     @abstractmethod
     def gather(self, x: Tensor, logits: Tensor, mixing: Mixing, norm: Tensor | None, eps: float) -> Operand:
-        """The lanes of x [rows, COPIES * width], weighed by sigmoid(gate) + delta and added; then any RMS norm."""
+        """The lanes of x [rows, COPIES * width], weighed by sigmoid(gate) + delta and added; then any RMS norm.
+
+        The operation just before this one must not be the one that made x.
+        """
 
     @abstractmethod
     def spread(self, x: Tensor, y: Tensor, logits: Tensor, mixing: Mixing) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from lanewise.core.contract import bounds
@@ -43,6 +44,7 @@ class Gather(Rowwise):
         return Inputs((values.outliers(COPIES * self.width), values.rows(_LOGITS)), shared)
 
     def launch(self, ops: Ops, shared: tuple[Mixing, Tensor | None], x: Tensor, logits: Tensor) -> Operand:
+        logits = ops.add(logits, torch.zeros_like(logits))  # as in a forward, they are made after x
         return kernels_for(ops).gather(x, logits, *shared, EPS)
 
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:

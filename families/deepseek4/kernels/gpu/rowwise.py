@@ -41,19 +41,25 @@ def _gather(
     factors: Pointer, base: Pointer, delta: Value, norm: Pointer, eps: Value,
     WIDTH: constexpr, CHUNK: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(PTX)
+    """The lanes arrive while the kernel before it makes the logits."""
     row = tl.program_id(0)
+    lanes: Value = ()
+    for copy in tl.static_range(_COPIES):
+        lanes += (load_chunks(x + row * stride + copy * WIDTH, WIDTH, CHUNK),)
+    if norm is not None:
+        weights = load_chunks(norm, WIDTH, CHUNK)
+    await_inputs(PTX)
     sums: Value = ()
     squares = tl.zeros((CHUNK,), tl.float32)
-    for first in tl.static_range(0, WIDTH, CHUNK):
-        column, total = first + tl.arange(0, CHUNK), tl.zeros((CHUNK,), tl.float32)
+    for index in tl.static_range(len(lanes[0])):
+        total = tl.zeros((CHUNK,), tl.float32)
         for copy in tl.static_range(_COPIES):
             gate = sigmoid(_mixed(logits + row * logit_stride, factors, base, copy)) + delta
-            total = tl.fma(tl.load(x + row * stride + copy * WIDTH + column, column < WIDTH, 0.0), gate, total)
+            total = tl.fma(lanes[copy][index], gate, total)
         squares = tl.fma(total, total, squares)
         sums += (total,)
     if norm is not None:
-        factor, weights = tl.rsqrt(tl.sum(squares) / WIDTH + eps), load_chunks(norm, WIDTH, CHUNK)
+        factor = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
         normed: Value = ()
         for index in tl.static_range(len(sums)):
             normed += (sums[index] * factor * weights[index],)
