@@ -99,6 +99,8 @@ def test_the_view_follows_a_reply_until_the_reader_scrolls_up(browser):
         assert page.evaluate(GAP) <= 1
         page.locator("#scroller").hover()
         page.mouse.wheel(0, -10_000_000)
+        page.wait_for_function(f"() => ({GAP}) > 600")
+        page.mouse.wheel(0, -10_000_000)  # the first falls short by as much as the view had just followed
         page.wait_for_function("() => scroller.scrollTop === 0")
         grow()
         assert page.evaluate("scroller.scrollTop") == 0

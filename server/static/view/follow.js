@@ -3,6 +3,7 @@
 import { byId } from "../common.js";
 
 const NEAR_PX = 32;
+const UP_KEYS = ["ArrowUp", "PageUp", "Home"];
 
 const [scroller, jump] = ["scroller", "jump"].map(byId);
 let following = true;
@@ -12,8 +13,8 @@ let top = 0;
 const gap = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
 
 function noteScroll() {
-  if (scroller.scrollTop < top && gap() > 1) following = false;
-  else if (gap() <= (scroller.scrollTop > top ? NEAR_PX : 1)) following = true;
+  if (scroller.scrollTop < top) following = gap() <= 1; // as when the conversation has shrunk
+  else if (scroller.scrollTop > top && gap() <= NEAR_PX) following = true;
   top = scroller.scrollTop;
   jump.hidden = following;
 }
@@ -28,10 +29,19 @@ export function follow(change, atEnd = true) {
 
 export function toEnd() {
   scroller.scrollTop = scroller.scrollHeight;
+  top = scroller.scrollTop;
+  following = jump.hidden = true;
+}
+
+/** A scroll up is animated, and going along with the reply would cancel it before it has moved. */
+function letGo() {
   noteScroll();
+  if (top > 0) following = jump.hidden = false;
 }
 
 scroller.addEventListener("scroll", noteScroll);
+scroller.addEventListener("wheel", ({ deltaY }) => deltaY < 0 && letGo(), { passive: true });
+scroller.addEventListener("keydown", ({ key, target }) => target === scroller && UP_KEYS.includes(key) && letGo());
 scroller.addEventListener("mousedown", ({ button }) => (selecting = button === 0));
 for (const type of ["mouseup", "dragend", "blur"]) addEventListener(type, () => (selecting = false));
 new ResizeObserver(() => following && toEnd()).observe(scroller); // the box below it grows, or a keyboard opens
