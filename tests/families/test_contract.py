@@ -78,17 +78,17 @@ def test_a_model_launches_only_registered_kernels(family, tmp_path):
         assert_launches_are_registered(family.name, make(tmp_path / name, gguf=True, quant="Q8_0"))
 
 
-def test_only_matmuls_are_compiled_differently_for_another_row_count(family, tmp_path):
-    """A stride's alignment picks a block's layout, and with it the order of a sum."""
+def test_only_tiles_are_compiled_differently_for_another_row_count(family, tmp_path):
+    """A stride's alignment picks a block's layout, and with it the order of a sum. Attention has two narrow tiles."""
     pytest.importorskip("triton")
     path = models_of(family).tiny(tmp_path / "tiny", gguf=True, quant="Q8_0")
-    alone, *others = (
+    one, two, sixteen, seventeen = (
         {variant for variant in variants if variant[0] not in ("_matmul", "_dequantise")}
         for variants in variants_by_rows(family, path, (1, 2, 16, 17)).values()
     )
-    assert alone
-    for variants in others:
-        assert variants == alone
+    assert one
+    assert (one, sixteen) == (two, seventeen)
+    assert {variant[0] for variant in one ^ sixteen} <= {"_attend"}
 
 
 def test_a_longer_context_compiles_no_other_kernel_and_so_needs_no_more_shared_memory(family, tmp_path):
