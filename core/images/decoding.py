@@ -6,13 +6,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 1 << 26  # a photograph of 50 megapixels fits
 MAX_RATIO = 200  # of the sides
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_PNG = b"\x89PNG\r\n\x1a\n"
+_PNG_NOTES = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
+_GREY_STEPS = {"L;2": (3, 85), "L;4": (15, 17)}  # by Pillow's name: the highest level, and the 8-bit value of one
+_UPRIGHT = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels"
 
 
@@ -29,6 +41,10 @@ def pixel_count(file: bytes) -> int:
 def decode(file: bytes) -> Image.Image:
     """The first frame, as 8-bit RGB."""
     with _opened(file) as image:
+        steps = _GREY_STEPS.get(str(image.tile[0][3])) if image.tile else None
+        image.load()
+        if steps and (clear := image.info.get("transparency")):  # Pillow scales the pixels, but not this
+            image.info["transparency"] = (clear & steps[0]) * steps[1]
         return _as_shown(image)
 
 
@@ -41,12 +57,24 @@ def as_file(image: Image.Image) -> bytes:
 
 
 @contextmanager
-def _opened(file: bytes) -> Iterator[Image.Image]:
+def _opened(file: bytes) -> Iterator[ImageFile.ImageFile]:
     if len(file) > MAX_BYTES:
         raise BadImage(f"is larger than the limit of {MAX_BYTES >> 20} MiB")
-    with _refusing(), Image.open(io.BytesIO(file), formats=_FORMATS) as image:
+    with _refusing(), Image.open(io.BytesIO(_without_notes(file)), formats=_FORMATS) as image:
         _check_size(image)
         yield image
+
+
+def _without_notes(file: bytes) -> bytes:
+    """A PNG without its texts and its profile. Pillow refuses the whole file if one is damaged, or over a megabyte."""
+    kept, start, at = bytearray(), 0, len(_PNG)
+    while file.startswith(_PNG) and (kind := file[at + 4 : at + 8]).isalpha() and kind != b"IEND":
+        end = at + 12 + int.from_bytes(file[at : at + 4])
+        if kind in _PNG_NOTES:
+            kept += file[start:at]
+            start = end
+        at = end
+    return bytes(kept) + file[start:]
 
 
 @contextmanager
@@ -76,7 +104,8 @@ def _as_shown(image: Image.Image) -> Image.Image:
     """Upright, over white, and without the file's metadata. It may change its argument."""
     image.load()
     with suppress(ValueError, TypeError, SyntaxError, struct.error):  # a viewer passes over damaged EXIF data
-        ImageOps.exif_transpose(image, in_place=True)
+        if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            image = image.transpose(turn)
     if image.mode.startswith("I"):
         image = _from_16_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

@@ -3,6 +3,7 @@
 import base64
 import os
 from collections.abc import Mapping
+from urllib.parse import unquote
 
 from PIL import Image
 
@@ -23,9 +24,9 @@ def file_of(part: object) -> bytes:
         case {"source": {"url": str(url)}}:
             return _from_url(url)
         case {"source": {"data": str(data)}} | {"data": str(data)}:
-            return _from_base64(data)
-        case {"image": bytes(file)}:
-            return file
+            return _from_url(data) if data.startswith("data:") else _from_base64(data)
+        case {"image": bytes() | bytearray() as file}:
+            return bytes(file)
         case {"image": os.PathLike() as path}:
             return read_file(path)
         case {"image": Image.Image() as image}:
@@ -46,7 +47,7 @@ def _from_url(url: str) -> bytes:
     head, _, data = url.partition(",")
     if not (head[:5].lower() == "data:" and head[-7:].lower() == ";base64"):
         raise BadImage("is not inline; send it as data:image/png;base64,..., since no address is ever fetched")
-    return _from_base64(data)
+    return _from_base64(unquote(data))
 
 
 def _from_base64(data: str) -> bytes:

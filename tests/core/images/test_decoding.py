@@ -1,12 +1,14 @@
 """A file decodes to what a viewer shows, or is refused by its cause."""
 
+import io
 import random
 import struct
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from lanewise.core.images.decoding import MAX_BYTES, BadImage, as_file, decode
 from lanewise.core.images.parts import file_of as part_file
@@ -14,10 +16,22 @@ from tests.support.images import file_of, noise, url_of
 from tests.support.mutation import CASES
 
 WHITE = (255, 255, 255)
+LONG = zlib.compress(bytes(2 << 20))
 
 
 def flat(mode, colour):
     return Image.new(mode, (16, 16), colour)
+
+
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def grey(bits, byte, *chunks):
+    """A PNG whose rows repeat this byte, with further chunks before and after them."""
+    header = chunk(b"IHDR", struct.pack(">IIB4x", 16, 16, bits))
+    rows = chunk(b"IDAT", zlib.compress(bytes([0, *[byte] * 2 * bits]) * 16))
+    return b"".join([b"\x89PNG\r\n\x1a\n", header, *chunks, rows, *chunks, chunk(b"IEND", b"")])
 
 
 def claiming(width, height):
@@ -39,6 +53,13 @@ def claiming(width, height):
         (file_of(flat("L", 77)), (77, 77, 77)),
         (file_of(flat("1", 1)), WHITE),
         (file_of(flat("L", 77), exif=b"Exif\0\0damaged"), (77, 77, 77)),
+        (grey(2, 0x55, chunk(b"tRNS", b"\0\1")), WHITE),
+        (grey(4, 0x33, chunk(b"tRNS", b"\0\3")), WHITE),
+        (grey(4, 0x33, chunk(b"tRNS", b"\0\2")), (51, 51, 51)),
+        (grey(8, 77, chunk(b"zTXt", b"Raw profile type xmp\0\0" + LONG)), (77, 77, 77)),
+        (grey(8, 77, chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + LONG)), (77, 77, 77)),
+        (grey(8, 77, chunk(b"iCCP", b"printer\0\0" + LONG)), (77, 77, 77)),
+        (grey(8, 77, chunk(b"tEXt", b"transparency\0none"), chunk(b"tEXt", b"sum\0wrong")[:-1] + b"!"), (77, 77, 77)),
         (file_of(flat("I;16", 0x4080)), (64, 64, 64)),
         (file_of(flat("I;16", 0x4080), transparency=0x4080), WHITE),
         (file_of(flat("CMYK", (0, 255, 255, 0)), "JPEG", quality=100), (255, 0, 0)),
@@ -58,6 +79,20 @@ def test_a_rotated_photograph_is_turned_upright_once(kind):
     upright = np.rot90(np.asarray(decode(file_of(image, kind))), -1)
     assert np.array_equal(decode(file_of(image, kind, exif=exif)), upright)
     assert np.array_equal(decode(as_file(decode(file_of(image, kind, exif=exif)))), upright)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_obeyed_beside_a_tag_of_the_wrong_type(orientation):
+    def photograph(*tags):
+        tags = struct.pack("<HHII", 0x0112, 3, 1, orientation), *tags
+        exif = b"".join([b"Exif\0\0II*\0", struct.pack("<IH", 8, len(tags)), *tags, bytes(4)])
+        return file_of(noise(40, 24), "JPEG", exif=exif)
+
+    upright, date_as_float = (
+        ImageOps.exif_transpose(Image.open(io.BytesIO(photograph()))),
+        struct.pack("<HHII", 0x0132, 11, 1, 8),
+    )
+    assert np.array_equal(decode(photograph(date_as_float)), upright)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -104,7 +139,10 @@ def test_each_vendors_part_gives_the_same_file(tmp_path):
         {"source": {"type": "base64", "data": data}},
         {"data": data.rstrip("=").replace("+", "-").replace("/", "_")},
         {"data": f"{data[:76]}\n{data[76:]}"},
+        {"image_url": quote(url, safe=":;,")},
+        {"source": {"type": "base64", "data": url}},
         {"image": file},
+        {"image": bytearray(file)},
         {"image": path},
     ]:
         assert part_file(part) == file
