@@ -11,7 +11,7 @@ from typing import Any
 
 from lanewise.core.errors import RequestError
 from lanewise.core.images.decoding import BadImage, pixel_count
-from lanewise.core.images.parts import file_of, is_image
+from lanewise.core.images.parts import SCREENSHOT, file_of, is_image
 from lanewise.core.images.processor import ImageProcessor, Picture
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.prompts.images import ChatImages
@@ -46,10 +46,10 @@ class ImageReader:
         places = [(i, j) for i, parts in enumerate(contents) for j, part in enumerate(parts) if is_image(part)]
         if not places:
             return chat
-        notes, pictures = _Notes(chat), list[Picture]()
+        parts: dict[_Place, Any] = {(i, j): contents[i][j] for i, j in places}
+        notes, pictures = _Notes(chat, parts), list[Picture]()
         images, marks = ChatImages(self._processor, pictures), dict[_Place, str]()
-        files = _newest({(i, j): contents[i][j] for i, j in places}, notes)
-        for place, file in files.items():
+        for place, file in _newest(parts, notes).items():
             with notes.noting(place):
                 picture = self._picture(file)
                 marks[place] = images.mark(len(pictures), opens_message=not place[1])
@@ -80,14 +80,15 @@ class ImageReader:
 class _Notes:
     """What the model is told of the images that cannot be read."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, parts: Mapping[_Place, Any]) -> None:
         last = chat.messages[-1]
         asks = not chat.tools and isinstance(last, Mapping) and last.get("role") == "user"
-        self._question = 0 if is_lone(chat) else len(chat.messages) - asks  # its first message
+        first = 0 if is_lone(chat) else len(chat.messages) - asks  # of the question's messages
+        self._asked = {place for place, part in parts.items() if place[0] >= first and part["type"] != SCREENSHOT}
         self.texts: dict[_Place, str] = {}
 
     def is_asked(self, place: _Place) -> bool:
-        return place[0] >= self._question
+        return place in self._asked
 
     def refuse_if_asked(self, place: _Place, cause: object) -> None:
         if self.is_asked(place):

@@ -9,7 +9,8 @@ from PIL import Image
 
 from lanewise.core.images.decoding import MAX_BYTES, BadImage, as_file
 
-_TYPES = ("image", "image_url", "input_image")
+SCREENSHOT = "computer_screenshot"  # a tool's result, in whatever message it stands
+_TYPES = ("image", "image_url", "input_image", SCREENSHOT)
 
 
 def is_image(part: object) -> bool:

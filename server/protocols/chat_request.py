@@ -4,14 +4,13 @@ from typing import Any, Literal
 
 from lanewise.core.text.chat import Chat, Tool
 from lanewise.core.text.prompts.contents import part_text
+from lanewise.core.text.prompts.messages import parts_of
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.chat_controls import ChatControls
 from lanewise.server.protocols.fields import Fields, Many, Typed, unsupported
 from lanewise.server.protocols.openai import CommonFields
 from lanewise.server.protocols.parts import record_text
 from lanewise.server.protocols.toolset import Function, ToolChoice, chosen
-
-_MEDIA_FIELDS = {"images": "image", "audio": "audio"}  # of a message: Ollama's and OpenAI's
 
 
 class FunctionTool(Fields):
@@ -49,7 +48,8 @@ def _message(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
     content = message.get("content")
-    media = [{"type": kind} for field, kind in _MEDIA_FIELDS.items() if message.get(field)]
+    media = [{"type": "image", "data": file} for file in parts_of(message.get("images") or None)]  # Ollama's field
+    media += [{"type": "audio"}] if message.get("audio") else []
     if not media and not isinstance(content, list):
         return message
     return {**message, "content": [*map(_part, content if isinstance(content, list) else [content or ""]), *media]}

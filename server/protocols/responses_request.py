@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from lanewise.core.images.parts import is_image
 from lanewise.core.messages.request import MAX_TOP_LOGPROBS
 from lanewise.core.text.grammars.constraints import Constraint
 from lanewise.core.text.prompts.contents import part_text
@@ -15,7 +16,7 @@ from lanewise.server.protocols.chat_controls import ChatControls, Reasoning
 from lanewise.server.protocols.fields import Fields, Harmless, Many
 from lanewise.server.protocols.formats import ResponseFormat
 from lanewise.server.protocols.history import History, PastMessage, as_arguments, paragraphs
-from lanewise.server.protocols.parts import read_parts, read_result, record_text
+from lanewise.server.protocols.parts import read_part, read_parts, read_result, record_text
 from lanewise.server.protocols.responses_tools import Toolset, ToolUpdate, custom_arguments
 from lanewise.server.protocols.unsupported import KNOWN
 
@@ -143,6 +144,8 @@ def _add_item(history: History, toolset: Toolset, name: str, kind: str, item: Js
         case "function_call_output" | "custom_tool_call_output":
             result = CallOutput.read(item, name)
             history.result(result.call_id, read_result(f"{name}.output", result.output))
+        case "computer_call_output" if is_image(item.get("output")):
+            history.say("user", [f"[{kind}]", read_part(f"{name}.output", item["output"])])
         case "additional_tools":
             pass  # which `read_toolset` has taken
         case "tool_search_output":

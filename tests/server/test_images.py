@@ -92,6 +92,27 @@ def test_every_protocol_shows_the_model_the_same_image_and_counts_it(engine, cli
     assert counts == [len(reply.prompt_token_ids)] * 4
 
 
+def test_a_computers_screenshot_is_shown_and_never_refused(client):
+    def prompt_tokens(**screenshot):
+        call = {"type": "computer_call", "call_id": "a", "action": {"type": "screenshot"}}
+        result = {
+            "type": "computer_call_output",
+            "call_id": "a",
+            "output": {"type": "computer_screenshot"} | screenshot,
+        }
+        body = {"input": [{"role": "user", "content": "Go"}, call, result], "max_output_tokens": 1}
+        return client.post(RESPONSES, json=body).raise_for_status().json()["usage"]["input_tokens"]
+
+    assert prompt_tokens(image_url=url_of(noise(288, 288))) - prompt_tokens(image_url=url_of(SCREEN)) == 81 - 72
+    assert prompt_tokens(file_id="file-1") == prompt_tokens(file_id="file-2")  # a note
+
+
+def test_ollamas_field_of_images_is_shown(engine, client):
+    message = {"role": "user", "content": "See", "images": [url_of(SCREEN).partition(",")[2]] * 2}
+    tokens = client.post("/tokenize", json={"messages": [message]}).raise_for_status().json()["tokens"]
+    assert f"See{SHOWN}{SHOWN}" in engine.tokenizer.decode(tokens)
+
+
 def test_the_list_of_models_says_that_this_one_sees(client, served):
     assert client.get("/v1/models").json()["data"][0]["modalities"] == {"vision": True}
     assert served[0].get("/v1/models").json()["data"][0]["modalities"] == {"vision": False}

@@ -3,7 +3,7 @@
 import { element } from "../common.js";
 
 const SENT_AS_THEY_ARE = ["image/png", "image/jpeg", "image/webp", "image/gif"];
-// Every turn sends each image again, and the server takes 16 MiB in a request.
+// Every turn sends each image again, and the server takes 64 MiB in a request.
 const MOST_BYTES = 2 ** 20;
 const LONGEST_SIDE = 2048;
 
