@@ -107,7 +107,8 @@ class QueryEndpoint(Endpoint):
     async def _answer(self, body: bytearray, request: HttpRequest, send: Send) -> None:
         service, engine = self._service, self._service.engine
         workers = service.bulk_workers if len(body) > service.limits.bulk_bytes else service.query_workers
-        response = await workers.run(lambda: json_response(self._query(engine, parse_json(body))))
+        owner = service.access.owner(request.headers)
+        response = await workers.run(lambda: json_response(self._query(engine, parse_json(body), owner)))
         await response(request.scope, request.receive, send)
 
 

@@ -20,7 +20,7 @@ from lanewise.core.compression.compressor import Compressor, LongRequest
 from lanewise.core.compression.scoring import Scores, ScoringRequest
 from lanewise.core.errors import GenerationError, LanewiseError, RequestError
 from lanewise.core.images.processor import Frame
-from lanewise.core.messages.controls import Controls, make_request
+from lanewise.core.messages.controls import Controls, make_request, namespace_of
 from lanewise.core.messages.defaults import Defaults
 from lanewise.core.messages.protocol import Cancel, Command, Notice, Report, Submit
 from lanewise.core.messages.request import Compression, Request, Sampling, Update
@@ -97,7 +97,7 @@ class EngineClient(ABC):
             make_request, controls=controls, defaults=defaults, owner=owner, reasons=reasons, suppressed_ids=suppressed
         )
         if isinstance(prompt, Chat):
-            prompt = self._completed(prompt, special_tokens)
+            prompt = self._completed(prompt, special_tokens, namespace_of(owner, controls.get("cache_salt")))
             request = chat_request(required(self.tokenizer, "messages"), prompt, request_of, reach, constraint)
         else:
             if isinstance(prompt, Infill):
@@ -121,18 +121,22 @@ class EngineClient(ABC):
         whole_characters("stop", "".join(request.stop))
         return request
 
-    def encode(self, prompt: Prompt, special_tokens: bool | None = None) -> tuple[int, ...]:
-        """A prompt's tokens, also past the context. Only a flood of text is refused."""
-        return self.encode_with_frames(prompt, special_tokens)[0]
+    def encode(self, prompt: Prompt, special_tokens: bool | None = None, namespace: bytes = b"") -> tuple[int, ...]:
+        """A prompt's tokens, also past the context. Only a flood of text is refused.
+
+        Its images are remembered for the requests of this `namespace`.
+        """
+        return self.encode_with_frames(prompt, special_tokens, namespace)[0]
 
     def encode_with_frames(
-        self, prompt: Prompt, special_tokens: bool | None = None
+        self, prompt: Prompt, special_tokens: bool | None = None, namespace: bytes = b""
     ) -> tuple[tuple[int, ...], tuple[Frame, ...]]:
         """The same, and the frames of its images."""
         limits = self.summary.context, _COUNTED_TOKENS
         if not isinstance(prompt, Chat):
             return encode_prompt(self.tokenizer, prompt, *limits, special_tokens), ()
-        encoded = encode_chat(required(self.tokenizer, "messages"), self._completed(prompt, special_tokens), *limits)
+        tokenizer = required(self.tokenizer, "messages")
+        encoded = encode_chat(tokenizer, self._completed(prompt, special_tokens, namespace), *limits)
         return encoded.tokens, encoded.frames
 
     def parser(self, prompt: Prompt | Infill, request: Request) -> ReplyParser:
@@ -193,14 +197,14 @@ class EngineClient(ABC):
             self._listeners[stream_id := next(self._stream_ids)] = listener
         return stream_id
 
-    def _completed(self, chat: Chat, special_tokens: bool | None) -> Chat:
+    def _completed(self, chat: Chat, special_tokens: bool | None, namespace: bytes) -> Chat:
         """The chat with the server's defaults for what it leaves out, and with its images read."""
-        chat = self._images.read(chat) if self._images else chat
+        chat = self._images.read(chat, namespace) if self._images else chat
         return self._defaults.chat(chat if special_tokens is None else replace(chat, special_tokens=special_tokens))
 
     def _expect(self, chat: Chat, request: Request, special_tokens: bool | None) -> None:
         try:
-            chat = self._completed(chat, special_tokens)
+            chat = self._completed(chat, special_tokens, request.namespace)
             tokens, frames = before_next_question(required(self.tokenizer, "messages"), chat, self.summary.context)
             shared = common_length(tokens, request.prompt)
             if shared + PAGE <= len(tokens) < self.summary.context:

@@ -33,10 +33,10 @@ class ImageReader:
 
     def __init__(self, processor: ImageProcessor) -> None:
         self._processor = processor
-        self._known = OrderedDict[bytes, Picture]()  # by their files' digests, without files or pixels
+        self._known = OrderedDict[tuple[bytes, bytes], Picture]()  # by namespace and file, without files or pixels
         self._lock, self._decoding = threading.Lock(), threading.Semaphore(_DECODING)
 
-    def read(self, chat: Chat) -> Chat:
+    def read(self, chat: Chat, namespace: bytes) -> Chat:
         """The chat with a mark or a note in the place of each image.
 
         An image is refused only in the question that a person has just asked. A history is sent again, so there it
@@ -51,7 +51,7 @@ class ImageReader:
         images, marks = ChatImages(self._processor, pictures), dict[_Place, str]()
         for place, file in _newest(parts, notes).items():
             with notes.noting(place):
-                picture = self._picture(file)
+                picture = self._picture(file, namespace)
                 marks[place] = images.mark(len(pictures), opens_message=not place[1])
                 if pictures:  # only the last keeps its pixels, so that a waiting request is small
                     pictures[-1] = replace(pictures[-1], pixels=None)
@@ -62,16 +62,17 @@ class ImageReader:
         messages = [{**each, "content": contents[i]} if i in changed else each for i, each in enumerate(chat.messages)]
         return replace(chat, messages=messages, images=images)
 
-    def _picture(self, file: bytes) -> Picture:
-        digest = hashlib.sha256(file).digest()
+    def _picture(self, file: bytes, namespace: bytes) -> Picture:
+        """Namespaces share nothing, or a quick answer would tell that another has sent this file."""
+        key = namespace, hashlib.sha256(file).digest()
         with self._lock:
-            if known := self._known.get(digest):
-                self._known.move_to_end(digest)
+            if known := self._known.get(key):
+                self._known.move_to_end(key)
                 return replace(known, file=file)
         with self._decoding:
             picture = self._processor.picture(file)
         with self._lock:
-            self._known[digest] = replace(picture, file=b"", pixels=None)
+            self._known[key] = replace(picture, file=b"", pixels=None)
             if len(self._known) > _REMEMBERED:
                 self._known.popitem(last=False)
         return picture

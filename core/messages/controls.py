@@ -62,7 +62,7 @@ def make_request(
             given[name] = _MINUS_ONE.get(name, value) if type(value) is int and value == -1 else value
     if given.get("seed") is None:
         given["seed"] = secrets.randbits(32)  # small enough to survive any JSON library
-    given["namespace"] = _namespace(owner, given.pop("cache_salt", ""))
+    given["namespace"] = namespace_of(owner, given.pop("cache_salt", None))
     if not isinstance(ids := given.get("stop_token_ids", ()), Sequence):
         raise RequestError("stop_token_ids", "stop_token_ids must be a list of token ids")
     given["stop_token_ids"] = tuple(ids)
@@ -75,9 +75,9 @@ def make_request(
     return Request(prompt, Sampling(**sampling), **given)
 
 
-def _namespace(owner: str, salt: object) -> bytes:
+def namespace_of(owner: str, salt: object) -> bytes:
     """The digest of an API key and a salt, so that neither reaches a replica or a file's name as it is."""
-    if not isinstance(salt, str):
+    if not isinstance(salt := "" if salt is None else salt, str):
         raise RequestError("cache_salt", "cache_salt must be a string")
     return hashlib.sha256(ascii((owner, salt)).encode()).digest() if owner or salt else b""
 

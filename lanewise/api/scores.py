@@ -10,7 +10,7 @@ from lanewise.api.arguments import AnyPrompt, ChatArguments, Ids, as_prompt, pla
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import RequestError
 from lanewise.core.images.processor import Frame
-from lanewise.core.messages.controls import Controls
+from lanewise.core.messages.controls import Controls, namespace_of
 from lanewise.core.messages.request import Request, Update
 from lanewise.core.text.chat import Chat
 from lanewise.core.text.prompts.caps import common_length
@@ -78,7 +78,7 @@ def _joined(
 ) -> tuple[tuple[int, ...], int, tuple[Frame, ...]]:
     """The tokens of both, the first that is scored, and any frames. Texts are tokenised as one."""
     before, after = as_prompt(context, arguments), as_prompt(continuation)
-    start, frames = client.encode_with_frames(before)
+    start, frames = client.encode_with_frames(before, namespace=namespace_of("", arguments.get("cache_salt")))
     if isinstance(after, Chat):
         raise RequestError("prompt", "a continuation must be text or a list of token ids")
     if not isinstance(after, str):

@@ -79,6 +79,10 @@ class ControlFields(SamplingFields, FormatFields):
     extra_key: str | None = None  # SGLang's second salt
     add_special_tokens: bool | None = None
 
+    @property
+    def salt(self) -> str | None:
+        return ascii((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt
+
     def job(self, prompt: Prompt | Infill, logprobs: int | None = None, names: dict[str, str] | None = None) -> Job:
         """`names` are the protocol's own for the core's fields, beyond those of these controls."""
         spelt = {control: self._spelt(control) for control in _SPELLINGS}
@@ -89,7 +93,7 @@ class ControlFields(SamplingFields, FormatFields):
             "ignore_eos": self.ignore_eos,
             "logit_bias": self._biases(),
             "draft": self.draft,
-            "cache_salt": ascii((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt,
+            "cache_salt": self.salt,
         }
         self._check_window(controls)
         names = {c: name for c, (name, _) in spelt.items()} | {"stop": next(iter(stops), "stop")} | (names or {})

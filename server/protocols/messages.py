@@ -7,6 +7,7 @@ from typing import Any
 
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import RequestError
+from lanewise.core.messages.controls import namespace_of
 from lanewise.core.text.chat import Chat
 from lanewise.server.bodies import to_json
 from lanewise.server.exchange import Done, Event, Exchange, Fault, Json, Start
@@ -105,12 +106,13 @@ class Messages(Exchange):
         return {"stop_reason": reason, "stop_sequence": done.finish.stop}
 
 
-def count_tokens(engine: EngineClient, body: Json) -> Json:
+def count_tokens(engine: EngineClient, body: Json, owner: str) -> Json:
     """Also of a prompt that is too long for the context: clients ask in order to find that out."""
     job = read_job(MessagesFields.read_body(body))
     assert isinstance(job.prompt, Chat)
     try:
-        return {"input_tokens": len(engine.encode(job.prompt, job.special_tokens))}
+        namespace = namespace_of(owner, job.controls.get("cache_salt"))
+        return {"input_tokens": len(engine.encode(job.prompt, job.special_tokens, namespace))}
     except RequestError as error:
         raise renamed(error, job.names) from None
 

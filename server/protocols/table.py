@@ -12,7 +12,8 @@ from lanewise.server.protocols.messages import Messages, count_tokens
 from lanewise.server.protocols.responses import Responses
 from lanewise.server.protocols.tokens import detokenize, tokenize
 
-Query = Callable[[EngineClient, Json], Json]  # needs no model work, but may tokenise; raises a `RequestError`
+# Takes a body and its owner. It needs no model work, but may tokenise, and raises a `RequestError`.
+Query = Callable[[EngineClient, Json, str], Json]
 
 EXCHANGES: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,

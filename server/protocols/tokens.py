@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.errors import RequestError
-from lanewise.core.text.chat import Prompt
+from lanewise.core.messages.controls import namespace_of
 from lanewise.server.exchange import Json
 from lanewise.server.protocols.chat_request import ChatFields, read_chat
 from lanewise.server.protocols.fields import Fields, Harmless, Many, agreed, refuse_unsupported
@@ -29,16 +29,20 @@ class DetokenizeFields(Fields):
     tokens: Many[int]
 
 
-def tokenize(engine: EngineClient, body: Json) -> Json:
+def tokenize(engine: EngineClient, body: Json, owner: str) -> Json:
     """The very ids that a request with this prompt, or with these messages and tools, gives the model."""
     refuse_unsupported(body, _UNSUPPORTED)
     fields = TokenizeFields.read(body)
     _, special_tokens = agreed({"add_special_tokens": fields.add_special_tokens, "add_special": fields.add_special})
-    tokens = engine.encode(_prompt(body, fields), special_tokens)
+    if body.get("messages") is None:
+        tokens = engine.encode(_text(fields), special_tokens)
+    else:
+        chat = ChatFields.read_body(body)
+        tokens = engine.encode(read_chat(chat), special_tokens, namespace_of(owner, chat.salt))
     return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.summary.context}
 
 
-def detokenize(engine: EngineClient, body: Json) -> Json:
+def detokenize(engine: EngineClient, body: Json, owner: str) -> Json:
     tokens = DetokenizeFields.read_body(body).tokens
     if engine.tokenizer is None:
         raise RequestError("tokens", "this model has no tokenizer, so its tokens have no text")
@@ -49,9 +53,7 @@ def detokenize(engine: EngineClient, body: Json) -> Json:
     return {"prompt": text, "content": text}
 
 
-def _prompt(body: Json, fields: TokenizeFields) -> Prompt:
-    if body.get("messages") is not None:
-        return read_chat(ChatFields.read_body(body))
+def _text(fields: TokenizeFields) -> str:
     if (text := agreed({"prompt": fields.prompt, "content": fields.content})[1]) is None:
         raise RequestError("prompt", "give the text to tokenise as prompt, or a chat as messages")
     return text

@@ -1,6 +1,7 @@
 """Images through the three protocols, the engine and `run`, on a tiny model with a tower."""
 
 import threading
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -11,6 +12,7 @@ from lanewise.commands import app
 from lanewise.core.client import images
 from lanewise.core.images import processor
 from lanewise.core.model.vit import VisionTransformer
+from lanewise.server.access import Access
 from lanewise.server.listener import base_url, listen
 from lanewise.server.web import WebServer
 from tests.families.qwen35.models import seeing_qwen35
@@ -35,13 +37,21 @@ def engine(folder, device):
 
 @pytest.fixture(scope="module")
 def client(engine):
-    server = WebServer(engine._client)
+    with connected(engine) as client:
+        yield client
+
+
+@contextmanager
+def connected(engine, access=None):
+    server = WebServer(engine._client, access)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         with httpx.Client(base_url=base_url(listener).removesuffix("/v1"), timeout=120, trust_env=False) as client:
-            yield client
-        server.should_exit = True
+            try:
+                yield client
+            finally:
+                server.should_exit = True
         thread.join()
 
 
@@ -128,6 +138,18 @@ def test_a_screenshot_that_is_sent_again_is_not_decoded_encoded_or_read_again(en
     again = engine.generate(history, max_tokens=6)
     assert again.cached_tokens > len(first.prompt_token_ids) - 12
     assert again.logprobs == fresh.logprobs
+
+
+@pytest.mark.parametrize("route", [CHAT, "/tokenize", f"{MESSAGES}/count_tokens"])
+def test_a_file_is_known_only_to_its_own_key_and_salt(engine, monkeypatch, route):
+    decoded, decode = [], processor.decode
+    monkeypatch.setattr(processor, "decode", lambda file: decoded.append(file) or decode(file))
+    body = {"messages": asking(noise(9, 9, seed=len(route))), "max_tokens": 1}
+    monkeypatch.setattr(engine._client, "close", lambda: None)  # which a server does as it stops
+    with connected(engine, Access(["one", "two"])) as client:
+        for key, salt, count in [("one", "", 1), ("one", "", 1), ("two", "", 2), ("one", "a", 3), ("one", "a", 3)]:
+            client.post(route, json=body | {"cache_salt": salt}, headers={"x-api-key": key}).raise_for_status()
+            assert len(decoded) == count
 
 
 def test_scoring_a_reply_to_an_image_gives_the_logprobs_of_generating_it(engine):
