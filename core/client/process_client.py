@@ -1,12 +1,16 @@
 """A client whose round loop runs in another process of this machine."""
 
 import logging
+from contextlib import suppress
 
 from lanewise.core.client.engine_client import EngineClient
 from lanewise.core.client.loop_process import LoopProcess
-from lanewise.core.errors import GenerationError
+from lanewise.core.errors import GenerationError, RequestError
 from lanewise.core.messages.protocol import Command, Notice, Report
 from lanewise.core.options import Options
+from lanewise.core.text.chat import Chat
+from lanewise.core.text.prompts.caps import ASK
+from lanewise.core.text.prompts.prompt import encode_chat
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +41,9 @@ class ProcessClient(EngineClient):
         checkpoint = None if options.target is None else open_checkpoint(options.target)
         self._process.send(options)
         self.tokenizer = None if checkpoint is None else tokenizer_of(checkpoint, options.chat_template)
+        if self.tokenizer:
+            with suppress(RequestError):  # while the child loads: a first chat starts a worker, and tries the template
+                encode_chat(self.tokenizer, Chat([ASK]))
         self.summary = self._loaded.result()
 
     def _send(self, command: Command) -> None:

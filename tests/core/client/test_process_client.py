@@ -10,6 +10,10 @@ import pytest
 from lanewise.core.client.process_client import ProcessClient
 from lanewise.core.errors import GenerationError, ModelError
 from lanewise.core.options import Options
+from lanewise.core.text.chat import Chat
+from lanewise.core.text.prompts import template
+from tests.families.llama.models import tiny_llama
+from tests.support.images import add_chat
 from tests.support.scripted_lanes import NEVER_SPEAKS, eventually
 
 SCRIPT = "tests.support.scripted_lanes:ScriptedLanes"
@@ -34,6 +38,17 @@ def test_progress_and_replies_cross_from_the_child_and_closing_ends_it():
     assert [update.tokens for update in updates] == [[], [7], [8], [7]]
     assert updates[-1].finish.reason == "length"
     assert child.exitcode == 0
+
+
+def test_the_template_is_tried_before_the_first_chat(tmp_path, monkeypatch):
+    add_chat(folder := tiny_llama(tmp_path), "{% for message in messages %}{{ message.content }}{% endfor %}", ())
+    renderings, run = [], template.run_capped
+    monkeypatch.setattr(template, "run_capped", lambda *given, **more: renderings.append(1) or run(*given, **more))
+    with ProcessClient(SCRIPT, Options(str(folder))) as client:
+        assert renderings
+        renderings.clear()
+        client.encode(Chat([{"role": "user", "content": "Hi"}]))
+    assert len(renderings) == 1
 
 
 def test_a_load_error_comes_back_as_itself_and_leaves_no_child():
