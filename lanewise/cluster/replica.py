@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from lanewise.core.client.loop_process import LoopProcess
-from lanewise.core.errors import LanewiseError, SetupError
+from lanewise.core.errors import LanewiseError, ModelError, SetupError
 from lanewise.core.messages.protocol import Command, Notice
 from lanewise.core.options import Options
 from lanewise.core.text.markup import ChooseMarkup, no_markup
@@ -78,13 +79,16 @@ def _card(options: Options) -> Card:
     from lanewise.core.compression.scorer import open_scorer
     from lanewise.core.family import family_of
     from lanewise.core.startup.preflight import preflight
-    from lanewise.core.weights.source import open_checkpoint, open_mmproj
+    from lanewise.core.weights.source import mmproj_beside, open_checkpoint, open_mmproj
 
     preflight(options)
     scorer, checkpoint = open_scorer(options), open_checkpoint(options.target)
     family = family_of(checkpoint)
     fingerprint = checkpoint.fingerprint() + (scorer.fingerprint() if scorer else "")
-    fingerprint += open_mmproj(options.mmproj).fingerprint() if options.mmproj else ""
+    brings = checkpoint.dialect == "gguf" and family.load_tower and not options.no_mmproj
+    if mmproj := options.mmproj or (brings and mmproj_beside(options.target)):
+        with suppress(ModelError):  # which the start reports
+            fingerprint += open_mmproj(mmproj).fingerprint()
     return Card(fingerprint, read_vocabulary(checkpoint, family.conventions), family.markup)
 
 

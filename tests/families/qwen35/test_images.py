@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lanewise import Engine, LanewiseError
+from lanewise.cluster.replica import _card
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
 from lanewise.families.qwen35.images import Processor
@@ -99,6 +100,13 @@ def test_a_folder_brings_its_tower_and_a_lone_file_none(ggufs):
     assert not sees(ggufs, no_mmproj=True)
     assert not sees(ggufs / "model-BF16.gguf")
     assert sees(ggufs / "model-BF16.gguf", mmproj=str(ggufs / "mmproj-F16.gguf"))
+
+
+def test_replicas_whose_folders_bring_other_towers_are_told_apart(folder, ggufs, tmp_path):
+    other = shutil.copytree(ggufs, tmp_path / "other")
+    write_mmproj(folder, other / "mmproj-F16.gguf", image_min_pixels=4096)
+    for no_mmproj, kinds in [(False, 2), (True, 1)]:
+        assert len({_card(Options(str(own), no_mmproj=no_mmproj)).fingerprint for own in (ggufs, other)}) == kinds
 
 
 def test_a_hub_name_brings_its_tower_and_then_needs_no_network(ggufs, tmp_path):
