@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 1 << 26  # a photograph of 50 megapixels fits
 MAX_RATIO = 200  # of the sides
+NO_MEMORY = "needs more memory than is free"
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -88,7 +89,7 @@ def _refusing() -> Iterator[None]:
     except Image.DecompressionBombError:
         raise BadImage(_TOO_LARGE) from None
     except MemoryError:
-        raise BadImage("needs more memory than is free") from None
+        raise BadImage(NO_MEMORY) from None
     except Exception as error:  # Pillow's decoders raise nothing narrower
         raise BadImage(f"is damaged: {' '.join(str(error).split()):.100}") from None
 

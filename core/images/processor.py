@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from lanewise.core.images.decoding import decode
+from lanewise.core.images.decoding import NO_MEMORY, BadImage, decode
 
 Pixels = NDArray[np.uint8]  # RGB [height, width, 3], or with an axis of frames before those
 
@@ -75,7 +75,10 @@ class ImageProcessor(ABC):
 
     def picture(self, file: bytes) -> Picture:
         """Decode and fit an image. Raises `BadImage`."""
-        pixels, texts = self.fit(decode(file))
+        try:
+            pixels, texts = self.fit(decode(file))
+        except MemoryError:
+            raise BadImage(NO_MEMORY) from None
         digest = hashlib.sha256(repr(pixels.shape).encode())
         digest.update(np.ascontiguousarray(pixels).data)
         return Picture(file, digest.digest(), pixels.shape[1], pixels.shape[2], texts, pixels)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from lanewise import Engine
@@ -200,6 +201,17 @@ def test_a_history_with_too_many_images_keeps_the_newest_and_drops_several_at_a_
     answer = client.post(CHAT, json={"messages": asking(*[noise(9, 9)] * 9)})
     assert answer.status_code == 400
     assert "is past the limit of" in answer.text
+
+
+@pytest.mark.parametrize("step", ["convert", "resize"])
+def test_an_image_that_memory_cannot_hold_is_refused(client, monkeypatch, step):
+    def short(*_):
+        raise MemoryError
+
+    body = {"messages": asking(noise(9, 9).convert("L"))}
+    monkeypatch.setattr(Image.Image, step, short)
+    answer = client.post(CHAT, json=body)
+    assert (answer.status_code, "needs more memory than is free" in answer.text) == (400, True)
 
 
 def test_a_body_may_be_larger_where_it_can_hold_images(client):
