@@ -19,7 +19,7 @@ from lanewise.server.protocols.fields import Fields, Harmless, Many, Typed, unsu
 from lanewise.server.protocols.formats import ResponseFormat
 from lanewise.server.protocols.history import History, PastMessage, as_arguments
 from lanewise.server.protocols.messages_tools import Choice, Toolset
-from lanewise.server.protocols.parts import Piece, kind_of, read_part, read_result
+from lanewise.server.protocols.parts import Piece, kind_of, read_part, read_result, unnested
 from lanewise.server.protocols.unsupported import KNOWN
 
 # The core's names for fields, and this protocol's.
@@ -156,7 +156,8 @@ def _history(fields: MessagesFields, toolset: Toolset) -> History:
 
 def _blocks(name: str, content: str | list[Any]) -> Iterator[Block]:
     for i, block in enumerate([content] if isinstance(content, str) else content):
-        yield f"{name}[{i}]", kind_of(block) if isinstance(block, dict) else "text", block
+        for each in unnested(block):
+            yield f"{name}[{i}]", kind_of(each) if isinstance(each, dict) else "text", each
 
 
 def _summary(blocks: list[Block]) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 
 from lanewise.core.images.parts import is_image
@@ -44,11 +45,23 @@ def read_part(place: str, part: object) -> Piece:
     return record_text(part) or Unread(place, kind_of(part), part if is_image(part) else {})
 
 
+def unnested(part: object) -> list[Any]:
+    """The part, and after it the images that a document or a hosted tool's result held among its text."""
+    match part:
+        case {"type": "mcp_tool_result", "content": list(held), **rest}:
+            bare = rest | {"type": "mcp_tool_result", "content": [*filterfalse(is_image, held)]}
+        case {"type": "document", "source": {"content": list(held), **source}, **rest}:
+            bare = rest | {"type": "document", "source": source | {"content": [*filterfalse(is_image, held)]}}
+        case _:
+            return [part]
+    return [bare, *filter(is_image, held)]
+
+
 def read_result(place: str, content: Any, read: Callable[[str, Any], Piece] = read_part) -> list[Piece]:
     """What a tool returned: parts, or else JSON of its own."""
     parts = content if isinstance(content, list) else [content]
     if all(isinstance(part, str) or (isinstance(part, dict) and part.keys() & {"type", "text"}) for part in parts):
-        return [read(f"{place}[{i}]", part) for i, part in enumerate(parts)]
+        return [read(f"{place}[{i}]", each) for i, part in enumerate(parts) for each in unnested(part)]
     return [json.dumps(content, ensure_ascii=False)]
 
 

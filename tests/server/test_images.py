@@ -118,6 +118,27 @@ def test_a_computers_screenshot_is_shown_and_never_refused(client):
     assert prompt_tokens(file_id="file-1") == prompt_tokens(file_id="file-2")  # a note
 
 
+@pytest.mark.parametrize("holder", ["document", "document in a result", "mcp_tool_result"])
+def test_an_image_among_the_text_of_a_document_or_a_hosted_tools_result_is_shown(client, holder):
+    def prompt_tokens(image):
+        source = {"type": "base64", "media_type": "image/png", "data": url_of(image).partition(",")[2]}
+        held = [{"type": "text", "text": "A chart"}, {"type": "image", "source": source}]
+        document = {"type": "document", "source": {"type": "content", "content": held}}
+        reply, last = {
+            "document": ("Send it", document),
+            "document in a result": (
+                [{"type": "tool_use", "id": "a", "name": "read", "input": {}}],
+                {"type": "tool_result", "tool_use_id": "a", "content": [document]},
+            ),
+            "mcp_tool_result": ([{"type": "mcp_tool_result", "tool_use_id": "a", "content": held}], "Well?"),
+        }[holder]
+        turns = zip(("user", "assistant", "user"), ("Go", reply, [last]), strict=True)
+        body = {"messages": [{"role": role, "content": content} for role, content in turns]}
+        return client.post("/v1/messages/count_tokens", json=body).raise_for_status().json()["input_tokens"]
+
+    assert prompt_tokens(noise(288, 288)) - prompt_tokens(SCREEN) == 81 - 72
+
+
 def test_ollamas_field_of_images_is_shown(engine, client):
     message = {"role": "user", "content": "See", "images": [url_of(SCREEN).partition(",")[2]] * 2}
     tokens = client.post("/tokenize", json={"messages": [message]}).raise_for_status().json()["tokens"]
