@@ -193,6 +193,7 @@ def _attend(
     the card's cache. Pages that are wholly in the PAST are seen by every row, so they need no masks.
     """
     group: constexpr = HEADS // KV_HEADS
+    paired: constexpr = PTX > 0  # a thread holds neighbouring keys. AMD has one tile, and cannot reshape a dot's
     kv_head, index = tl.program_id(0), tl.arange(0, BLOCK)
     inside = (index < SIZE)[None, :]
     blocks, widest = tl.load(counts + _BLOCKS), tl.load(counts + _WIDEST) * group
@@ -230,7 +231,7 @@ def _attend(
                 first_segment, last_segment = tl.maximum(first_segment, own), tl.minimum(last_segment, last_own)
             for segment in range(first_segment, last_segment + 1):
                 peak = tl.full((PAIRS,), _NONE, tl.float32)
-                masses = tl.zeros((PAIRS, KEYS // 2), tl.float32)  # of neighbouring keys, which one thread holds
+                masses = tl.zeros((PAIRS, KEYS // 2) if paired else (PAIRS,), tl.float32)
                 total = tl.zeros((PAIRS, BLOCK), tl.float32)
                 low = tl.maximum(_segment_start(segment, SPAN), oldest // KEYS * KEYS)
                 shared = committed // KEYS * KEYS  # all rows take the tiles before this one together
@@ -265,7 +266,10 @@ def _attend(
                             new_peak = tl.maximum(peak, tl.max(scores, 1))
                             weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
                             peak = new_peak
-                            masses = tl.fma(masses, fade[:, None], tl.sum(weights.reshape(PAIRS, KEYS // 2, 2), 2))
+                            if paired:
+                                masses = tl.fma(masses, fade[:, None], tl.sum(weights.reshape(PAIRS, KEYS // 2, 2), 2))
+                            else:
+                                masses = tl.fma(masses, fade, tl.sum(weights, 1))
                             if V_SIDE is None:
                                 held = tl.load(at + KV_HEADS * SIZE, present[:, None] & inside, 0.0)
                             else:
@@ -274,7 +278,8 @@ def _attend(
                         low = tl.maximum(low, shared)
                     run = end
 
-                live, mass, at_part = pair < pairs, _sums(masses), head * parts + (segment - origin if SPLIT else 0)
+                live, mass = pair < pairs, _sums(masses) if paired else masses
+                at_part = head * parts + (segment - origin if SPLIT else 0)
                 stat, summed = stats + at_part * 2, sums + (at_part * SIZE)[:, None]
                 if not SPLIT:
                     earlier = live & (segment > first_segment)
