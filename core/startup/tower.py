@@ -44,12 +44,20 @@ def load_tower(options: Options, target: Checkpoint, model: Model, report: Repor
     return loaded
 
 
+def mmproj_name(options: Options, target: Checkpoint) -> str | None:
+    """The file that the options name, or else any that a GGUF brings for a family that can run it."""
+    if options.mmproj or options.no_mmproj:
+        return options.mmproj
+    brings = target.dialect == "gguf" and family_of(target).load_tower
+    return mmproj_beside(options.target) if brings and options.target else None
+
+
 def _load(options: Options, target: Checkpoint, model: Model, report: Report) -> LoadedTower | None:
     if (load := family_of(target).load_tower) is None:
         return None
     if options.synthetic and options.mmproj in synthetic_names():
         mmproj = open_synthetic(options.mmproj or "", model.ops.device)
-    elif name := options.mmproj or (options.target and target.dialect == "gguf" and mmproj_beside(options.target)):
+    elif name := mmproj_name(options, target):
         mmproj = open_mmproj(name)
     elif target.dialect == "gguf":
         return None

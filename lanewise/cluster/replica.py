@@ -79,14 +79,14 @@ def _card(options: Options) -> Card:
     from lanewise.core.compression.scorer import open_scorer
     from lanewise.core.family import family_of
     from lanewise.core.startup.preflight import preflight
-    from lanewise.core.weights.source import mmproj_beside, open_checkpoint, open_mmproj
+    from lanewise.core.startup.tower import mmproj_name
+    from lanewise.core.weights.source import open_checkpoint, open_mmproj
 
     preflight(options)
     scorer, checkpoint = open_scorer(options), open_checkpoint(options.target)
     family = family_of(checkpoint)
     fingerprint = checkpoint.fingerprint() + (scorer.fingerprint() if scorer else "")
-    brings = checkpoint.dialect == "gguf" and family.load_tower and not options.no_mmproj
-    if mmproj := options.mmproj or (brings and mmproj_beside(options.target)):
+    if mmproj := mmproj_name(options, checkpoint):
         with suppress(ModelError):  # which the start reports
             fingerprint += open_mmproj(mmproj).fingerprint()
     return Card(fingerprint, read_vocabulary(checkpoint, family.conventions), family.markup)
