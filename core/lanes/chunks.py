@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from lanewise.core.state.limits import Limits
 
+LONGEST_MS = 200.0  # of a round of one long prompt, and so the most that a new request waits
+
 _BRISK_MS = 20.0  # a round this short is quick enough for any reader, so prompts may fill it
-_LONGEST_MS = 200.0  # of a round of one long prompt, and so the most that a new request waits
 _MEMORY = 0.5  # of a row's cost so far, at each round
 _PLAIN_EVERY = 32  # rounds; one of them goes without prompts, to time decoding alone
 
@@ -37,7 +38,7 @@ class ChunkSizer:
 
     def alone(self) -> int:
         """The rows of a long prompt for a round of its own."""
-        step, rows = self._buckets[-1], int(_LONGEST_MS / self._lone_row_ms) if self._lone_row_ms else 0
+        step, rows = self._buckets[-1], int(LONGEST_MS / self._lone_row_ms) if self._lone_row_ms else 0
         return min(max(rows // step * step, self._limits.mixed_rows), self._limits.rows)
 
     def in_passing(self) -> int:

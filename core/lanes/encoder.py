@@ -11,13 +11,14 @@ from torch import Tensor
 from lanewise.core.errors import OutOfMemory, allocating
 from lanewise.core.images.decoding import BadImage
 from lanewise.core.images.processor import Frame, Picture
+from lanewise.core.lanes.chunks import LONGEST_MS
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.memory.plan import Memory
 from lanewise.core.model.tower import Tower
 from lanewise.core.state.limits import Limits
 
 _BESIDE_S = 0.02  # of the tower between two rounds, while other streams wait
-_ALONE_S = 0.2  # and otherwise, which is the most that a new request waits
+_ALONE_S = LONGEST_MS / 1e3  # and otherwise
 
 
 @dataclass(frozen=True)
