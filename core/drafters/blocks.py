@@ -24,7 +24,7 @@ class MaskedDrafter(NetworkDrafter[M]):
 
     def __init__(self, network: M, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
-        pools, self._block_limits = self._pools, replace(self._limits, rows=self._limits.outputs)
+        pools, self._block_limits = self._pools, self.block_limits(self._limits)
         self._remember = self._graph_runner(
             lambda layout: network.remember(self._features[: len(layout.tokens)], layout, pools)
         )
@@ -37,10 +37,15 @@ class MaskedDrafter(NetworkDrafter[M]):
         context, widest = limits.context + size, max(limits.rows, rows)
         return replace(limits, context=context, rows=widest, drafts=rows, depth=size, outputs=rows)
 
+    @staticmethod
+    def block_limits(limits: Limits) -> Limits:
+        """The bounds on its rounds of blocks, from its own."""
+        return replace(limits, rows=limits.outputs)
+
     @classmethod
     def kept_logits(cls, network: M, limits: Limits) -> int:
         """Only rounds of blocks have any."""
-        return sum(replace(limits, rows=limits.outputs).recorded_of(network.ops.buckets))
+        return sum(cls.block_limits(limits).recorded_of(network.ops.buckets))
 
     def catch_up(self, lengths: Mapping[Stream, int]) -> None:
         for _ in self._feed(self._remember, lengths):

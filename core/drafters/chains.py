@@ -34,7 +34,7 @@ class ChainDrafter(MaskedDrafter[ChainNetwork]):
     @classmethod
     def kept_logits(cls, network: ChainNetwork, limits: Limits) -> int:
         """Each link has a row for every window that its round could hold. The blocks' own logits are scratch."""
-        buckets = replace(limits, rows=limits.outputs).recorded_of(network.ops.buckets)
+        buckets = cls.block_limits(limits).recorded_of(network.ops.buckets)
         links = sum(min(rows, network.block_size) * min(rows, limits.streams) for rows in buckets)
         return links + (max(buckets) if network.ops.shares_scratch else sum(buckets))
 
