@@ -229,9 +229,10 @@ class Lanes:
     def _meanwhile(self, windows: Mapping[Stream, Window], taps: Mapping[int, Tensor]) -> None:
         """Work that is best done while the device is busy."""
         if any(stream.drafting for stream in windows):
+            rows = sum(len(window.tokens) for window in windows.values())
             try:
                 for drafter in self.scheduler.drafters:
-                    drafter.stage_taps(taps, sum(len(window.tokens) for window in windows.values()))
+                    drafter.stage_taps(taps, rows)
             except Exception as error:
                 self._stop_drafting(error)
         self.scheduler.learn()
