@@ -1,6 +1,7 @@
 """The GPU back end without its graphs, without its compiler, or without its GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
@@ -22,6 +23,10 @@ class EagerOps(GpuOps):
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         result = work()
         return result, lambda: _refill(result, work())
+
+    @contextmanager
+    def recording_apart(self) -> Iterator[None]:
+        yield
 
 
 def _refill(old: Any, new: Any) -> None:

@@ -290,6 +290,10 @@ class Ops(ABC):
         """Within this, operations compile their kernels but need not run them."""
         return nullcontext()
 
+    def recording_apart(self) -> AbstractContextManager[None]:
+        """What is recorded within this shares no scratch with other recordings, and so overwrites none's result."""
+        return nullcontext()
+
     def scratch_bytes(self, weights: Matrix, rows: int) -> int:
         """What a matmul of up to so many rows takes for itself, beyond its inputs and result."""
         return 0

@@ -235,6 +235,14 @@ class GpuOps(Ops):
         return result, graph.replay
 
     @contextmanager
+    def recording_apart(self) -> Iterator[None]:
+        shared, self._graph_pool = self._graph_pool, torch.cuda.graph_pool_handle()
+        try:
+            yield
+        finally:
+            self._graph_pool = shared
+
+    @contextmanager
     def foreseeing(self, work: Callable[[], object]) -> Iterator[None]:
         """Run `work` once, to learn which norm and which weights follow each matmul. Within this, that is used."""
         self._lookahead = Lookahead()
