@@ -1,8 +1,8 @@
-"""From a drafter's logits to its likeliest tokens, and the trees that they make."""
+"""From a drafter's likeliest tokens to their chances, and the trees that they make."""
 
-import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from lanewise.core.lanes.drafts import Node
 from lanewise.core.messages.request import Sampling
 
 WIDTH = 8  # candidates for each token
-_GROUP = 128
 _LARGEST = 1e38  # of a score, so that differences are finite
 _NOISE_WEIGHT = 0.8  # under 1, since the drafter's logits are not quite the target's
 _EDGES = np.array([0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95])
@@ -29,15 +28,11 @@ class Candidates:
 
     tokens: NDArray[np.int64]  # [rows, WIDTH]
     beliefs: NDArray[np.float64]  # the drafter's own probabilities
-    follows: NDArray[np.int64] | None = None  # the row after each candidate, if that is not simply the next
+    follows: NDArray[np.int64] | None = None  # the row after each, if not simply the next; past the last if none
 
     def __getitem__(self, rows: slice | list[int]) -> "Candidates":
         """These rows, each followed by the next."""
         return Candidates(self.tokens[rows], self.beliefs[rows])
-
-    def after(self, row: int, rank: int) -> int:
-        """A row past the last stands for none."""
-        return row + 1 if self.follows is None else int(self.follows[row, rank])
 
     def along(self, actual: Sequence[int]) -> "Candidates":
         """The rows that were guesses at these tokens. What was guessed after another token says nothing."""
@@ -52,11 +47,12 @@ class Candidates:
         return self[rows]
 
 
-def candidates(logits: Tensor, draws: Sequence[Draw]) -> Candidates:
-    """Each row of logits guesses one of the draws."""
-    found, lean = Download(*highest(logits[: len(draws)], min(WIDTH, logits.shape[1]))), leanings(draws)
-    values, tokens = found.wait()
-    return ranked(tokens, values + lean(tokens))
+def candidates(found: Tensor, draws: Sequence[Draw]) -> Candidates:
+    """Each row of `likeliest` tokens guesses one of the draws."""
+    download, lean = Download(found), leanings(draws)
+    (rows,) = download.wait()
+    tokens = rows[: len(draws), 1].astype(np.int64)
+    return ranked(tokens, rows[: len(draws), 0] + lean(tokens))
 
 
 def leanings(draws: Sequence[Draw]) -> Callable[[NDArray[np.int64]], NDArray[np.float64]]:
@@ -78,18 +74,6 @@ def ranked(
     weights = np.exp(scores - scores[:, :1])
     beliefs = weights / weights.sum(1, keepdims=True)
     return Candidates(tokens.take(order), beliefs, None if follows is None else follows.take(order))
-
-
-def highest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The highest logits lie in the groups with the highest maxima, and those are much quicker to find."""
-    rows, vocab = logits.shape
-    if vocab % _GROUP or vocab < count * _GROUP:
-        values, ids = logits.topk(count)
-        return values, ids
-    groups = logits.view(rows, -1, _GROUP)
-    best = groups.amax(2).topk(count, sorted=False).indices
-    values, places = groups.gather(1, best[..., None].expand(-1, -1, _GROUP)).flatten(1).topk(count, sorted=False)
-    return values, best.gather(1, places // _GROUP) * _GROUP + places % _GROUP
 
 
 class Confidence:
@@ -115,16 +99,15 @@ class Confidence:
 def best_first(guesses: Candidates, chances: NDArray[np.float64], budget: int, deepest: int) -> list[Node]:
     """The `budget` likeliest paths of at most `deepest` candidates, which makes the most expected tokens."""
     root, (rows, width) = Node(-1, 1.0), chances.shape
-    token_at, chance_at = guesses.tokens.item, chances.item
-    heap = [(-chance_at(0, 0), 0, 1, 0, 0, root)]
-    for order in range(1, budget + 1):
+    tokens, chance_at, follows = guesses.tokens.tolist(), chances.tolist(), guesses.follows
+    heap = [(-chance_at[0][0], 0, 1, 0, 0, root)]
+    for order in range(2, 2 * budget + 1, 2):
         if not heap:
             break
-        negated, _, depth, row, rank, parent = heapq.heappop(heap)
-        parent.children.append(node := Node(token_at(row, rank), -negated, []))
+        negated, _, depth, row, rank, parent = heappop(heap)
+        parent.children.append(node := Node(tokens[row][rank], -negated, []))
         if rank + 1 < width:
-            sibling = -parent.chance * chance_at(row, rank + 1)
-            heapq.heappush(heap, (sibling, 2 * order + 1, depth, row, rank + 1, parent))
-        if depth < deepest and (below := guesses.after(row, rank)) < rows:
-            heapq.heappush(heap, (negated * chance_at(below, 0), 2 * order, depth + 1, below, 0, node))
+            heappush(heap, (-parent.chance * chance_at[row][rank + 1], order + 1, depth, row, rank + 1, parent))
+        if depth < deepest and (below := row + 1 if follows is None else follows.item(row, rank)) < rows:
+            heappush(heap, (negated * chance_at[below][0], order, depth + 1, below, 0, node))
     return root.children

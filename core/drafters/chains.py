@@ -24,6 +24,7 @@ class ChainDrafter(MaskedDrafter[ChainNetwork]):
     """
 
     branches = 1
+    ranks_tokens = False
 
     def __init__(self, network: ChainNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
@@ -39,7 +40,7 @@ class ChainDrafter(MaskedDrafter[ChainNetwork]):
         return links + (max(buckets) if network.ops.shares_scratch else sum(buckets))
 
     def warm_up(self) -> None:
-        self._remember.warm_up()
+        super().warm_up()
         self._chain.warm_up()
 
     def open(self, stream: Stream) -> None:

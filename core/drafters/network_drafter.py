@@ -1,15 +1,18 @@
 """The base of all drafters that run a network."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from functools import partial
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from lanewise.core.drafters.candidates import WIDTH, Candidates, Confidence, best_first
 from lanewise.core.drafters.models import DraftNetwork
+from lanewise.core.drafters.short_head import shortened, skipped_by
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import T
 from lanewise.core.lanes.drafts import Drafter, Node
@@ -33,6 +36,20 @@ class DraftState:
     allocation: Allocation
     backlog: list[int] = field(default_factory=list)  # the rows of the log that hold its features from its length on
     guessed: tuple[int, Candidates] | None = None  # for the tokens from this index on
+    scanned: int = 0  # tokens that were searched for those that a short head skips
+    last_rare: float = -math.inf  # the index of the latest
+
+
+@dataclass(frozen=True)
+class Passes(Generic[T]):
+    """A network's recordings with its whole head, and with its short one. Without such a head they are the same."""
+
+    whole: GraphRunner[T]
+    short: GraphRunner[T]
+
+    def warm_up(self) -> None:
+        for graph_runner in dict.fromkeys((self.whole, self.short)):
+            graph_runner.warm_up()
 
 
 class NetworkDrafter(Drafter, Generic[N]):
@@ -44,6 +61,8 @@ class NetworkDrafter(Drafter, Generic[N]):
     costly = True
     pool: StatePool
     branches = WIDTH
+    ranks_tokens: ClassVar[bool] = True  # its recordings end in their `likeliest` tokens, and so may have a short head
+    wary_tokens = 256  # after a token that the short head skips, for which a stream has the whole head
 
     def __init__(self, network: N, limits: Limits, budget: int) -> None:
         self.name, self.taps, self.network, self.budget = network.name, network.taps, network, budget
@@ -57,6 +76,8 @@ class NetworkDrafter(Drafter, Generic[N]):
         self._staged = 0  # rows after those, of the round under way
         self._states: dict[Stream, DraftState] = {}
         self._confidences = Confidence(), Confidence()  # of greedy streams, and of the others
+        self._unjudged: list[tuple[Confidence, Candidates, list[int]]] = []  # with the tokens that came
+        self._skipped = self._skipped_by(network)
 
     @classmethod
     @abstractmethod
@@ -71,12 +92,19 @@ class NetworkDrafter(Drafter, Generic[N]):
         held, passing = 2 * limits.rows + _backlog_rows(limits), 3 * limits.rows + recorded
         features = Memory(4 * held * network.feature_width, 4 * passing * network.feature_width)
         state, kept_logits = [*network.kept.values()], cls.kept_logits(network, limits)
-        return features + network_memory(network.ops, state, matrices, target.output, limits, kept_logits)
+        own = network_memory(network.ops, state, matrices, target.output, limits, kept_logits)
+        twice = bool(cls._skipped_by(network)) and not network.ops.shares_scratch
+        return features + own + Memory(0, twice * own.held_bytes)
 
     @classmethod
     def kept_logits(cls, network: N, limits: Limits) -> int:
         """The rows of logits that its recordings keep, under its own limits."""
-        return sum(limits.recorded_of(network.ops.buckets))
+        buckets = limits.recorded_of(network.ops.buckets)
+        return max(buckets) if cls.ranks_tokens and network.ops.shares_scratch else sum(buckets)
+
+    @classmethod
+    def _skipped_by(cls, network: N) -> range:
+        return skipped_by(network) if cls.ranks_tokens else range(0)
 
     @abstractmethod
     def warm_up(self) -> None: ...
@@ -87,21 +115,33 @@ class NetworkDrafter(Drafter, Generic[N]):
     def close(self, stream: Stream) -> None:
         del self._states[stream]
 
-    def stage_taps(self, taps: Mapping[int, Tensor], rows: int) -> None:
-        if not any(state.backlog for state in self._states.values()):
-            self._logged = 0
-        self._staged = rows
-        if self.taps:
-            tapped = torch.cat([taps[layer][:rows] for layer in self.taps], 1)
-            self._log[self._logged : self._logged + rows] = self.network.features(tapped)
+    def stage_taps(self, taps: Mapping[int, Tensor], windows: Mapping[Stream, Window]) -> None:
+        for confidence, guesses, actual in self._unjudged:  # whether or not the guesses got rows
+            confidence.learn(guesses.along(actual), actual)
+        self._unjudged.clear()
+        rows = sum(len(window.tokens) for window in windows.values())
+        tapped = torch.cat([taps[layer][:rows] for layer in self.taps], 1) if self.taps else self._log[:rows]
+        self._take_in(self.network.features(tapped), windows)
 
     def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
-        for stream, kept in paths.items():
+        for stream in paths:
             state = self._states[stream]
-            state.backlog += [self._logged + row for row in kept.rows]
             if state.guessed:
-                self._judge(stream, *state.guessed)
-                state.guessed = None
+                (start, guesses), state.guessed = state.guessed, None
+                self._unjudged.append((self._confidence(stream), guesses, stream.tokens[start:]))
+        self._keep(paths)
+
+    def _take_in(self, features: Tensor, windows: Mapping[Stream, Window]) -> None:
+        """Log the features of all a round's rows."""
+        if not any(state.backlog for state in self._states.values()):
+            self._logged = 0
+        self._staged = len(features)
+        self._log[self._logged : self._logged + len(features)] = features
+
+    def _keep(self, paths: Mapping[Stream, AcceptedPath]) -> None:
+        """Of the rows that were taken in."""
+        for stream, kept in paths.items():
+            self._states[stream].backlog += [self._logged + row for row in kept.rows]
         self._logged, self._staged = self._logged + self._staged, 0
         if self._logged > self._backlog_rows:
             self._empty_log()
@@ -117,6 +157,25 @@ class NetworkDrafter(Drafter, Generic[N]):
 
     def _graph_runner(self, work: Callable[[Layout], T], limits: Limits | None = None) -> GraphRunner[T]:
         return GraphRunner(self.network.ops, limits or self._limits, reach_of(self.network.state), work)
+
+    def _passes(self, work: Callable[[N, range, Layout], T], limits: Limits | None = None) -> Passes[T]:
+        """`work` takes a network, and the tokens that its head skips."""
+        whole = self._graph_runner(partial(work, self.network, range(0)), limits)
+        if not (skipped := self._skipped):
+            return Passes(whole, whole)
+        return Passes(whole, self._graph_runner(partial(work, shortened(self.network, skipped), skipped), limits))
+
+    def _pass_for(self, passes: Passes[T], streams: Iterable[Stream]) -> GraphRunner[T]:
+        """The short head serves while no stream has lately held a token that it skips, as most languages do."""
+        return passes.whole if self._skipped and any(map(self._is_wary, streams)) else passes.short
+
+    def _is_wary(self, stream: Stream) -> bool:
+        state, tokens = self._states[stream], stream.tokens
+        for index in range(max(state.scanned, len(tokens) - self.wary_tokens), len(tokens)):
+            if tokens[index] in self._skipped:
+                state.last_rare = index
+        state.scanned = len(tokens)
+        return len(tokens) - state.last_rare <= self.wary_tokens
 
     def _feed(
         self, graph_runner: GraphRunner[T], lengths: Mapping[Stream, int], outputs: int = 0
@@ -152,11 +211,6 @@ class NetworkDrafter(Drafter, Generic[N]):
         self._states[stream].guessed = len(stream.tokens), guesses
         chances = self._confidence(stream).chances(guesses)
         return best_first(guesses, chances[:, : self.branches], self.budget, depth)
-
-    def _judge(self, stream: Stream, start: int, guesses: Candidates) -> None:
-        """Learn from the tokens that came, whether or not the guesses got rows."""
-        actual = stream.tokens[start:]
-        self._confidence(stream).learn(guesses.along(actual), actual)
 
 
 def _backlog_rows(limits: Limits) -> int:

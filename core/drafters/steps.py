@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from torch import Tensor
 
-from lanewise.core.drafters.candidates import Candidates, candidates
+from lanewise.core.drafters.candidates import WIDTH, Candidates, candidates
+from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.drafters.models import StepNetwork
 from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.kernels.layout import Layout
@@ -54,10 +55,7 @@ class StepDrafter(NetworkDrafter[StepNetwork]):
 
     def __init__(self, network: StepNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
-        pools = self._pools
-        self._step = self._graph_runner(
-            lambda layout: network.step(self._features[: len(layout.tokens)], layout, pools)
-        )
+        self._step = self._passes(self._pass)
         self._step_ms = 0.0
 
     @classmethod
@@ -69,9 +67,9 @@ class StepDrafter(NetworkDrafter[StepNetwork]):
         self._step.warm_up()
 
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
-        chains = {stream: _Chain() for stream in depths}
+        chains, step = {stream: _Chain() for stream in depths}, self._pass_for(self._step, depths)
         lengths = {stream: len(stream.tokens) - bool(self.taps) for stream in depths}
-        for streams, result in self._feed(self._step, lengths, outputs=1):
+        for streams, result in self._feed(step, lengths, outputs=1):
             self._extend({stream: chains[stream] for stream in streams}, *result)
 
         for depth in range(1, min(_DEPTH, self.budget)):
@@ -84,16 +82,20 @@ class StepDrafter(NetworkDrafter[StepNetwork]):
             windows = [
                 Window(
                     self._states[stream].allocation,
-                    [step.tokens[0, 0] for step in chain.steps],
+                    [guess.tokens[0, 0] for guess in chain.steps],
                     range(-1, depth - 1),
                     1,
                 )
                 for stream, chain in going.items()
             ]
-            self._extend(going, *self._step.run(windows)[1])
+            self._extend(going, *step.run(windows)[1])
             elapsed_ms = 1e3 * (time.perf_counter() - start)
             self._step_ms += (0.1 if self._step_ms else 1) * (elapsed_ms - self._step_ms)
         return {stream: self._tree(stream, _joined(chain.steps), _DEPTH) for stream, chain in chains.items()}
+
+    def _pass(self, network: StepNetwork, skipped: range, layout: Layout) -> tuple[Tensor, Tensor]:
+        logits, residual = network.step(self._features[: len(layout.tokens)], layout, self._pools)
+        return likeliest(network.ops, logits, WIDTH, skipped), residual
 
     def _worth_a_step(self, chains: dict[Stream, _Chain], tokens_per_ms: float, prices: Prices) -> dict[Stream, _Chain]:
         """The chains whose next guess should pay for its row, if together they should pay for the step."""
@@ -105,14 +107,14 @@ class StepDrafter(NetworkDrafter[StepNetwork]):
             return {}
         return {stream: chains[stream] for stream, gain in gains.items() if gain > 0}
 
-    def _extend(self, chains: Mapping[Stream, _Chain], logits: Tensor, residual: Tensor) -> None:
+    def _extend(self, chains: Mapping[Stream, _Chain], ranked: Tensor, residual: Tensor) -> None:
         if not chains:
             return
         features = self.network.fed_back(residual[: len(chains)]).clone() if self.taps else None
         draws = [
             (stream.request.sampling, stream.allocation.length + len(chain.steps)) for stream, chain in chains.items()
         ]
-        found = candidates(logits, draws)
+        found = candidates(ranked, draws)
         for index, (stream, chain) in enumerate(chains.items()):
             chain.steps.append(found[index : index + 1])
             chain.features += [] if features is None else [features[index : index + 1]]
@@ -120,7 +122,7 @@ class StepDrafter(NetworkDrafter[StepNetwork]):
             chain.expected += chain.chance
 
     def catch_up(self, lengths: Mapping[Stream, int]) -> None:
-        for _ in self._feed(self._step, lengths):
+        for _ in self._feed(self._step.short, lengths):
             pass
 
 

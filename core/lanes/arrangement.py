@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,17 +45,22 @@ def arrange(shapes: tuple[Shape, ...], reach: int) -> Arrangement:
 def _add(table: _Table, shape: Shape) -> list[int]:
     """Returns the depths of the window's rows."""
     first, size, certain = len(table["depths"]), shape.size, shape.certain
-    depths = list(range(certain))
-    for parent in shape.draft_parents:
+    depths, starts = list(range(certain)), [(0, -1)]  # of runs, each with its parent
+    for row, parent in enumerate(shape.draft_parents, certain):
         depths.append(depths[parent] + 1 if parent >= 0 else 0)
+        if parent != row - 1:
+            starts.append((row, parent))
     table["depths"] += depths
     table["guesses"] += [0] * certain + [depth + 1 - certain for depth in depths[certain:]]
 
-    starts = [0, *(row for row, parent in enumerate(shape.draft_parents, certain) if parent != row - 1)]
-    for start, end in zip(starts, [*starts[1:], size], strict=True):
-        table["lineages"] += [len(table["ancestors"])] * (end - start)
-        table["run_ends"] += [first + end] * (end - start)
-        table["ancestors"] += [first + row for row in shape.path(end - 1)]
+    lineages, run_ends, ancestors = table["lineages"], table["run_ends"], table["ancestors"]
+    for (start, parent), (end, _) in pairwise([*starts, (size, 0)]):
+        lineages += [len(ancestors)] * (end - start)
+        run_ends += [first + end] * (end - start)
+        if parent >= 0:
+            above = lineages[first + parent]
+            ancestors += ancestors[above : above + depths[start]]
+        ancestors += range(first + start, first + end)
 
     table["window_firsts"].append(first)
     table["window_sizes"].append(size)

@@ -7,7 +7,7 @@ from statistics import median
 
 from lanewise.core.errors import stop_if_abandoned
 from lanewise.core.lanes.costs import FREE_ROWS, Costs
-from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain
+from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain, walk
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.scheduler import Scheduler, window_of
@@ -102,7 +102,7 @@ class TimingScheduler(Scheduler):
             self._draft_ms += 1e3 * (self._clock() - start) * drafter.costly
         shares = (len(range(len(streams) + index, self._rows, len(streams))) for index in range(len(streams)))
         fill = self._tree if any(drafter.branches > 1 for drafter in self.drafters) else self._chains
-        return {s: window_of(s, fill(share, depths[s])) for s, share in zip(streams, shares, strict=True)}
+        return {s: window_of(s, walk(fill(share, depths[s]))) for s, share in zip(streams, shares, strict=True)}
 
     def _tree(self, rows: int, depth: int) -> list[Node]:
         """About half of its nodes are leaves, as in a drafter's. Each leaf costs time, on the host and on a device."""

@@ -1,6 +1,7 @@
 """What rounds cost, by their streams and rows: timed at load, and corrected by the rounds that follow."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -20,15 +21,15 @@ class Costs:
     """Predicts a round's time from a table, which it corrects as rounds are timed."""
 
     def __init__(self, table: CostTable) -> None:
-        self._streams = np.array(sorted(table.rounds))
+        self._streams = sorted(table.rounds)
         self._rows = [np.array(sorted(table.rounds[streams])) for streams in self._streams]
         self._timed_ms = [
             np.array([ms for _, ms in sorted(table.rounds[streams].items())]) for streams in self._streams
         ]
         self._ms = [ms.copy() for ms in self._timed_ms]
-        self._draft_ms = np.array([table.drafts[streams] for streams in self._streams])
+        self._draft_ms = [table.drafts[streams] for streams in self._streams]
         self._drift = 1.0
-        self._priced: dict[tuple[int, int], NDArray[np.float64]] = {}
+        self._priced: dict[tuple[int, int], list[float]] = {}
 
     def round_ms(self, streams: int, rows: int | NDArray[np.int64]) -> NDArray[np.float64]:
         """A round's cost, interpolated between the nearest counts of streams that were timed.
@@ -42,22 +43,22 @@ class Costs:
         mixed = below(rows) + weight * (above(common) - below(common))
         return np.asarray(self._drift * np.where(np.greater(rows, self._rows[low][-1]), above(rows), mixed))
 
-    def by_drafts_ms(self, streams: int, most: int) -> NDArray[np.float64]:
+    def by_drafts_ms(self, streams: int, most: int) -> list[float]:
         """A round's cost with each count of drafts, from none. It is worked out once between two corrections."""
         if (streams, most) not in self._priced:
-            self._priced[streams, most] = self.round_ms(streams, streams + np.arange(most + 1))
+            self._priced[streams, most] = self.round_ms(streams, streams + np.arange(most + 1)).tolist()
         return self._priced[streams, most]
 
     def draft_ms(self, streams: int) -> float:
-        return float(np.interp(streams, self._streams, self._draft_ms)) if streams else 0.0
+        return sum(share * self._draft_ms[level] for level, share in _between(self._streams, streams) if streams)
 
     def table(self) -> CostTable:
         """The table, as corrected so far."""
         rounds = {
-            int(streams): dict(zip(rows.tolist(), (self._drift * ms).tolist(), strict=True))
+            streams: dict(zip(rows.tolist(), (self._drift * ms).tolist(), strict=True))
             for streams, rows, ms in zip(self._streams, self._rows, self._ms, strict=True)
         }
-        return CostTable(rounds, dict(zip(rounds, self._draft_ms.tolist(), strict=True)))
+        return CostTable(rounds, dict(zip(rounds, self._draft_ms, strict=True)))
 
     def learn_round(self, streams: int, rows: int, ms: float) -> None:
         surprise = _surprise(ms, float(self.round_ms(streams, rows)))
@@ -65,7 +66,7 @@ class Costs:
         self._priced.clear()
         for level, share in _between(self._streams, streams):
             self._ms[level] = self._timed_ms[level] * (self._ms[level] / self._timed_ms[level]) ** (_FADE**share)
-            for point, weight in _between(self._rows[level], rows):
+            for point, weight in _between(self._rows[level].tolist(), rows):
                 self._ms[level][point] *= surprise ** (_LOCAL * share * weight)
 
     def learn_draft(self, streams: int, ms: float) -> None:
@@ -74,12 +75,12 @@ class Costs:
             self._draft_ms[level] *= surprise ** (_LOCAL * share)
 
 
-def _between(points: NDArray[np.int64], value: int) -> Iterator[tuple[int, float]]:
+def _between(points: Sequence[int], value: int) -> tuple[tuple[int, float], ...]:
     """The places of the two points around a value, each with its weight."""
-    high = min(int(points.searchsorted(value)), len(points) - 1)
+    high = min(bisect_left(points, value), len(points) - 1)
     low = high - 1 if high > 0 and value < points[high] else high
-    weight = float((value - points[low]) / (points[high] - points[low])) if low < high else 1.0
-    yield from ((low, 1 - weight), (high, weight))
+    weight = (value - points[low]) / (points[high] - points[low]) if low < high else 1.0
+    return (low, 1 - weight), (high, weight)
 
 
 def _surprise(ms: float, expected_ms: float) -> float:

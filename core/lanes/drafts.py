@@ -1,12 +1,13 @@
 """What the round loop asks of a drafter, and the trees that drafts form."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from lanewise.core.lanes.stream import Stream
+from lanewise.core.lanes.window import Window
 from lanewise.core.memory.pool import AcceptedPath, StatePool
 
 
@@ -17,6 +18,9 @@ class Node:
     token: int
     chance: float
     children: list["Node"] = field(default_factory=list)
+
+
+Branch = tuple[Node, Node | None]  # a node, and its parent unless that is the pending token
 
 
 def chain(tokens: Sequence[int], rate: float) -> list[Node]:
@@ -43,14 +47,18 @@ def merge(forests: Iterable[list[Node]]) -> list[Node]:
     return sorted(merged, key=lambda node: -node.chance)
 
 
-def walk(forest: Sequence[Node]) -> Iterator[tuple[Node, Node | None]]:
+def walk(forest: Sequence[Node]) -> list[Branch]:
     """Each node with its parent, depth first, which makes runs as long as they can be."""
-    stack: list[tuple[Node, Node | None]] = [(node, None) for node in reversed(forest)]
-    while stack:
-        node, parent = stack.pop()
-        yield node, parent
-        for child in reversed(node.children):
-            stack.append((child, node))
+    branches: list[Branch] = []
+    _descend(forest, None, branches)
+    return branches
+
+
+def _descend(children: Sequence[Node], parent: Node | None, branches: list[Branch]) -> None:
+    for node in children:
+        branches.append((node, parent))
+        if node.children:
+            _descend(node.children, node, branches)
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ class Drafter(ABC):
     def close(self, stream: Stream) -> None:
         return
 
-    def stage_taps(self, taps: Mapping[int, Tensor], rows: int) -> None:
+    def stage_taps(self, taps: Mapping[int, Tensor], windows: Mapping[Stream, Window]) -> None:
         """Take what it may need of a round's taps, while the device is busy and before any row is known to be kept."""
         return
 

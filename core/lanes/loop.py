@@ -229,10 +229,9 @@ class Lanes:
     def _meanwhile(self, windows: Mapping[Stream, Window], taps: Mapping[int, Tensor]) -> None:
         """Work that is best done while the device is busy."""
         if any(stream.drafting for stream in windows):
-            rows = sum(len(window.tokens) for window in windows.values())
             try:
                 for drafter in self.scheduler.drafters:
-                    drafter.stage_taps(taps, rows)
+                    drafter.stage_taps(taps, windows)
             except Exception as error:
                 self._stop_drafting(error)
         self.scheduler.learn()

@@ -1,16 +1,15 @@
 """Chooses each round's rows. It is the policy, and has no say in their bits."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
+from operator import attrgetter
 from typing import NamedTuple
-
-import numpy as np
 
 from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.chunks import ChunkSizer
 from lanewise.core.lanes.costs import Costs
-from lanewise.core.lanes.drafts import Drafter, Node, Prices, merge, walk
+from lanewise.core.lanes.drafts import Branch, Drafter, Node, Prices, merge, walk
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
 from lanewise.core.state.limits import Limits
@@ -144,19 +143,20 @@ class Scheduler:
             }
 
         ms = self.costs.by_drafts_ms(len(streams), self._limits.drafts)
-        if due and not _could_pay(len(streams), ms[: 1 + sum(due.values())], self.costs.draft_ms(len(due))):
-            due = {}
+        draft_ms = self.costs.draft_ms(len(due))
+        if due and not _could_pay(len(streams), ms[: 1 + sum(due.values())], draft_ms):
+            due, draft_ms = {}, 0.0
         few = min(4 * len(streams), self._limits.drafts)
         paid = self._timed(costly, due, Prices(ms[0], max(ms[few] - ms[0], 0) / few)) if due else []
         offered = {stream: None for proposal in (*free, *paid) for stream, forest in proposal.items() if forest}
-        forests = {stream: merge(proposal.get(stream, []) for proposal in (*free, *paid)) for stream in offered}
-        draft_ms = self.costs.draft_ms(len(due))
-        chosen = _choose(forests, len(streams), ms + draft_ms)
+        forests = {each: walk(merge([proposal.get(each, []) for proposal in (*free, *paid)])) for each in offered}
+        chosen = _choose(forests.values(), len(streams), ms, draft_ms)
+        kept = {stream: [branch for branch in forests.get(stream, ()) if branch[0] in chosen] for stream in streams}
 
-        chances = {each: [node.chance for node, _ in walk(forests.get(each, [])) if node in chosen] for each in due}
+        chances = {stream: [node.chance for node, _ in kept[stream]] for stream in due}
         plain_ms = min(self._plain_ms.setdefault(len(streams), ms[0]), ms[0])
         self._trial = _Trial(chances, len(streams), len(chosen), plain_ms, ms[len(chosen)], draft_ms)
-        return {stream: window_of(stream, forests.get(stream, []), chosen) for stream in streams}
+        return {stream: window_of(stream, branches) for stream, branches in kept.items()}
 
     def _judge(self, trial: _Trial, round_ms: float) -> None:
         """Tell each stream that asked a costly drafter whether that paid, by the time that the round really took.
@@ -180,28 +180,34 @@ class Scheduler:
         return proposals
 
 
-def _could_pay(streams: int, ms: np.ndarray, draft_ms: float) -> bool:
+def _could_pay(streams: int, ms: Sequence[float], draft_ms: float) -> bool:
     """Whether any count of drafts would beat a plain round, if all were right."""
-    return bool(((streams + np.arange(len(ms))) * ms[0] > streams * (ms + draft_ms)).any())
+    return any(tokens * ms[0] > streams * (own_ms + draft_ms) for tokens, own_ms in enumerate(ms, streams))
 
 
-def _choose(forests: Forests, streams: int, ms: np.ndarray) -> set[Node]:
+def _choose(forests: Iterable[list[Branch]], streams: int, ms: Sequence[float], draft_ms: float) -> set[Node]:
     """The drafts that get rows: the likeliest of any stream, up to the count with most expected tokens for its time.
 
     `ms` prices each count of drafts. It rises in steps, so all counts are tried.
     """
-    nodes = [node for forest in forests.values() for node, _ in walk(forest)]
-    nodes.sort(key=lambda node: -node.chance)  # stable, so a parent stays ahead of a child with its chance
-    tokens = np.cumsum([streams, *(node.chance for node in nodes[: len(ms) - 1])])
-    return set(nodes[: int(np.argmax(tokens / np.maximum.accumulate(ms[: len(tokens)])))])
+    nodes = [node for forest in forests for node, _ in forest]
+    nodes.sort(key=attrgetter("chance"), reverse=True)  # stable, so a parent stays ahead of a child with its chance
+    tokens, round_ms, best, best_speed = float(streams), ms[0], 0, streams / (ms[0] + draft_ms)
+    for count, node in enumerate(nodes[: len(ms) - 1], 1):
+        tokens += node.chance
+        if ms[count] > round_ms:
+            round_ms = ms[count]
+        if (speed := tokens / (round_ms + draft_ms)) > best_speed:
+            best, best_speed = count, speed
+    return set(nodes[:best])
 
 
-def window_of(stream: Stream, forest: list[Node], chosen: set[Node] | None = None) -> Window:
-    """The stream's pending token, then the chosen drafts, or all."""
+def window_of(stream: Stream, branches: Iterable[Branch]) -> Window:
+    """The stream's pending token, then these drafts."""
     tokens, parents = [stream.tokens[-1]], []
     rows: dict[Node | None, int] = {None: 0}
-    for node, parent in walk(forest):
-        if parent in rows and (chosen is None or node in chosen):
+    for node, parent in branches:
+        if parent in rows:
             rows[node] = len(tokens)
             tokens.append(node.token)
             parents.append(rows[parent])

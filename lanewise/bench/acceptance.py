@@ -61,7 +61,7 @@ class _Forecasting(Scheduler):
         due = {stream: depth for stream, depth in depths.items() if depth}
         forests = self._timed([self._drafter], due, Prices(0.0, 0.0))[0] if due else {}
         self.expected += len(streams) + sum(node.chance for forest in forests.values() for node, _ in walk(forest))
-        return {stream: window_of(stream, forests.get(stream, [])) for stream in streams}
+        return {stream: window_of(stream, walk(forests.get(stream, []))) for stream in streams}
 
 
 def acceptance(

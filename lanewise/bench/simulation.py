@@ -10,13 +10,15 @@ from lanewise.core.drafters.acceptance import Acceptance
 from lanewise.core.drafters.blocks import MaskedDrafter
 from lanewise.core.lanes.drafts import Drafter, Node, Prices, chain
 from lanewise.core.lanes.stream import Stream
+from lanewise.core.lanes.window import Window
 from lanewise.core.memory.pool import AcceptedPath
 
 
 class SimulatedDrafter(Drafter):
     """Runs the real drafter, then replaces its tokens by the plain reply, each left right with the survival's chance.
 
-    The scheduler is not told that chance: it is learned from the rounds, as a real drafter's would be.
+    The scheduler is not told that chance: it is learned from the rounds, as a real drafter's would be. A random
+    model's tokens spread over the whole vocabulary, so the drafter is held to any short head, as code would hold it.
     """
 
     name = "simulated"
@@ -24,7 +26,7 @@ class SimulatedDrafter(Drafter):
 
     def __init__(self, real: MaskedDrafter[Any], replies: Sequence[Sequence[int]], survival: float, vocab: int) -> None:
         self._real, self._replies, self._survival, self._vocab = real, replies, survival, vocab
-        self.pool = real.pool
+        self.pool, real.wary_tokens = real.pool, 0
         self._rng, self._acceptance = random.Random(0), Acceptance(0.7, memory=0.98)
         self._guessed: dict[Stream, tuple[int, list[int]]] = {}
 
@@ -34,8 +36,8 @@ class SimulatedDrafter(Drafter):
     def close(self, stream: Stream) -> None:
         self._real.close(stream)
 
-    def stage_taps(self, taps: Mapping[int, Tensor], rows: int) -> None:
-        self._real.stage_taps(taps, rows)
+    def stage_taps(self, taps: Mapping[int, Tensor], windows: Mapping[Stream, Window]) -> None:
+        self._real.stage_taps(taps, windows)
 
     def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
         self._real.absorb(paths, taps)

@@ -17,6 +17,7 @@ from lanewise.core.contract.shared.experts import (
     ExpertMatmul,
     Route,
 )
+from lanewise.core.contract.shared.likeliest import LIKELIEST, Likeliest
 from lanewise.core.contract.shared.matmul import FLOAT_MATMUL, MATMUL, Matmul
 from lanewise.core.contract.shared.narrow import NARROW_EXPERTS, NARROW_MATMUL
 from lanewise.core.contract.shared.packed import ATTEND_PACKED, AttendPacked
@@ -60,7 +61,7 @@ SHARED = (
     *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
     *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE, STREAMED_MATMUL, NORMED_MATMUL),
     *(FLOAT_MATMUL, FLOAT_EMBED, GEGLU, ADD, ADD_NORM, DEFLECT, SOFT_CAP, BIASED_COMBINE, ATTEND_VARIANT),
-    *(NARROW_EXPERTS, NARROW_MATMUL),
+    *(NARROW_EXPERTS, NARROW_MATMUL, LIKELIEST),
 )
 
 
@@ -77,6 +78,7 @@ def decoder(*, vocab: int, width: int, ffn_width: int, attention: Attend, format
         attention,
         Take(width),
         Draw(vocab),
+        Likeliest(vocab),
     ]
 
 

@@ -9,12 +9,17 @@ from torch import Tensor
 from lanewise.core.drafters.blocks import BlockDrafter
 from lanewise.core.drafters.candidates import WIDTH, Candidates, Draw, leanings, ranked
 from lanewise.core.drafters.dflash2.network import DFlash2
+from lanewise.core.drafters.models import BlockNetwork
+from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.staging import Download
 from lanewise.core.messages.request import Sampling
 
 
 class SelectingDrafter(BlockDrafter):
+    """Its selector reads the whole logits, after their recording has run."""
+
     network: DFlash2
+    ranks_tokens = False
 
     def warm_up(self) -> None:
         """torch loads its kernels as they are first used."""
@@ -23,6 +28,9 @@ class SelectingDrafter(BlockDrafter):
         guessed = torch.zeros(network.block_size - 1, network.output.rows + network.selector.projection.rows)
         anchors = torch.zeros(1, dtype=torch.int32, device=device)
         self._candidates(guessed.to(device), anchors, [(Sampling(0), 0)] * len(guessed))
+
+    def _pass(self, network: BlockNetwork, skipped: range, layout: Layout) -> Tensor:
+        return network.guess(layout, self._pools)
 
     def _candidates(self, guessed: Tensor, anchors: Tensor, draws: Sequence[Draw]) -> list[Candidates]:
         """A stream has a row of candidates for each token of its block, after each candidate for the token before."""

@@ -1,6 +1,7 @@
 """The drafters' own guesses. Replies cannot judge them: a wrong drafter changes only the speed."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from lanewise import Engine
 from lanewise.core.drafters import blocks, steps
 from lanewise.core.drafters.dflash2 import SelectingDrafter
+from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.errors import ModelError, SetupError
 from lanewise.core.lanes.drafts import Prices
 from lanewise.core.messages.request import Request, Sampling
@@ -40,8 +42,21 @@ def load(device, target, drafter, **options):
     return assemble(Options(str(target), drafter=drafter and str(drafter), device=device, context=512, **options))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def kept_logits():
+    """A recording keeps only the likeliest tokens. Here they hold on to their logits."""
+
+    def keeping(ops, logits, *arguments):
+        found = likeliest(ops, logits, *arguments)
+        found.logits = logits
+        return found
+
+    with patch.object(blocks, "likeliest", keeping), patch.object(steps, "likeliest", keeping):
+        yield
+
+
 @pytest.fixture(scope="module", params=PAIRS)
-def lanes(request, tmp_path_factory, device):
+def lanes(request, tmp_path_factory, device, kept_logits):
     return load(device, *PAIRS[request.param](tmp_path_factory.mktemp("pair")))
 
 
@@ -61,7 +76,7 @@ def guesses(monkeypatch):
         return selected(drafter, guessed, anchors, draws)
 
     for module in (blocks, steps):
-        monkeypatch.setattr(module, "candidates", lambda *arguments: note(*arguments) or real(*arguments))
+        monkeypatch.setattr(module, "candidates", lambda found, draws: note(found.logits, draws) or real(found, draws))
     monkeypatch.setattr(SelectingDrafter, "_candidates", selecting)
     return noted
 
@@ -82,8 +97,9 @@ def guesses_after(lanes, requests, rounds, guesses, drafters=(), cached=False):
     return [stream.tokens for stream in streams.values()], dict(guesses)
 
 
-@pytest.mark.parametrize("resting", [False, True])
-def test_guesses_after_many_rounds_are_those_of_a_fresh_stream(lanes, guesses, resting, monkeypatch):
+@pytest.mark.parametrize(("resting", "ahead"), [(False, False), (False, True), (True, False)])
+def test_guesses_after_many_rounds_are_those_of_a_fresh_stream(lanes, guesses, resting, ahead, monkeypatch):
+    monkeypatch.setattr(lanes.scheduler.drafters[-1], "_works_ahead", ahead, raising=False)
     requests = [Request(tuple(random_tokens(size, size)), Sampling(size, 0), 300) for size in (1, 30, 150)]
     replies = [found.tokens for found in solo(lanes, requests)]
     monkeypatch.setattr("lanewise.core.lanes.backoff.DraftBackoff.due", lambda *_: not resting)

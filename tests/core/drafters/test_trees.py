@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from lanewise.core.drafters.candidates import Candidates, Confidence, best_first, candidates
+from lanewise.core.drafters.candidates import WIDTH, Candidates, Confidence, best_first, candidates
+from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.kernels import reference
 from lanewise.core.lanes.drafts import walk
 from lanewise.core.messages.request import Sampling
@@ -44,17 +45,19 @@ def test_only_the_rows_on_a_replys_own_path_are_judged(actual, rows):
     assert FORKED.along(actual).tokens.tolist() == FORKED.tokens[rows].tolist()
 
 
-def test_the_known_noise_lets_a_drafter_guess_the_same_sample():
+def test_the_known_noise_lets_a_drafter_guess_the_same_sample(ops):
     logits, sampling = 3 * randn(300, 100), Sampling(-5)
     draws = torch.stack([row + reference.noise(-5, position, 100) for position, row in enumerate(logits)]).argmax(1)
-    guessed = candidates(logits, [(sampling, position) for position in range(300)]).tokens[:, 0]
+    found = likeliest(ops, logits.to(ops.device), WIDTH)
+    guessed = candidates(found, [(sampling, position) for position in range(300)]).tokens[:, 0]
     assert (guessed == draws.numpy()).mean() > 1.5 * (logits.argmax(1) == draws).float().mean()
 
 
 @pytest.mark.parametrize("vocab", [100, 1280])
-def test_greedy_guesses_are_the_highest_logits_in_order(vocab):
+def test_greedy_guesses_are_the_highest_logits_in_order(ops, vocab):
     logits = randn(5, vocab)
-    assert candidates(logits, [(Sampling(1, 0), 7)] * 5).tokens.tolist() == logits.topk(8).indices.tolist()
+    found = likeliest(ops, logits.to(ops.device), WIDTH)
+    assert candidates(found, [(Sampling(1, 0), 7)] * 5).tokens.tolist() == logits.topk(8).indices.tolist()
 
 
 def test_an_overconfident_drafter_comes_to_be_believed_as_far_as_it_is_right():
