@@ -22,7 +22,7 @@ from lanewise.core.lanes.window import Window
 from lanewise.core.memory.extents import reach_of
 from lanewise.core.memory.plan import Memory
 from lanewise.core.memory.pool import AcceptedPath, Allocation, StatePool
-from lanewise.core.memory.workspace import network_memory
+from lanewise.core.memory.workspace import network_memory, wide_buckets
 from lanewise.core.model import Model, matrices_of
 from lanewise.core.state.limits import Limits
 
@@ -88,7 +88,7 @@ class NetworkDrafter(Drafter, Generic[N]):
     def memory(cls, network: N, target: Model, limits: Limits) -> Memory:
         limits = cls.own_limits(network, limits)
         matrices = [matrix for matrix in matrices_of(network) if matrix.rows != target.vocab] or [target.output]
-        recorded = sum(limits.recorded_of(target.ops.buckets))
+        recorded = sum(limits.recorded_of(target.ops.buckets)) + sum(wide_buckets(target, limits))
         held, passing = 2 * limits.rows + _backlog_rows(limits), 3 * limits.rows + recorded
         features = Memory(4 * held * network.feature_width, 4 * passing * network.feature_width)
         state, kept_logits = [*network.kept.values()], cls.kept_logits(network, limits)

@@ -161,6 +161,7 @@ class Ops(ABC):
     scorer_rows: ClassVar[int]  # in one step of the model that scores long prompts
     cache_type: ClassVar[torch.dtype]
     buckets: tuple[int, ...]  # rising row counts that are worth recording; a round is padded to the next one
+    wide_buckets: tuple[int, ...] = ()  # further ones, for a target whose rounds would wait for the host's launches
     warm_rows: tuple[int, ...] = (1,)  # row counts that between them reach every variant of a kernel
     prompt_rows: int  # the most rows in a round
     mixed_rows: int  # the most prompt rows in a round that streams are decoding in

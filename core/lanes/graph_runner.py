@@ -1,4 +1,4 @@
-"""Runs work over a round's windows: narrow rounds as recordings, one for each bucket, and wide ones as they come."""
+"""Runs work over a round's windows: as a recording if they fit a bucket, and otherwise as they come."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic
@@ -8,15 +8,24 @@ from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops, T
 from lanewise.core.lanes.batch import Batch, RowMap
 from lanewise.core.lanes.window import Window
-from lanewise.core.state.limits import Limits
+from lanewise.core.state.limits import WIDE_OUTPUTS, Limits
 
 
 class GraphRunner(Generic[T]):
     """Records `work` for each bucket of rows, as a CUDA graph or a table of CPU launches, and replays it."""
 
-    def __init__(self, ops: Ops, limits: Limits, reach: int, work: Callable[[Layout], T], images: bool = False) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        limits: Limits,
+        reach: int,
+        work: Callable[[Layout], T],
+        images: bool = False,
+        wide: Sequence[int] = (),
+    ) -> None:
+        """The `wide` buckets follow the back end's own, and take only rounds with few outputs."""
         self._ops, self._limits, self._reach, self._work = ops, limits, reach, work
-        self._images = images
+        self._images, self._wide = images, wide
         self.buckets = limits.recorded_of(ops.buckets)
         self._recorded: dict[int, tuple[Batch, T, Callable[[], None]]] = {}
 
@@ -27,7 +36,7 @@ class GraphRunner(Generic[T]):
                 stop_if_abandoned()
                 if rows <= self._limits.rows:
                     self._work(self._batch(rows, min(rows, self._limits.outputs)).layout)
-        for rows in reversed(self.buckets):  # widest first, so that the others fit in its memory
+        for rows in reversed([*self.buckets, *self._wide]):  # widest first, so that the others fit in its memory
             stop_if_abandoned()
             self._record(rows)
 
@@ -41,8 +50,8 @@ class GraphRunner(Generic[T]):
         After a round's `last` work, no slot is behind.
         """
         rows = self._ops.padded(sum(len(window.tokens) for window in windows))
-        if rows in self.buckets:
-            batch, result, replay = self._record(rows)
+        if bucket := rows if rows in self.buckets else self._wide_bucket(rows, windows):
+            batch, result, replay = self._record(bucket)
             row_map = batch.fill(windows)
             replay()
         else:
@@ -53,11 +62,15 @@ class GraphRunner(Generic[T]):
             window.allocation.behind = 0
         return row_map, result
 
+    def _wide_bucket(self, rows: int, windows: Sequence[Window]) -> int | None:
+        few = sum(window.outputs for window in windows) <= WIDE_OUTPUTS
+        return next((bucket for bucket in self._wide if few and bucket >= rows), None)
+
     def _batch(self, rows: int, outputs: int) -> Batch:
         return Batch(rows, outputs, self._limits, self._reach, self._ops.device, self._images)
 
     def _record(self, rows: int) -> tuple[Batch, T, Callable[[], None]]:
         if rows not in self._recorded:
-            batch = self._batch(rows, rows)
+            batch = self._batch(rows, WIDE_OUTPUTS if rows in self._wide else rows)
             self._recorded[rows] = batch, *self._ops.record(lambda: self._work(batch.layout))
         return self._recorded[rows]

@@ -21,6 +21,7 @@ from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.extents import reach_of
 from lanewise.core.memory.pool import AcceptedPath, StatePool
+from lanewise.core.memory.workspace import wide_buckets
 from lanewise.core.messages.request import TokenScore
 from lanewise.core.model import Model, Stage
 from lanewise.core.model.tower import Tower
@@ -153,10 +154,14 @@ class Runner:
         layers = [_Layers(stage, self.pool.pools_as(stage.state), taps, limits.rows, self._images) for stage in stages]
         reach, self._last_layers = reach_of(self.model.state), layers[-1]
         self._relays = [
-            (GraphRunner(stage.model.ops, limits, reach, own, bool(tower)), following)
+            (
+                GraphRunner(stage.model.ops, limits, reach, own, bool(tower), wide_buckets(stage.model, limits)),
+                following,
+            )
             for stage, own, following in zip(stages, layers, layers[1:], strict=False)
         ]
-        self.graph_runner = GraphRunner(self.model.ops, limits, reach, self._forward, bool(tower))
+        wide = wide_buckets(self.model, limits)
+        self.graph_runner = GraphRunner(self.model.ops, limits, reach, self._forward, bool(tower), wide)
         self._taps_to = taps_to if self._relays or taps_to != self.model.ops.device else None
 
     def warm_up(self) -> None:

@@ -6,9 +6,17 @@ from dataclasses import replace
 from lanewise.core.kernels.ops import Matrix, Ops
 from lanewise.core.memory.extents import extents
 from lanewise.core.memory.plan import Memory
-from lanewise.core.model import Stage, matrices_of
+from lanewise.core.model import Model, Stage, matrices_of
 from lanewise.core.state.kinds import Kind
-from lanewise.core.state.limits import Limits
+from lanewise.core.state.limits import WIDE_OUTPUTS, Limits
+
+_WIDE_VALUES = 24 << 20  # in and out of the widest matrix of a wide recording
+
+
+def wide_buckets(model: Model, limits: Limits) -> list[int]:
+    """A large model has few: they would take much memory, and its rounds soon outlast the host's launches."""
+    widest = max(map(_width, matrices_of(model.blocks)))
+    return [rows for rows in limits.recorded_of(model.ops.wide_buckets) if rows * widest <= _WIDE_VALUES]
 
 
 def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
@@ -22,10 +30,11 @@ def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
     model, ops, state = stage.model, stage.model.ops, [*stage.state.values()]
     recorded, matrices = sum(limits.recorded_of(ops.buckets)), matrices_of(stage.blocks)
     handed = (not stage.first) + (not stage.last) + sum(layer in stage.layers for layer in taps)
-    own = Memory(0, 4 * handed * max(matrix.columns for matrix in matrices) * (limits.rows + recorded))
+    wide, row_bytes = wide_buckets(model, limits), 4 * max(matrix.columns for matrix in matrices)
+    own = Memory(0, row_bytes * (handed * (limits.rows + recorded) + (handed + stage.last) * sum(wide)))
     if not stage.last:
-        return own + network_memory(ops, state, matrices, None, limits, 0)
-    network = network_memory(ops, state, matrices, model.output, limits, recorded)
+        return own + network_memory(ops, state, matrices, None, limits, 0, wide)
+    network = network_memory(ops, state, matrices, model.output, limits, recorded + WIDE_OUTPUTS * len(wide), wide)
     copies = limits.outputs if ops.shares_scratch else 2 * limits.outputs + 3 * recorded
     kept = model.output.columns * recorded * ops.shares_scratch  # other recordings keep every activation
     # A drafter takes a round's taps while that round's logits are still there, so their room does not pass.
@@ -35,12 +44,18 @@ def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
 
 
 def network_memory(
-    ops: Ops, state: Sequence[Kind], matrices: Sequence[Matrix], head: Matrix | None, limits: Limits, kept_logits: int
+    ops: Ops,
+    state: Sequence[Kind],
+    matrices: Sequence[Matrix],
+    head: Matrix | None,
+    limits: Limits,
+    kept_logits: int,
+    wide: Sequence[int] = (),
 ) -> Memory:
     """The memory of a network whose recordings keep so many rows of logits between them."""
     pools = extents(state, limits, ops.cache_type)
     entries = sum(len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools)
-    widths = [matrix.products * (matrix.rows + matrix.columns) for matrix in matrices]
+    widths = [*map(_width, matrices)]
     buckets, vocab = limits.recorded_of(ops.buckets), head.rows if head else 0
     shapes = {(type(m), *((p.format, p.rows, p.columns) for p in m.parts)): m for m in matrices}.values()
 
@@ -48,7 +63,13 @@ def network_memory(
         return max(ops.scratch_bytes(head, outputs) if head else 0, *(ops.scratch_bytes(m, rows) for m in shapes))
 
     # Graphs share and reuse their activations. A CPU recording holds on to those of every layer.
-    recorded = 2 * max(widths) * max(buckets) if ops.shares_scratch else sum(widths) * sum(buckets)
-    held = 4 * (recorded + kept_logits * vocab) + scratch(max(buckets), max(buckets))
-    wide = 2 * max(widths) * limits.rows + limits.outputs * vocab
-    return Memory(entries, held, 4 * wide + max(scratch(limits.rows, limits.outputs), ops.attention_bytes))
+    every = [*buckets, *wide]
+    recorded = 2 * max(widths) * max(every) if ops.shares_scratch else sum(widths) * sum(every)
+    held = 4 * (recorded + kept_logits * vocab) + scratch(max(every), max(buckets))
+    widest = 2 * max(widths) * limits.rows + limits.outputs * vocab
+    return Memory(entries, held, 4 * widest + max(scratch(limits.rows, limits.outputs), ops.attention_bytes))
+
+
+def _width(matrix: Matrix) -> int:
+    """The values that go in and out for each row."""
+    return matrix.products * (matrix.rows + matrix.columns)

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+WIDE_OUTPUTS = 8  # rows of logits in the recording of a wide round
+
 
 @dataclass(frozen=True)
 class Limits:
