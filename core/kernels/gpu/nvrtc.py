@@ -4,18 +4,19 @@ import ctypes
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import torch
+import triton
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
 _OPTIONS = ("--std=c++17", "--fmad=false")  # a product is never fused into a sum, as in the Triton kernels
 _PRELUDE = Path(__file__).parent / "hopper" / "ptx.cuh"
 _OLDEST = (12, 3)  # of NVRTC
+_REMEMBERED = 256  # launch settings, and tensor maps: they are slow to build, and a round's layers have the same ones
 
 Constants = tuple[tuple[str, object], ...]
 
@@ -40,6 +41,11 @@ class Boxes:
 
     values: Tensor
     rows: int  # of a box
+
+    @property
+    def facts(self) -> tuple[int, ...]:
+        """All that the map depends on."""
+        return self.values.data_ptr(), *self.values.shape, self.values.stride(0), self.rows
 
 
 @dataclass(frozen=True)
@@ -83,17 +89,26 @@ def run(launch: CudaLaunch, capability: int, device: int, most_shared: int) -> N
     from cuda.bindings import driver
 
     function = _loaded(launch.kernel, launch.constants, capability, device, most_shared)
-    overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
-    config.sharedMemBytes, config.attrs, config.numAttrs = launch.shared_bytes, [overlap], 1
-    config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-    arguments = [_tensor_map(one) if isinstance(one, Boxes) else one for one in launch.arguments]
+    stream = triton.runtime.driver.active.get_current_stream(device)  # torch's own call takes several times as long
+    config = _config(launch.grid, launch.warps, launch.shared_bytes, stream)
+    arguments = [_tensor_map(*one.facts) if isinstance(one, Boxes) else one for one in launch.arguments]
     addresses = [ctypes.addressof(one) if isinstance(one, ctypes.Structure) else one.getPtr() for one in arguments]
     table = (ctypes.c_void_p * len(addresses))(*addresses)
     _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
+
+
+@lru_cache(_REMEMBERED)
+def _config(grid: tuple[int, int, int], warps: int, shared_bytes: int, stream: int) -> Any:
+    from cuda.bindings import driver
+
+    overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * warps, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap], 1
+    config.hStream = driver.CUstream(stream)
+    return config
 
 
 def _compile(source: str, name: str, options: Sequence[str]) -> bytes:
@@ -126,18 +141,19 @@ def _loaded(kernel: CudaKernel, constants: Constants, capability: int, device: i
     return function
 
 
-def _tensor_map(boxes: Boxes) -> Any:
+@lru_cache(_REMEMBERED)
+def _tensor_map(address: int, rows: int, columns: int, stride: int, box_rows: int) -> Any:
     from cuda.bindings import driver
 
-    (rows, columns), wide, narrow = boxes.values.shape, driver.cuuint64_t, driver.cuuint32_t
+    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
     (tensor_map,) = _checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             narrow(2),
-            boxes.values.data_ptr(),
+            address,
             [wide(columns), wide(rows)],
-            [wide(2 * boxes.values.stride(0))],
-            [narrow(64), narrow(boxes.rows)],
+            [wide(2 * stride)],
+            [narrow(64), narrow(box_rows)],
             [narrow(1), narrow(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
