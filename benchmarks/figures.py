@@ -3,34 +3,68 @@
     python benchmarks/figures.py measure figures.json [RUN ...]
     python benchmarks/figures.py write figures.json
 
-Each run is one `lanewise bench`. One that fails is reported, and the rest go on. Runs that the file already holds are
-skipped, so the measuring can be spread over several sittings. Prose beside a table is left to its author.
+A run gives the figures of one `lanewise bench`, and the runs of one engine share its start. As many engines as the
+card holds are loaded and compiled side by side, and then timed one at a time. A run that fails is reported, and the
+rest go on. Runs that the file already holds are skipped, so the measuring can be spread over several sittings. Prose
+beside a table is left to its author.
 """
 
 import json
+import os
 import re
-import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from dataclasses import replace
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lanewise.bench import report
+from lanewise.core.lanes.calibration import calibrate
+from lanewise.core.lanes.costs import Costs
+from lanewise.core.lanes.loop import Lanes
+from lanewise.core.memory.plan import DEPTH
+from lanewise.core.messages.summary import CostTable
+from lanewise.core.options import Options
+from lanewise.core.startup.assembly import assemble
+
 ROOT = Path(__file__).resolve().parents[1]
 DOCS, README = "docs/performance.md", "README.md"
+CARD_GIB = 78
 
-_SHORT, _DEEP = "--context 2304", "--context 34000 --depth 32768 --streams 1 --rows 1 --repeats 1"
-_DRAFTED = "qwen35-27b --synthetic-drafter qwen35-27b-dflash --drafter-bits 4 --repeats 1"
+
+class Run(NamedTuple):
+    engine: Options
+    suite: report.Suite
+    survivals: Sequence[float] = ()
+
+
+def _engine(name: str, gib: int, context: int = 2304, parallel: int = 8, **drafter: Any) -> Options:
+    return Options(synthetic=name, device="cuda", gpu_memory=gib, context=context, parallel=parallel, **drafter)
+
+
+_DFLASH: dict[str, Any] = {"synthetic_drafter": "qwen35-27b-dflash", "drafter_bits": 4}
+_27B, _27B_DEEP = _engine("qwen35-27b", 36, parallel=32, **_DFLASH), _engine("qwen35-27b", 28, 34000, 1, **_DFLASH)
+_SHORT = report.Suite(streams=(1, 8), rows=(1,), prefill=(512, 2048), tokens=128, depth=128, repeats=3)
+_BRIEF, _ONCE = replace(_SHORT, tokens=64), replace(_SHORT, repeats=1)
+_DEEP = replace(_ONCE, streams=(1,), depth=32768)
+_LONG_PROMPTS = replace(_BRIEF, prefill=(2048,), repeats=2)
 RUNS = {
-    "27b": f"qwen35-27b {_SHORT} --streams 1,8,32 --rows 1,8,16,32,64,128 --prefill 512,2048",
-    "27b-deep": f"qwen35-27b {_DEEP} --prefill 32768",
-    "27b-drafted": f"{_DRAFTED} {_SHORT} --survival 0.9 --tokens 1024",
-    "27b-poorly-drafted": f"{_DRAFTED} {_SHORT} --survival 0.7,0 --tokens 384",
-    "0.8b": f"qwen35-0.8b {_SHORT} --prefill 512,2048",
-    "laguna": f"laguna-xs {_SHORT} --tokens 64 --prefill 512,2048",
-    "35b": f"qwen35-35b-a3b {_SHORT} --tokens 64 --prefill 512,2048",
-    "ripple": f"ripple-65b-nvfp4 {_SHORT} --rows 16,32,64,96,128 --tokens 64 --repeats 2",
-    "deepseek": f"deepseek4-flash-half {_SHORT} --rows 6,16 --tokens 64 --repeats 2",
-    "deepseek-deep": f"deepseek4-flash-half {_DEEP} --tokens 64",
+    "27b": Run(_27B, replace(_SHORT, streams=(1, 8, 32), rows=(1, 8, 16, 32, 64, 128))),
+    "27b-drafted": Run(_27B, replace(_SHORT, tokens=1024, repeats=4), [0.9]),
+    "27b-poorly-drafted": Run(_27B, replace(_ONCE, tokens=384), [0.7, 0]),
+    "27b-deep": Run(_27B_DEEP, replace(_DEEP, prefill=(32768,))),
+    "27b-deep-drafted": Run(_27B_DEEP, replace(_DEEP, tokens=1024, repeats=4), [0.9]),
+    "0.8b": Run(_engine("qwen35-0.8b", 8), _SHORT),
+    "laguna": Run(_engine("laguna-xs", 30), _BRIEF),
+    "35b": Run(_engine("qwen35-35b-a3b", 30), _BRIEF),
+    "deepseek": Run(_engine("deepseek4-flash-half", 60), replace(_LONG_PROMPTS, rows=(6, 16))),
+    "ripple": Run(_engine("ripple-65b-nvfp4", 76), replace(_LONG_PROMPTS, rows=(16, 32, 64, 96, 128))),
+    "deepseek-deep": Run(_engine("deepseek4-flash-half", 60, 34000, 1), replace(_DEEP, tokens=64, prefill=(512,))),
 }
 
 _DENSE, _MIXTURES, _DEEPSEEK = "Dense Qwen3.5", "Mixtures of experts", "DeepSeek-V4-Flash"
@@ -82,6 +116,8 @@ def _drafted() -> Iterator[Cell]:
     for label, (run, alone, eight) in (rows | {"Never right": ("27b-poorly-drafted", 1, 3)}).items():
         for row, index in ((label, alone), (f"{label}+", eight)):
             yield from (Cell(DOCS, "Drafted", row, 2 + n, run, section, index, name) for n, name in enumerate(fields))
+    for column, name in enumerate(fields, 2):
+        yield Cell(DOCS, "Drafted", "The same at a depth", column, "27b-deep-drafted", section, 0, name)
     for index in range(2):
         yield Cell(README, "Speed", "The same with", 1 + index, "27b-drafted", section, index, fields[0])
 
@@ -99,7 +135,7 @@ def _others() -> Iterator[Cell]:
 
 
 def written(text: str, cell: Cell, value: float) -> str:
-    """The text with this figure in its cell, to as many places as the one that it replaces.
+    """The text with this figure in its cell, to as many places as the one that it replaces, or else to three digits.
 
     A row is the first under its heading whose label starts so. With a + after that, it is the next one.
     """
@@ -108,9 +144,12 @@ def written(text: str, cell: Cell, value: float) -> str:
     at = next(n for n in range(start, len(lines)) if lines[n].startswith(f"| {cell.row.rstrip('+')}"))
     at += cell.row.endswith("+")
     label, *figures = lines[at].removeprefix("|").split("|")
-    old = list(re.finditer(r"\d[\d,]*(?:\.(\d+))?(%?)", figures[cell.column - 1]))[cell.number]
-    new = f"{value:,.{len(old[1] or '')}{old[2] or 'f'}}"
-    figures[cell.column - 1] = old.string[: old.start()] + new + old.string[old.end() :]
+    if numbers := list(re.finditer(r"\d[\d,]*(?:\.(\d+))?(%?)", figures[cell.column - 1])):
+        old = numbers[cell.number]
+        new = f"{value:,.{len(old[1] or '')}{old[2] or 'f'}}"
+        figures[cell.column - 1] = old.string[: old.start()] + new + old.string[old.end() :]
+    else:
+        figures[cell.column - 1] = f" {value:.3g} " if value < 100 else f" {value:,.0f} "
     lines[at] = "|".join(["", label.replace(" †", ""), *figures])
     return "\n".join(lines)
 
@@ -122,22 +161,68 @@ def write(results: dict[str, Any], root: Path = ROOT) -> None:
             file.write_text(written(file.read_text(encoding="utf-8"), cell, value), encoding="utf-8")
 
 
-def measure(file: Path, runs: list[str]) -> bool:
-    results = json.loads(file.read_text()) if file.exists() else {}
-    for run in (run for run in runs if run not in results):
-        command = [sys.executable, "-m", "lanewise", "bench", "--json", "--device", "cuda", "--synthetic"]
-        finished = subprocess.run([*command, *RUNS[run].split()], stdout=subprocess.PIPE)
-        print(f"{run}: {'FAILED' if finished.returncode else 'measured'}", flush=True)
-        if not finished.returncode:
-            results[run] = json.loads(finished.stdout)
-            file.write_text(json.dumps(results))
-    return results.keys() >= {*runs}
+_loaded: list[Lanes] = []  # in an engine's own process
+
+
+def _load(engine: Options, folder: str) -> None:
+    os.environ["LANEWISE_CACHE_DIR"] = folder  # rounds that are timed beside other engines' starts must not be kept
+    _loaded.append(assemble(engine))
+
+
+@cache
+def _costs(engine: Options) -> CostTable:
+    """Timed again, with the card to itself."""
+    (lanes,) = _loaded
+    return calibrate(lanes.runner, lanes.scheduler.drafters, lanes.summary, DEPTH + engine.budget)
+
+
+def _figures(run: Run) -> report.Figures:
+    (lanes,) = _loaded
+    if not run.survivals:
+        return report.plain_figures(lanes, run.suite)
+    lanes.scheduler.costs = Costs(_costs(run.engine))
+    lanes.summary = replace(lanes.summary, costs=_costs(run.engine))
+    return report.simulated_figures(lanes, run.suite, run.survivals)
+
+
+def _groups(engines: Sequence[Options]) -> list[list[Options]]:
+    """Engines that fit on the card together, in their order."""
+    groups: list[list[Options]] = []
+    for engine in engines:
+        if not groups or sum(each.gpu_memory or 0 for each in (*groups[-1], engine)) > CARD_GIB:
+            groups.append([])
+        groups[-1].append(engine)
+    return groups
+
+
+def measure(file: Path, runs: dict[str, Run]) -> bool:
+    results, start = json.loads(file.read_text()) if file.exists() else {}, time.monotonic()
+    due = {name: run for name, run in runs.items() if name not in results}
+    processes = {run.engine: ProcessPoolExecutor(1, get_context("spawn")) for run in due.values()}
+    for process in processes.values():
+        process.submit(int)  # it starts, and imports what it will need
+    for group in _groups([*processes]):
+        with tempfile.TemporaryDirectory() as folder:
+            starts = {engine: processes[engine].submit(_load, engine, folder) for engine in group}
+            wait(starts.values())
+        for name, run in due.items():
+            if run.engine in group:
+                try:
+                    starts[run.engine].result()
+                    results[name], outcome = processes[run.engine].submit(_figures, run).result(), "measured"
+                    file.write_text(json.dumps(results))
+                except Exception as error:
+                    outcome = f"FAILED with {error!r}"
+                print(f"{time.monotonic() - start:4.0f} s  {name}: {outcome}", flush=True)
+        for engine in group:
+            processes[engine].shutdown()
+    return results.keys() >= runs.keys()
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["measure", file, *runs] if {*runs} <= RUNS.keys():
-            sys.exit(not measure(Path(file), runs or [*RUNS]))
+            sys.exit(not measure(Path(file), {name: RUNS[name] for name in runs or RUNS}))
         case ["write", file]:
             write(json.loads(Path(file).read_text()))
         case _:

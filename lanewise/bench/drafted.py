@@ -26,8 +26,8 @@ class Tally:
     rows: int = 0
     replies: dict[int, list[int]] = field(default_factory=dict)  # whole, by stream id
 
-    def run(self, lanes: Lanes, requests: Mapping[int, Request]) -> "Tally":
-        if lanes.cache:
+    def run(self, lanes: Lanes, requests: Mapping[int, Request], cold: bool = True) -> "Tally":
+        if lanes.cache and cold:
             lanes.cache.clear()
         widths: list[int] = []
         for stream_id, request in requests.items():
@@ -77,8 +77,8 @@ def simulated(
         for survival in survivals:
             drafter = SimulatedDrafter(real, list(plain.replies.values()), survival, lanes.summary.vocab)
             together, drafted = prompts_first(lanes, [*free, drafter]), Tally()
-            for _ in range(repeats):
-                drafted.run(together, chosen)
+            for repeat in range(repeats):
+                drafted.run(together, chosen, cold=not repeat)  # prompts are not timed, and may be long
             yield {"streams": streams, "survival": survival, **drafted.beside(plain)}
 
 
