@@ -414,7 +414,7 @@ class Ops(ABC):
         """Copy entries within data [layers, entries, width], in every layer.
 
         `moves` is int32: a count, then that many pairs of source and destination. No entry is written twice, or both
-        read and written.
+        read and written, but by a move onto itself.
         """
 
     @abstractmethod

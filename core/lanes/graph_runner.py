@@ -44,19 +44,25 @@ class GraphRunner(Generic[T]):
         """Drop the recordings, which hold the numbers that their kernels were given."""
         self._recorded.clear()
 
-    def run(self, windows: Sequence[Window], last: bool = True) -> tuple[RowMap, T]:
+    def run(
+        self, windows: Sequence[Window], last: bool = True, amend: Callable[[Layout], None] | None = None
+    ) -> tuple[RowMap, T]:
         """Run the work over these windows. The result may be overwritten by whatever is run next.
 
-        After a round's `last` work, no slot is behind.
+        After a round's `last` work, no slot is behind. `amend` may change the layout on the device first.
         """
         rows = self._ops.padded(sum(len(window.tokens) for window in windows))
         if bucket := rows if rows in self.buckets else self._wide_bucket(rows, windows):
             batch, result, replay = self._record(bucket)
             row_map = batch.fill(windows)
+            if amend:
+                amend(batch.layout)
             replay()
         else:
             batch = self._batch(rows, max(sum(window.outputs for window in windows), 1))
             row_map = batch.fill(windows)
+            if amend:
+                amend(batch.layout)
             result = self._work(batch.layout)
         for window in windows if last else ():
             window.allocation.behind = 0

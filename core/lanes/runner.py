@@ -28,7 +28,7 @@ from lanewise.core.model.tower import Tower
 from lanewise.core.state.kinds import Pools
 from lanewise.core.state.limits import Limits
 
-Taps = Mapping[int, Tensor]
+Meanwhile = Callable[[Mapping[int, Tensor], Tensor], None]  # takes a round's taps, and its tokens on the device
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,8 +178,8 @@ class Runner:
         self.graph_runner.forget()
         self.warm_up()
 
-    def run(self, windows: Sequence[Window], meanwhile: Callable[[Taps], None] = lambda taps: None) -> Round:
-        """One forward over all windows, with a draw at each output. `meanwhile` gets the taps while a GPU works on it.
+    def run(self, windows: Sequence[Window], meanwhile: Meanwhile = lambda taps, draws: None) -> Round:
+        """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it.
 
         Without drafts, every row will be kept, so their entries are moved without waiting for the draws. The next
         round is not launched ahead, though: drafts follow from these draws, and would start a round late.
@@ -198,7 +198,7 @@ class Runner:
         taps |= forward.taps
         if self._taps_to:  # devices pad a round differently
             taps = {layer: x[: _rows(windows)].to(self._taps_to) for layer, x in taps.items()}
-        meanwhile(taps)
+        meanwhile(taps, forward.draws.tokens)
         scored = any(window.targets.tokens for window in windows)
         scores = self._scorer.score(forward.x, windows, len(forward.logits)) if scored else {}
         tokens, logprobs = (drawn.tolist() for drawn in download.wait())

@@ -120,6 +120,10 @@ class StatePool:
     def share_with(self, keeper: Keeper) -> None:
         self._keeper = keeper
 
+    def data_of(self, kind: Kind) -> Tensor:
+        """[layers, entries, width]."""
+        return self._data[kind]
+
     def page_bytes(self, kind: Pages) -> int:
         return self._data[kind][:, :PAGE].nbytes
 
@@ -199,6 +203,12 @@ class StatePool:
         for kind, pages in allocation.pages.items():
             if (count := pages_for(kind, length) - len(pages)) > 0:
                 self._append(allocation, kind, self._take(kind, count))
+
+    def trim(self, allocation: Allocation) -> None:
+        """Give back the pages that an allocation has grown beyond its length."""
+        for kind, pages in allocation.pages.items():
+            while len(pages) > pages_for(kind, allocation.length):
+                self.allocators[kind].release([pages.pop()], allocated=True)
 
     def commit(self, paths: Sequence[AcceptedPath]) -> None:
         self.move(paths)

@@ -56,7 +56,7 @@ class FakeRunner:
         self.curve, self.rounds, self.histories, self._clock = curve, [], {}, clock
 
     def run(self, windows, meanwhile):
-        meanwhile({})
+        meanwhile({}, None)
         self.rounds.append([len(window.tokens) for window in windows])
         self._clock.ms += self.curve(len(windows), sum(self.rounds[-1]))
         outputs = [range(len(window.tokens) - window.outputs, len(window.tokens)) for window in windows]
