@@ -2,23 +2,30 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from lanewise.core.drafters.candidates import WIDTH, Candidates, Draw, candidates
+from lanewise.core.drafters.device_commit import can_commit, commit
 from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.drafters.models import BlockNetwork, MaskedNetwork
 from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.lanes.batch import RowMap
 from lanewise.core.lanes.drafts import Node, Prices
+from lanewise.core.lanes.graph_runner import GraphRunner
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
-from lanewise.core.memory.pool import AcceptedPath
+from lanewise.core.memory.plan import Memory
+from lanewise.core.memory.pool import AcceptedPath, Allocation
+from lanewise.core.model import Model
 from lanewise.core.state.limits import Limits
 
 M = TypeVar("M", bound=MaskedNetwork)
+
+_ATTENTION_ROW_BYTES = 2 << 20  # the sums of 32 heads of 128 over the segments of a context of 512K
 
 
 class MaskedDrafter(NetworkDrafter[M]):
@@ -50,13 +57,23 @@ class MaskedDrafter(NetworkDrafter[M]):
         return replace(limits, rows=limits.outputs)
 
     @classmethod
+    def memory(cls, network: M, target: Model, limits: Limits) -> Memory:
+        """Its recordings are kept apart, so their attention has scratch of its own."""
+        rows = max(cls.block_limits(cls.own_limits(network, limits)).recorded_of(network.ops.buckets))
+        attention = Memory(0, min(rows * _ATTENTION_ROW_BYTES, network.ops.attention_bytes))
+        return super().memory(network, target, limits) + attention
+
+    @classmethod
     def kept_logits(cls, network: M, limits: Limits) -> int:
         """Only rounds of blocks have any."""
         return super().kept_logits(network, cls.block_limits(limits))
 
     def warm_up(self) -> None:
-        with self.network.ops.recording_apart():  # it may run while the target's logits are still to be read
-            self._remember.warm_up()
+        with self.network.ops.recording_apart():  # they may run while the target's logits are still to be read
+            self._record()
+
+    def _record(self) -> None:
+        self._remember.warm_up()
 
     def catch_up(self, lengths: Mapping[Stream, int]) -> None:
         for _ in self._feed(self._remember, lengths):
@@ -90,31 +107,96 @@ class MaskedDrafter(NetworkDrafter[M]):
         """Each stream's pending token and then masks, after all that it has committed."""
         lengths = {stream: stream.allocation.length for stream in streams}
         self.catch_up(lengths)
-        masks = [self.network.mask_token] * (self.network.block_size - 1)
-        parents = range(len(masks))
-        return [Window(self._states[own].allocation, [own.tokens[-1], *masks], parents, outputs) for own in lengths]
+        return [self._block(self._states[stream].allocation, stream.tokens[-1], outputs) for stream in lengths]
+
+    def _block(self, allocation: Allocation, token: int, outputs: int) -> Window:
+        masks = self.network.block_size - 1
+        return Window(allocation, [token] + [self.network.mask_token] * masks, range(masks), outputs)
+
+
+class _Guessed(NamedTuple):
+    """A pass over some streams' blocks, which may still be under way."""
+
+    streams: list[Stream]
+    layout: Layout
+    result: Tensor
 
 
 class BlockDrafter(MaskedDrafter[BlockNetwork]):
-    """Builds trees from a block whose rows guess on their own."""
+    """Builds trees from a block whose rows guess on their own.
+
+    While drafts pay on a GPU, its pass follows the target's at once, and the host emits the tokens meanwhile.
+    """
 
     def __init__(self, network: BlockNetwork, limits: Limits, budget: int) -> None:
         super().__init__(network, limits, budget)
         self.guesses = network.block_size - 1
         self._guess = self._passes(self._pass, self._block_limits)
+        self._ahead: _Guessed | None = None
 
     def warm_up(self) -> None:
+        """torch loads its kernels as they are first used."""
         super().warm_up()
-        self._guess.warm_up()
+        if self._works_ahead and can_commit(self.pool, 2):
+            allocation, draws = self.pool.open(2), torch.zeros(2, dtype=torch.int32, device=self.network.ops.device)
+            self._guess_after(self._remember.run([Window(allocation, [0, 0], [0])])[0], draws, self._guess.whole)
+            self.pool.close(allocation)
+
+    def draft_ahead(self, draws: Tensor) -> None:
+        if not self._remembered or draws.device != self._features.device:
+            return
+        row_map, own = self._remembered
+        if can_commit(self.pool, _longest_path(row_map)):
+            self._ahead = _Guessed([*own], *self._guess_after(row_map, draws, self._pass_for(self._guess, own)))
 
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
-        guesses = self.guesses
-        row_map, guessed = self._pass_for(self._guess, depths).run(self._blocks(depths, guesses))
-        draws = [
-            (stream.request.sampling, stream.allocation.length + depth) for stream in depths for depth in range(guesses)
-        ]
-        found = self._candidates(guessed, row_map.layout.tokens[:: guesses + 1][: len(depths)], draws)
-        return {stream: self._tree(stream, own, depths[stream]) for stream, own in zip(depths, found, strict=True)}
+        guesses, ahead, self._ahead = self.guesses, self._ahead, None
+        if ahead is None or not depths.keys() <= {*ahead.streams}:
+            row_map, guessed = self._pass_for(self._guess, depths).run(self._blocks(depths, guesses))
+            ahead = _Guessed([*depths], row_map.layout, guessed)
+        streams, layout, guessed = ahead
+        draws = [(own.request.sampling, own.allocation.length + depth) for own in streams for depth in range(guesses)]
+        found = self._candidates(guessed, layout.tokens[:: guesses + 1][: len(streams)], draws)
+        return {
+            stream: self._tree(stream, own, depths[stream])
+            for stream, own in zip(streams, found, strict=True)
+            if stream in depths
+        }
+
+    def _record(self) -> None:
+        self._guess.warm_up()  # first, so that catching up cannot overwrite guesses that are still to be read
+        super()._record()
+
+    def _take_in(self, features: Tensor, windows: Mapping[Stream, Window]) -> None:
+        self._ahead = None
+        super()._take_in(features, windows)
+
+    def _keep(self, paths: Mapping[Stream, AcceptedPath]) -> None:
+        """The device may have moved them already, and more of a path on which its stream has ended."""
+        if not (self._ahead and self._remembered):
+            super()._keep(paths)
+            return
+        self._remembered = None
+        for stream, kept in paths.items():
+            allocation = self._states[stream].allocation
+            allocation.length += len(kept.rows)
+            self.pool.trim(allocation)
+
+    def _guess_after(self, row_map: RowMap, draws: Tensor, guess: GraphRunner[Tensor]) -> tuple[Layout, Tensor]:
+        """Commit the paths that these draws accept, and guess from their ends.
+
+        The blocks are laid out as if the longest paths were kept, and then moved back.
+        """
+        accepted, size = commit(self.network.ops, self.pool, row_map, draws), self.network.block_size
+        longest, windows = _longest_path(row_map), row_map.windows
+
+        def amend(layout: Layout) -> None:
+            torch.clamp(accepted.pending, min=0, out=layout.tokens[: len(windows) * size : size])
+            layout.positions[: len(windows) * size].view(-1, size).add_((accepted.rows - longest)[:, None])
+
+        ends = [replace(window.allocation, length=window.allocation.length + longest) for window in windows]
+        blocks, guessed = guess.run([self._block(end, 0, self.guesses) for end in ends], amend=amend)
+        return blocks.layout, guessed
 
     def _pass(self, network: BlockNetwork, skipped: range, layout: Layout) -> Tensor:
         return likeliest(network.ops, network.guess(layout, self._pools), WIDTH, skipped)
@@ -123,3 +205,7 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
         """Each stream's. `anchors` are the tokens that their blocks start with, on the device."""
         found, guesses = candidates(guessed, draws), len(draws) // len(anchors)
         return [found[first : first + guesses] for first in range(0, len(draws), guesses)]
+
+
+def _longest_path(row_map: RowMap) -> int:
+    return max(map(max, row_map.arrangement.depths)) + 1

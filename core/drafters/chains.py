@@ -39,8 +39,8 @@ class ChainDrafter(MaskedDrafter[ChainNetwork]):
         links = sum(min(rows, network.block_size) * min(rows, limits.streams) for rows in buckets)
         return links + (max(buckets) if network.ops.shares_scratch else sum(buckets))
 
-    def warm_up(self) -> None:
-        super().warm_up()
+    def _record(self) -> None:
+        super()._record()
         self._chain.warm_up()
 
     def open(self, stream: Stream) -> None:

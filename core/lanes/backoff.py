@@ -3,6 +3,7 @@
 import math
 
 _MOST_CREDIT = 10.0  # so a run of bad rounds, which even a good drafter has, ends a long gain only if it lasts
+_BAD_ROUND = 1.0  # its loss
 _SHORTEST = 32  # rounds between probes, since a loss may be larger than it was reckoned
 _PROBE_SHARE = 0.007  # of the time, at most
 
@@ -21,6 +22,11 @@ class DraftBackoff:
     @property
     def resting(self) -> bool:
         return self._interval > 0
+
+    @property
+    def gaining(self) -> bool:
+        """Whether it would go on drafting even after a bad round."""
+        return self._credit > _BAD_ROUND
 
     def due(self, round_index: int) -> bool:
         """Whether to draft in this round.

@@ -88,6 +88,10 @@ class Drafter(ABC):
         """Take what it may need of a round's taps, while the device is busy and before any row is known to be kept."""
         return
 
+    def draft_ahead(self, draws: Tensor) -> None:
+        """After `stage_taps`, if all streams will take these tokens as they are, and likely ask for drafts again."""
+        return
+
     def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
         """Learn what the last round kept. The rows of each path index the taps."""
         return

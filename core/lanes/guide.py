@@ -29,6 +29,11 @@ class Guide:
     def reasoning_tokens(self) -> int:
         return self._reasoning.tokens if self._reasoning else 0
 
+    @property
+    def restricts(self) -> bool:
+        """Whether it may yet refuse a token."""
+        return bool(self._matcher or (self._reasoning and self._reasoning.limited))
+
     def allows(self, token: int) -> bool:
         if closing := self._closing():
             return token == closing[0]
@@ -64,6 +69,10 @@ class _Reasoning:
         self._seen = self.tokens = 0
         self.closing: list[int] = []  # still to be forced
         self._enforce()
+
+    @property
+    def limited(self) -> bool:
+        return bool(self.closing) or (self._thinking.budget is not None and not self._over)
 
     def push(self, token: int) -> None:
         forced, self.closing = self.closing, self.closing[1:]

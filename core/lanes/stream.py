@@ -104,6 +104,13 @@ class Stream:
         return len(self.tokens) > self.preset
 
     @property
+    def takes_any_draw(self) -> bool:
+        """Whether none of its tokens can be drawn again, or chosen on the host."""
+        request = self.request
+        early = len(self.tokens) - len(self.prompt) < request.min_tokens
+        return not (early or request.infill or self.guide.restricts)
+
+    @property
     def max_tokens_left(self) -> int:
         return self.limit - len(self.tokens)
 

@@ -39,6 +39,9 @@ class SimulatedDrafter(Drafter):
     def stage_taps(self, taps: Mapping[int, Tensor], windows: Mapping[Stream, Window]) -> None:
         self._real.stage_taps(taps, windows)
 
+    def draft_ahead(self, draws: Tensor) -> None:
+        self._real.draft_ahead(draws)
+
     def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:
         self._real.absorb(paths, taps)
         for stream, (start, guessed) in self._guessed.items():

@@ -12,7 +12,9 @@ from lanewise.core.drafters import blocks, steps
 from lanewise.core.drafters.dflash2 import SelectingDrafter
 from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.errors import ModelError, SetupError
+from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.drafts import Prices
+from lanewise.core.memory.pages import pages_for
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
@@ -81,6 +83,12 @@ def guesses(monkeypatch):
     return noted
 
 
+def work_ahead(lanes, monkeypatch, ahead=True):
+    """As on a GPU, where drafts pay."""
+    monkeypatch.setattr(lanes.scheduler.drafters[-1], "_works_ahead", ahead, raising=False)
+    monkeypatch.setattr(DraftBackoff, "gaining", ahead)
+
+
 def guesses_after(lanes, requests, rounds, guesses, drafters=(), cached=False):
     """Asks the real drafter once, after these rounds. Returns each stream's tokens and what was guessed then."""
     network_drafter, streams = lanes.scheduler.drafters[-1], {}
@@ -99,7 +107,7 @@ def guesses_after(lanes, requests, rounds, guesses, drafters=(), cached=False):
 
 @pytest.mark.parametrize(("resting", "ahead"), [(False, False), (False, True), (True, False)])
 def test_guesses_after_many_rounds_are_those_of_a_fresh_stream(lanes, guesses, resting, ahead, monkeypatch):
-    monkeypatch.setattr(lanes.scheduler.drafters[-1], "_works_ahead", ahead, raising=False)
+    work_ahead(lanes, monkeypatch, ahead)
     requests = [Request(tuple(random_tokens(size, size)), Sampling(size, 0), 300) for size in (1, 30, 150)]
     replies = [found.tokens for found in solo(lanes, requests)]
     monkeypatch.setattr("lanewise.core.lanes.backoff.DraftBackoff.due", lambda *_: not resting)
@@ -109,6 +117,30 @@ def test_guesses_after_many_rounds_are_those_of_a_fresh_stream(lanes, guesses, r
         assert min(at for _, at in fresh) == len(tokens) - 1
         assert len(fresh) >= 2
         assert all(torch.equal(logits, together[key]) for key, logits in fresh.items())
+
+
+@pytest.mark.parametrize("lanes", ["dflash", "dflash2"], indirect=True)
+@pytest.mark.parametrize(("settings", "ahead"), [({}, True), ({"min_tokens": 90}, False)])
+def test_drafting_ahead_changes_no_reply_and_keeps_no_page_too_many(lanes, monkeypatch, settings, ahead):
+    work_ahead(lanes, monkeypatch)
+    monkeypatch.setattr(DraftBackoff, "due", lambda *_: True)
+    requests = [Request(tuple(random_tokens(50 + n, n)), Sampling(n), 90, **settings) for n in range(3)]
+    replies, drafter = [found.tokens for found in solo(lanes, requests)], lanes.scheduler.drafters[-1]
+    requests = [replace(request, stop_token_ids=(reply[70],)) for request, reply in zip(requests, replies, strict=True)]
+    plain, served = solo(lanes, requests), rescheduled(lanes, [ScriptedDrafter(replies, VOCAB, 0), drafter])
+    advance, passes = served.advance, []
+
+    def checked(observer):
+        updates = advance(observer)
+        passes.append(drafter._ahead)
+        for state in drafter._states.values():
+            own = state.allocation
+            assert all(len(pages) == pages_for(kind, own.length) for kind, pages in own.pages.items())
+        return updates
+
+    served.advance = checked
+    assert [difference(*pair) for pair in zip(trace(served, requests), plain, strict=True)] == [None] * 3
+    assert any(passes) == ahead
 
 
 @pytest.mark.parametrize("streams", [1, 2, 8])
