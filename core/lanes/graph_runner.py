@@ -52,14 +52,15 @@ class GraphRunner(Generic[T]):
         After a round's `last` work, no slot is behind. `amend` may change the layout on the device first.
         """
         rows = self._ops.padded(sum(len(window.tokens) for window in windows))
-        if bucket := rows if rows in self.buckets else self._wide_bucket(rows, windows):
+        outputs = max(sum(window.outputs for window in windows), 1)
+        if bucket := rows if rows in self.buckets else self._wide_bucket(rows, outputs):
             batch, result, replay = self._record(bucket)
             row_map = batch.fill(windows)
             if amend:
                 amend(batch.layout)
             replay()
         else:
-            batch = self._batch(rows, max(sum(window.outputs for window in windows), 1))
+            batch = self._batch(rows, outputs)
             row_map = batch.fill(windows)
             if amend:
                 amend(batch.layout)
@@ -68,9 +69,8 @@ class GraphRunner(Generic[T]):
             window.allocation.behind = 0
         return row_map, result
 
-    def _wide_bucket(self, rows: int, windows: Sequence[Window]) -> int | None:
-        few = sum(window.outputs for window in windows) <= WIDE_OUTPUTS
-        return next((bucket for bucket in self._wide if few and bucket >= rows), None)
+    def _wide_bucket(self, rows: int, outputs: int) -> int | None:
+        return next((bucket for bucket in self._wide if bucket >= rows and outputs <= WIDE_OUTPUTS), None)
 
     def _batch(self, rows: int, outputs: int) -> Batch:
         return Batch(rows, outputs, self._limits, self._reach, self._ops.device, self._images)

@@ -49,7 +49,7 @@ class GpuOps(Ops):
     scorer_rows = 4096
     cache_type = torch.float16
     buckets = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 112, 128, 192, 256)
-    wide_buckets = (384, 512, 640, 768, 896, 1024)  # whole tiles of the matmuls, so that padding adds little
+    wide_buckets = (384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)  # whole tiles, so padding adds little
     warm_rows = (*buckets, 257, 641)
     prompt_rows = 2048
     mixed_rows = 512
