@@ -229,11 +229,10 @@ class Lanes:
     def _meanwhile(self, windows: Mapping[Stream, Window], taps: Mapping[int, Tensor], draws: Tensor) -> None:
         """Work that is best done while the device is busy."""
         if any(stream.drafting for stream in windows):
-            ahead = all(stream.backoff.gaining and stream.takes_any_draw for stream in windows)
             try:
                 for drafter in self.scheduler.drafters:
                     drafter.stage_taps(taps, windows)
-                    if ahead:
+                    if drafter.costly and self.scheduler.may_draft_ahead(windows):
                         drafter.draft_ahead(draws)
             except Exception as error:
                 self._stop_drafting(error)

@@ -19,6 +19,7 @@ Forests = Mapping[Stream, list[Node]]
 _MOST_PASSES = 7  # rounds in a row in which shorter prompts may take all the rows
 _MOST_LOSSES = 4
 _FIRST_SAVINGS, _MOST_SAVINGS, _MOST_LENT = 0.25, 50.0, 5.0  # tokens that costly drafts have gained, over all streams
+_AHEAD_EFFORT = 3  # the host's work on a round that drafts ahead, as a multiple of its work until then, at the most
 _NO_PRICES = Prices(0.0, 0.0)  # a drafter that takes no time has nothing to weigh
 
 
@@ -74,6 +75,15 @@ class Scheduler:
         chunks = self._read(prompts, self._limits.outputs - len(streams) - drafts) if prompts else {}
         self._prompt_rows = sum(window.certain for window in chunks.values())
         return windows | chunks
+
+    def may_draft_ahead(self, streams: Iterable[Stream]) -> bool:
+        """Whether to start on the next round's drafts before this round's draws are known."""
+        return all(stream.backoff.gaining and stream.takes_any_draw for stream in streams) and self._has_slack()
+
+    def _has_slack(self) -> bool:
+        """Whether the device will be busy for as long as the host needs. A small model's may not be."""
+        spent_ms = 1e3 * (self._clock() - self._started) - self._draft_ms
+        return self._trial is not None and _AHEAD_EFFORT * spent_ms < self._trial.priced_ms
 
     def stop_drafting(self) -> None:
         self.drafters = ()

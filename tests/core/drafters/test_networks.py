@@ -14,6 +14,7 @@ from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.errors import ModelError, SetupError
 from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.drafts import Prices
+from lanewise.core.lanes.scheduler import Scheduler
 from lanewise.core.memory.pages import pages_for
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
@@ -87,6 +88,7 @@ def work_ahead(lanes, monkeypatch, ahead=True):
     """As on a GPU, where drafts pay."""
     monkeypatch.setattr(lanes.scheduler.drafters[-1], "_works_ahead", ahead, raising=False)
     monkeypatch.setattr(DraftBackoff, "gaining", ahead)
+    monkeypatch.setattr(Scheduler, "_has_slack", lambda _: True)
 
 
 def guesses_after(lanes, requests, rounds, guesses, drafters=(), cached=False):

@@ -225,3 +225,20 @@ def test_a_cache_that_cannot_be_written_only_warns(tmp_path, monkeypatch, caplog
     monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path / "file"))
     assert cached_costs("a", lambda: TABLE) == TABLE
     assert "could not be saved" in caplog.text
+
+
+@pytest.mark.parametrize(("rate", "host_share", "ahead"), [(0.9, 0.1, True), (0.9, 0.5, False), (0.0, 0.1, False)])
+def test_a_drafter_goes_ahead_while_its_drafts_pay_and_the_host_has_time_to_spare(rate, host_share, ahead):
+    clock, calls = Clock(), []
+    drafter = FakeDrafter(clock, lambda stream: rate, ms=0.1)
+    lanes = fake_lanes(clock, [drafter], lambda streams, rows: 10.0)
+
+    def stage_taps(taps, windows):
+        clock.ms += 10.0 * host_share
+
+    drafter.stage_taps, drafter.draft_ahead = stage_taps, calls.append
+    lanes.runner.curve = lambda streams, rows: 10.0 * (1 - host_share)
+    lanes.submit(0, request(max_tokens=100))
+    while lanes.busy:
+        lanes.advance()
+    assert bool(calls) == ahead
