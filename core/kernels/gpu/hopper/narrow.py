@@ -1,7 +1,7 @@
 """Launches the narrow matmul.
 
-On an H100 these are no faster: deeper rings, a prefetch of the next matrix, and making a lone row's norm or gate in
-each program, which takes as long as the launch that it saves.
+On an H100 these are no faster: other rings, more room for rows, 2 or 8 strips where there are 4, a prefetch of the next
+matrix, and making a lone row's norm or gate in each program, which takes as long as the launch that it saves.
 """
 
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Room:
 
 _ALONE = Room(44 << 10, 66 << 10, 77 << 10)  # each program has a processor
 _SMALL = Room(88 << 10, 66 << 10)  # most or all of a small matrix arrives before its input
-_CROWDED = {4: Room(22 << 10, 17 << 10), 8: Room(44 << 10, 17 << 10)}  # by its strips
+_CROWDED = {4: Room(22 << 10, 34 << 10), 8: Room(44 << 10, 17 << 10)}  # by its strips
 
 
 @dataclass(frozen=True)
