@@ -49,6 +49,7 @@ class Family:
     markup: ChooseMarkup = no_markup  # how its replies hold reasoning and tool calls
     conventions: Conventions = NO_CONVENTIONS  # of its tokenizers
     scores: bool = False  # its layers need nothing of a round but `Ops.attend`, so it can be a --prefill-drafter
+    splits: bool = False  # its loader declares how its tensors are cut, so it can run under --tensor-parallel
     # In place of `load`, with the caches rounded as they were in training.
     load_rounded: Callable[[Checkpoint, Ops], Model] | None = None
     # Given a drafter's checkpoint and the target. None if it holds no drafter, and so may be a small model.

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,8 +11,10 @@ from lanewise.core.errors import SetupError
 
 DEFAULT_BUDGET = 31  # with its root, a tree fills a round of 32 rows
 DEFAULT_DISK_MIB = 16384
+DEFAULT_MASTER_PORT = 29501
 DEFAULT_THRESHOLD = 32000
 DEFAULT_KEEP_RATIO = 0.05
+MOST_RANKS = 64
 CACHE_TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "tq3_0")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 SAMPLING_OPTIONS = (
@@ -73,6 +75,11 @@ class Options:
     target_gpus: str | None = None  # instead of a device, one for each range of layers: "0,1" or "0,cpu"
     target_layer_split: str | None = None  # their shares of the layers: "1,3"
     draft_gpu: str | None = None  # by default, that of the target's last layer
+    tensor_parallel: int = 1  # ranks that each hold a part of every layer; with more, target_gpus names their devices
+    nnodes: int = 1  # machines, which have equally many of them
+    node_rank: int = 0  # this one's number
+    master_addr: str | None = None  # of the first
+    master_port: int = DEFAULT_MASTER_PORT
     threads: int | None = None  # on the CPU; by default, the cores that the process may use
     mmproj: str | None = None  # the vision tower's GGUF; by default, the tower that comes with the target
     no_mmproj: bool = False
@@ -108,6 +115,9 @@ class Options:
             "fa_window": 0,
             "prefill_threshold": 1,
             "drafter_context": 1,
+            "tensor_parallel": 1,
+            "nnodes": 1,
+            "node_rank": 0,
             "threads": 1,
             "image_max_tokens": 1,
         }.items():
@@ -133,6 +143,36 @@ class Options:
         if self.reasoning_effort is not None and self.thinking is (self.reasoning_effort == "none"):
             switch = "--thinking" if self.thinking else "--no-thinking"
             raise SetupError(f"{switch} contradicts --reasoning-effort {self.reasoning_effort}; give only one")
+        self._check_ranks()
+
+    @property
+    def has_ranks(self) -> bool:
+        return self.tensor_parallel > 1
+
+    @property
+    def local_ranks(self) -> range:
+        """The ranks on this machine."""
+        each = self.tensor_parallel // self.nnodes
+        return range(self.node_rank * each, (self.node_rank + 1) * each)
+
+    def of_followers(self) -> Self:
+        """Without what only the first rank opens."""
+        return replace(self, no_drafts=True, draft_gpu=None, prefill_compression="off", mmproj=None, kv_cache_dir=None)
+
+    def _check_ranks(self) -> None:
+        ranks, nodes = self.tensor_parallel, self.nnodes
+        if ranks > MOST_RANKS:
+            raise SetupError(f"--tensor-parallel must be at most {MOST_RANKS}, not {ranks}")
+        if ranks % nodes:
+            raise SetupError(f"--tensor-parallel {ranks} must be a multiple of --nnodes {nodes}: it counts all ranks")
+        if self.node_rank >= nodes:
+            raise SetupError(f"--node-rank {self.node_rank} must be below --nnodes {nodes}: the first machine has 0")
+        if nodes > 1 and self.master_addr in (None, "", "0.0.0.0", "::"):
+            raise SetupError(f"--nnodes {nodes} needs --master-addr, the address that the others reach the first by")
+        if not 0 < self.master_port < 2**16:
+            raise SetupError(f"--master-port must be from 1 to 65535, not {self.master_port}")
+        if ranks > 1 and self.target_layer_split:
+            raise SetupError("--tensor-parallel splits every layer, so it cannot go with --target-layer-split")
 
 
 def _read_template(path: str) -> str:

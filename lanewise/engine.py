@@ -18,7 +18,14 @@ from lanewise.api.tokenizer import EngineTokenizer
 from lanewise.core.client.thread_client import ThreadClient
 from lanewise.core.errors import RequestError
 from lanewise.core.messages.request import Request, Update
-from lanewise.core.options import DEFAULT_BUDGET, DEFAULT_DISK_MIB, DEFAULT_KEEP_RATIO, DEFAULT_THRESHOLD, Options
+from lanewise.core.options import (
+    DEFAULT_BUDGET,
+    DEFAULT_DISK_MIB,
+    DEFAULT_KEEP_RATIO,
+    DEFAULT_MASTER_PORT,
+    DEFAULT_THRESHOLD,
+    Options,
+)
 from lanewise.core.startup.assembly import serving_loop
 from lanewise.core.startup.preflight import download
 from lanewise.core.startup.short_names import resolved
@@ -41,6 +48,10 @@ class Engine:
         context: int | None = None,
         parallel: int | None = None,
         gpu_memory: float | None = None,
+        tensor_parallel: int = 1,
+        nnodes: int = 1,
+        master_addr: str | None = None,
+        master_port: int = DEFAULT_MASTER_PORT,
         target_gpus: str | Sequence[int | str] | None = None,
         target_layer_split: str | Sequence[float] | None = None,
         draft_gpu: int | str | None = None,

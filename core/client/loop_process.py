@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from ctypes import c_double
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
@@ -23,6 +24,7 @@ from lanewise.core.options import Options
 
 GRACE_SECONDS = 3.0  # for a loop that was told to end to finish its round
 _WATCH_SECONDS = 1.0
+_STILL_SECONDS = 6.0  # without a pulse, after which a rank counts as hung
 
 
 class LoopProcess:
@@ -38,7 +40,9 @@ class LoopProcess:
         spawn = multiprocessing.get_context("spawn")
         child_commands, commands = spawn.Pipe(duplex=False)
         notices, child_notices = spawn.Pipe(duplex=False)
-        self._child = spawn.Process(target=_child_main, args=(assemble, child_commands, child_notices), daemon=True)
+        self._pulse, self._leads = spawn.RawValue(c_double), False  # its seconds without one; whether it has followers
+        arguments = assemble, child_commands, child_notices, self._pulse
+        self._child = spawn.Process(target=_child_main, args=arguments, daemon=True)
         with _deaf_to_interrupts():
             self._child.start()
         atexit.register(self._child.kill)  # multiprocessing would send it a SIGTERM, and wait for ever
@@ -78,8 +82,9 @@ class LoopProcess:
                     self._hear(notices.recv())
                 elif self._watchdog:
                     self._watchdog.waited(_WATCH_SECONDS)
-                    if self._watchdog.hopeless:
-                        self._receive(GenerationError(f"{self.frozen}, and was stopped"))
+                    self._pulse.value += _WATCH_SECONDS
+                    if cause := self._hang():
+                        self._receive(GenerationError(f"{cause}, and was stopped"))
                         self._child.kill()
                         break
         self._child.join()
@@ -87,9 +92,15 @@ class LoopProcess:
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         self._receive(GenerationError(f"the engine's process died: {cause}"))
 
+    def _hang(self) -> str | None:
+        """A loop that leads other ranks gets no more patience than it has with them."""
+        if self._leads and self._pulse.value > _STILL_SECONDS:
+            return f"rank 0 has not been heard from for {_STILL_SECONDS:g} s"
+        return self.frozen if self._watchdog and self._watchdog.hopeless else None
+
     def _hear(self, notice: Notice) -> None:
         if isinstance(notice, Summary):
-            self._watchdog = Watchdog(notice.longest_round_s)
+            self._watchdog, self._leads = Watchdog(notice.longest_round_s), notice.ranks > 1
         elif self._watchdog:
             idle = isinstance(notice, Stats) and not (notice.lanes or notice.waiting or notice.preparing)
             self._watchdog.heard(idle)
@@ -112,7 +123,7 @@ def _deaf_to_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-def _child_main(assemble: str, commands: Connection, notices: Connection) -> None:
+def _child_main(assemble: str, commands: Connection, notices: Connection, pulse: c_double) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # service managers send it to both processes, and the parent drains
     first: SimpleQueue[Options | None] = SimpleQueue()
     later: SimpleQueue[Command] = SimpleQueue()
@@ -127,10 +138,17 @@ def _child_main(assemble: str, commands: Connection, notices: Connection) -> Non
         time.sleep(GRACE_SECONDS)
         os._exit(1)  # the parent is gone, and loading or a round has not let go
 
+    def beat() -> None:
+        while True:
+            pulse.value = 0
+            time.sleep(_WATCH_SECONDS)
+
     def notify(notice: Notice) -> None:
         if isinstance(notice, Summary):
             gc.collect()
             gc.freeze()  # a full collection would walk all that torch imported, in the midst of a round
+            if notice.ranks > 1:
+                threading.Thread(target=beat, name="lanewise pulse", daemon=True).start()
         with contextlib.suppress(OSError):
             notices.send(notice)
 

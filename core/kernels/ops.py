@@ -18,12 +18,14 @@ from typing import ClassVar, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from lanewise.core.kernels.exchange import Exchange, Peers, Step
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.spill import Spill
 from lanewise.core.state.cache_types import Types
 from lanewise.core.state.kinds import Pool
 from lanewise.core.weights.biases import Biased
-from lanewise.core.weights.formats import Blank, Format, Stored
+from lanewise.core.weights.cuts import EVENLY, Shard
+from lanewise.core.weights.formats import Blank, Stored
 from lanewise.core.weights.matrices import Experts, Packed
 from lanewise.core.weights.matrices import Matrix as Matrix
 from lanewise.core.weights.quantise import narrowed
@@ -70,6 +72,7 @@ class Operand:
     values: Tensor
     scales: Tensor | None = None
     launches: int | None = None  # that its back end had made once it was written
+    fixed_scale: bool = False  # the scales do not follow from the values
 
 
 @dataclass(frozen=True)
@@ -172,6 +175,7 @@ class Ops(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.name, self.spill = device, str(device), Spill()
+        self.exchange: Exchange | None = None  # with the other ranks, under tensor parallelism
         self._bits: int | None = None
 
     @classmethod
@@ -192,6 +196,14 @@ class Ops(ABC):
     def own_kernels(self, package: str) -> ModuleType:
         """A package's module for this back end. Only that one is imported, as Numba and Triton are slow to import."""
         return import_module(f"{package}.{self.kind}")
+
+    def join(self, peers: Peers) -> None:
+        """Become one of a model's ranks. Operations then gather wherever a rank's part of a matrix calls for it."""
+        self.exchange = Exchange(peers, self._between_kernels)
+
+    def _between_kernels(self, step: Step) -> None:
+        """Run a step in torch after the kernels so far, as a part of any recording."""
+        step()
 
     def wait(self) -> None:  # noqa: B027
         """Return once the device has done all that it was given."""
@@ -215,12 +227,14 @@ class Ops(ABC):
 
     def pack(self, *projections: Stored) -> Matrix:
         """Stack projections on the device. Neighbours of one format and global scale share a launch."""
-        parts = self.spill.with_room(lambda: self._parts(projections, self._stack))
+        ready = self._with_peaks(projections)
+        parts = self.spill.with_room(lambda: self._parts(ready, self._stack))
         return Matrix(parts, tuple(stored.rows for stored in projections))
 
     def pack_experts(self, count: int, used: int, *projections: Stored) -> Experts:
         """The same, for projections that each hold the rows of one expert after another."""
-        parts = self.spill.with_room(lambda: self._parts(projections, partial(self._stack_experts, count), count))
+        ready = self._with_peaks(projections, count)
+        parts = self.spill.with_room(lambda: self._parts(ready, partial(self._stack_experts, count), count))
         experts = Experts(parts, tuple(stored.rows // count for stored in projections), count, used)
         if used < count:
             self.may_spill(experts, used / count)
@@ -235,33 +249,66 @@ class Ops(ABC):
     def cap(self, nbytes: int) -> None:  # noqa: B027
         """Take no more than this of a GPU's memory, all told."""
 
+    def _with_peaks(self, projections: Sequence[Stored], count: int = 1) -> Sequence[Stored]:
+        """If any is a rank's part, all are moved to the device, and learn their peaks over all ranks."""
+        if not (self.exchange and any(stored.shard for stored in projections)) or isinstance(projections[0], Blank):
+            return projections
+        moved = self.with_room(lambda: [replace(stored, data=stored.data.to(self.device)) for stored in projections])
+        peaks = self.exchange.peers.largest(self.with_room(lambda: [self._peak(stored) for stored in moved]))
+        return [
+            replace(stored, shard=replace(stored.shard or Shard(stored.rows // count), peak=peak))
+            for stored, peak in zip(moved, peaks, strict=True)
+        ]
+
+    def _peak(self, stored: Stored) -> float:
+        """The largest value among these weights, if the back end scales them by it."""
+        return 0.0
+
     def _parts(
-        self, projections: Sequence[Stored], stack: Callable[[Format, list[Tensor]], Packed], count: int = 1
+        self, projections: Sequence[Stored], stack: Callable[[Stored, list[Tensor]], Packed], count: int = 1
     ) -> tuple[Packed, ...]:
         if isinstance(projections[0], Blank):
-            return tuple(Packed(blank.format, blank.rows // count, blank.columns, ()) for blank in projections)
+            return tuple(
+                Packed(blank.format, blank.rows // count, blank.columns, (), shard=blank.shard) for blank in projections
+            )
         if self._bits:
             projections = [narrowed(stored, self._bits, self.device) for stored in projections]
-        return tuple(
-            stack(form, [stored.data.to(self.device) for stored in group]).under(scales)
-            for (form, scales), group in groupby(projections, key=lambda stored: (stored.format, stored.scales))
-        )
+        parts = []
+        for (form, scales), neighbours in groupby(projections, key=lambda stored: (stored.format, stored.scales)):
+            group = list(neighbours)
+            shard = Shard.of_stack([stored.shard for stored in group if stored.shard])
+            packed = stack(Stored(form, group[0].data, shard=shard), [stored.data.to(self.device) for stored in group])
+            parts.append(replace(packed.under(scales), shard=shard))
+        return tuple(parts)
 
-    def _stack(self, form: Format, data: list[Tensor]) -> Packed:
-        return self._pack(Stored(form, torch.cat(data) if len(data) > 1 else data[0]))
+    def _stack(self, like: Stored, data: list[Tensor]) -> Packed:
+        return self._pack(replace(like, data=torch.cat(data) if len(data) > 1 else data[0]))
 
-    def _stack_experts(self, count: int, form: Format, data: list[Tensor]) -> Packed:
+    def _stack_experts(self, count: int, like: Stored, data: list[Tensor]) -> Packed:
         data = [torch.unflatten(stack, 0, (count, -1)) for stack in data]
         rows = sum(stack.shape[1] for stack in data)
         data.append(data[0].new_zeros(count, -rows % EXPERT_ROWS, data[0].shape[2]))
-        return replace(self._pack(Stored(form, torch.cat(data, 1).flatten(0, 1)), count), rows=rows)
+        return replace(self._pack(replace(like, data=torch.cat(data, 1).flatten(0, 1)), count), rows=rows)
 
     def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
-        """x @ weights.T, plus the residual and any bias of theirs: [rows, weights.rows]."""
+        """x @ weights.T, plus the residual and any bias of theirs: [rows, weights.rows], or all ranks' if gathered."""
+        if exchange := self.exchange:
+            x = self._whole_input(x, weights)
+            if weights.gather and residual is not None:
+                residual = EVENLY.take(residual, 1, exchange.rank)
         if isinstance(weights, Biased):
             biases = each_row(weights.bias, len(x.values))
             residual = biases if residual is None else self.add(residual, biases)
-        return self._product(x, weights, residual)
+        return self._gathered(self._product(x, weights, residual), weights)
+
+    def _whole_input(self, x: Operand, weights: Matrix) -> Operand:
+        """On a rank: x with the other ranks' columns, if it is cut."""
+        if self.exchange and weights.gather and (cut := weights.gather.inputs):
+            return Operand(self.exchange.join(x.values, cut, weights.columns))
+        return x
+
+    def _gathered(self, product: Tensor, weights: Matrix) -> Tensor:
+        return self.exchange.join(product, EVENLY, weights.whole_rows) if self.exchange and weights.gather else product
 
     def _product(self, x: Operand, weights: Matrix, residual: Tensor | None) -> Tensor:
         out = self.empty(len(x.values), weights.rows)
@@ -277,10 +324,17 @@ class Ops(ABC):
 
         A round reads each expert once for as many pairs as a tile holds. The pairs of padding are left unwritten.
         """
+        x = self._whole_input(x, weights) if self.exchange else x
         out = self.empty(routes.experts.numel(), weights.rows)
         for part, columns in zip(weights.parts, out.split([part.rows for part in weights.parts], 1), strict=True):
             self._expert_matmul(x, part, routes, columns)
-        return out
+        return self._gathered(out, weights)
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        """The tokens' rows of a table that has one part: [rows, table.columns]."""
+        if self.exchange and table.gather:
+            return self.exchange.look_up(partial(self._embed, table), table.whole_rows, tokens)
+        return self._embed(table, tokens)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Room for a kernel's output."""
@@ -326,8 +380,7 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
-        """The tokens' rows of a table that has one part: [rows, table.columns]."""
+    def _embed(self, table: Matrix, tokens: Tensor) -> Tensor: ...
 
     @abstractmethod
     def take(self, x: Tensor, rows: Tensor) -> Tensor:

@@ -29,6 +29,13 @@ class Staging:
         """Each vector holds its blank again, which is 0 unless another was given."""
         self._whole[:] = self._blank
 
+    def dump(self) -> bytes:
+        return self._whole.tobytes()
+
+    def load(self, dump: bytes) -> None:
+        """Take the values of another with the same sizes."""
+        self._whole[:] = np.frombuffer(dump, np.int32)
+
     def upload(self) -> None:
         """The host's side is not pinned, so the driver has read it by the time this returns."""
         if self._device is not self._host:

@@ -74,6 +74,15 @@ class Batch:
         self._staging.upload()
         return RowMap(windows, arranged, self.layout)
 
+    def dump(self) -> bytes:
+        """What it was last filled with."""
+        return self._staging.dump()
+
+    def load(self, dump: bytes) -> None:
+        """Send that to the device, in a batch of the same size that is never filled."""
+        self._staging.load(dump)
+        self._staging.upload()
+
     def _place_images(self, windows: Sequence[Window], arranged: Arrangement) -> None:
         host = self._staging.host
         host["pictured"][:] = host["offsets"][:] = 0

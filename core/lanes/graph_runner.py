@@ -18,7 +18,7 @@ class GraphRunner(Generic[T]):
         self._ops, self._limits, self._reach, self._work = ops, limits, reach, work
         self._images = images
         self.buckets = limits.recorded_of(ops.buckets)
-        self._recorded: dict[int, tuple[Batch, T, Callable[[], None]]] = {}
+        self._recorded: dict[int, tuple[Batch, Callable[[], T]]] = {}
 
     def warm_up(self) -> None:
         """Compile and record ahead of the first request. Padding alone touches no stream's state."""
@@ -41,23 +41,34 @@ class GraphRunner(Generic[T]):
         After a round's `last` work, no slot is behind.
         """
         rows = self._ops.padded(sum(len(window.tokens) for window in windows))
-        if rows in self.buckets:
-            batch, result, replay = self._record(rows)
-            row_map = batch.fill(windows)
-            replay()
-        else:
-            batch = self._batch(rows, max(sum(window.outputs for window in windows), 1))
-            row_map = batch.fill(windows)
-            result = self._work(batch.layout)
+        batch, launch = self._prepare(rows, max(sum(window.outputs for window in windows), 1))
+        row_map = batch.fill(windows)
+        result = self._launch(batch, launch)
         for window in windows if last else ():
             window.allocation.behind = 0
         return row_map, result
 
+    def _prepare(self, rows: int, outputs: int) -> tuple[Batch, Callable[[], T]]:
+        """A batch to fill, and the call that then runs the work on it."""
+        if rows in self.buckets:
+            return self._record(rows)
+        batch = self._batch(rows, outputs)
+        return batch, lambda: self._work(batch.layout)
+
+    def _launch(self, batch: Batch, launch: Callable[[], T]) -> T:
+        return launch()
+
     def _batch(self, rows: int, outputs: int) -> Batch:
         return Batch(rows, outputs, self._limits, self._reach, self._ops.device, self._images)
 
-    def _record(self, rows: int) -> tuple[Batch, T, Callable[[], None]]:
+    def _record(self, rows: int) -> tuple[Batch, Callable[[], T]]:
         if rows not in self._recorded:
             batch = self._batch(rows, rows)
-            self._recorded[rows] = batch, *self._ops.record(lambda: self._work(batch.layout))
+            result, replay = self._ops.record(lambda: self._work(batch.layout))
+
+            def launch() -> T:
+                replay()
+                return result
+
+            self._recorded[rows] = batch, launch
         return self._recorded[rows]

@@ -46,10 +46,14 @@ class PromptScorer:
             window: [_score(window.targets.top, *next(scores)) for _ in window.targets.tokens] for window in windows
         }
 
+    def logits(self, x: Tensor, rows: list[int]) -> Tensor:
+        """Of some rows of what the last layer passed on."""
+        ops = self._model.ops
+        return self._model.head(ops.take(x, torch.tensor(rows, dtype=torch.int32).to(ops.device, non_blocking=True)))
+
     def _slice(self, x: Tensor, rows: list[int], tokens: list[int], top: int) -> Download:
         """Each row's logprobs, of its token and then of the likeliest; the ids of those; and the token's rank."""
-        ops = self._model.ops
-        logits = self._model.head(ops.take(x, torch.tensor(rows, dtype=torch.int32).to(ops.device, non_blocking=True)))
+        ops, logits = self._model.ops, self.logits(x, rows)
         normalisers = ops.draw(logits, self._greedy, self._layout).normalisers
         ids = [torch.tensor(tokens)[:, None].to(ops.device, non_blocking=True)]
         picked = [own := logits.gather(1, ids[0])]

@@ -20,7 +20,8 @@ from lanewise.core.lanes.prompt_scorer import PromptScorer
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.extents import reach_of
-from lanewise.core.memory.pool import AcceptedPath, StatePool
+from lanewise.core.memory.pool import AcceptedPath, NewStorage, StatePool
+from lanewise.core.memory.storage import Storage
 from lanewise.core.messages.request import TokenScore
 from lanewise.core.model import Model, Stage
 from lanewise.core.model.tower import Tower
@@ -91,17 +92,17 @@ class _ImageRows:
 
     def __init__(self, model: Model, rows: int) -> None:
         self._kernels = vision_kernels(model.ops)
-        self._rows = torch.zeros(rows, model.embedding.columns, device=model.ops.device)
+        self.rows = torch.zeros(rows, model.embedding.columns, device=model.ops.device)
 
     def receive(self, windows: Sequence[Window]) -> None:
         first = 0
         for window in windows:
             for row, rows in window.images:
-                self._rows[first + row : first + row + len(rows)] = rows
+                self.rows[first + row : first + row + len(rows)] = rows
             first += len(window.tokens)
 
     def over(self, x: Tensor, layout: Layout) -> Tensor:
-        return self._kernels.overlay(x, self._rows[: len(x)], layout.pictured)
+        return self._kernels.overlay(x, self.rows[: len(x)], layout.pictured)
 
 
 class _Layers:
@@ -140,12 +141,15 @@ class Runner:
         taps: Sequence[int] = (),
         taps_to: torch.device | None = None,
         tower: Tower | None = None,
+        sees: bool = False,
+        storage: NewStorage = Storage,
     ) -> None:
-        """A `tower` lies on the first stage's device."""
+        """A `tower` lies on the first stage's device. A runner without one `sees` images if it is sent their rows."""
         self.stages, self.model, self.limits = stages, stages[-1].model, limits
-        self.tower, self._images = tower, _ImageRows(stages[0].model, limits.rows) if tower else None
+        self.tower, sees = tower, sees or bool(tower)
+        self._images = _ImageRows(stages[0].model, limits.rows) if sees else None
         homes = {kind: stage.model.ops for stage in stages for kind in stage.state.values()}
-        self.pool = StatePool(list(homes), limits, homes)
+        self.pool = StatePool(list(homes), limits, homes, storage)
         self.sampler = Sampler(limits.streams, self.model.vocab, self.model.ops.device)
         self._scorer = PromptScorer(self.model, limits.outputs)
         self.buckets = sorted({rows for stage in stages for rows in limits.recorded_of(stage.model.ops.buckets)})
@@ -153,10 +157,10 @@ class Runner:
         layers = [_Layers(stage, self.pool.pools_as(stage.state), taps, limits.rows, self._images) for stage in stages]
         reach, self._last_layers = reach_of(self.model.state), layers[-1]
         self._relays = [
-            (GraphRunner(stage.model.ops, limits, reach, own, bool(tower)), following)
+            (GraphRunner(stage.model.ops, limits, reach, own, sees), following)
             for stage, own, following in zip(stages, layers, layers[1:], strict=False)
         ]
-        self.graph_runner = GraphRunner(self.model.ops, limits, reach, self._forward, bool(tower))
+        self.graph_runner = GraphRunner(self.model.ops, limits, reach, self._forward, sees)
         self._taps_to = taps_to if self._relays or taps_to != self.model.ops.device else None
 
     def warm_up(self) -> None:
@@ -180,8 +184,7 @@ class Runner:
         round is not launched ahead, though: drafts follow from these draws, and would start a round late.
         """
         taps: dict[int, Tensor] = {}
-        if self._images:
-            self._images.receive(windows)
+        self._place_images(windows)
         for graph_runner, following in self._relays:
             x, tapped = graph_runner.run(windows, last=False)[1]
             following.receive(x[: _rows(windows)])
@@ -209,6 +212,10 @@ class Runner:
         for kept in paths:
             kept.extend_allocation()
         return paths
+
+    def _place_images(self, windows: Sequence[Window]) -> None:
+        if self._images:
+            self._images.receive(windows)
 
     def _move(self, row_map: RowMap, last_rows: Mapping[Window, int]) -> list[AcceptedPath]:
         paths = [row_map.path(window, row) for window, row in last_rows.items()]

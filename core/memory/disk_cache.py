@@ -18,6 +18,7 @@ from lanewise.core.errors import OutOfMemory, allocating
 from lanewise.core.memory.file_store import FORMAT, HEADER_BYTES, FileStore
 from lanewise.core.memory.pool import StatePool
 from lanewise.core.memory.prefixes import Allocations, Prefix, Tokens
+from lanewise.core.state.kinds import PAGE
 
 logger = logging.getLogger(__name__)
 
@@ -182,8 +183,7 @@ def _digests(namespace: bytes, tokens: Tokens, lengths: Iterable[int]) -> dict[i
 
 def _size(file: File) -> int:
     pool = file.pool
-    entry_bytes = {kind: len(kind.layers) * kind.width * pool.extents[kind].dtype.itemsize for kind in pool.allocators}
-    pages = sum(size * -(-len(file.tokens) // kind.stride) for kind, size in entry_bytes.items())
+    pages = sum(pool.page_bytes(kind) // PAGE * -(-len(file.tokens) // kind.stride) for kind in pool.allocators)
     return HEADER_BYTES + pages + pool.snapshot_bytes * file.is_end
 
 

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from lanewise.core.kernels.ops import Ops
-from lanewise.core.kernels.staging import Staging
-from lanewise.core.memory.extents import extents
+from lanewise.core.memory.extents import Extent, extents
 from lanewise.core.memory.pages import PageAllocator, pages_for
-from lanewise.core.state.kinds import PAGE, Kind, Pages, Pool, Pools, Ring, Slot, Trail
+from lanewise.core.memory.storage import Storage
+from lanewise.core.state.kinds import PAGE, Kind, Pages, Pools, Ring, Trail
 from lanewise.core.state.limits import Limits
 
 _ALIGNMENT = 16  # bytes, of each kind's part of a snapshot
 
-_Moved = dict[str, Pages | Ring | Trail]  # the kinds whose entries a commit copies, by the names of their moves
+NewStorage = Callable[[Mapping[Kind, Extent], Limits, Mapping[Kind, Ops]], Storage]
 
 
 @dataclass(eq=False)
@@ -82,46 +83,35 @@ class Keeper(Protocol):
 class StatePool:
     """The memory of one network's state, from which each stream gets an allocation."""
 
-    def __init__(self, kinds: Sequence[Kind], limits: Limits, ops: Ops | Mapping[Kind, Ops]) -> None:
+    def __init__(
+        self, kinds: Sequence[Kind], limits: Limits, ops: Ops | Mapping[Kind, Ops], storage: NewStorage = Storage
+    ) -> None:
         """The kinds may each have a device of their own."""
         homes = ops if isinstance(ops, Mapping) else dict.fromkeys(kinds, ops)
         self.extents = {
             kind: dict(extents(kinds, limits, homes[kind].cache_type))[kind] for kind in kinds if kind.layers
         }
+        self._storage = storage(self.extents, limits, homes)
+        self.layer_pools = self._storage.layer_pools
         self.allocators: dict[Pages, PageAllocator] = {}
-        self.layer_pools: dict[tuple[Kind, int], Pool] = {}
         self.snapshot_bytes = 0  # without any, a saved allocation can be resumed at any length
         self._keeper: Keeper | None = None
-        self._data, self._tables, self._snapshot_parts = {}, {}, {}
+        self._snapshot_parts: dict[Kind, slice] = {}
         for kind, extent in self.extents.items():
-            device = homes[kind].device
-            data = torch.empty(len(kind.layers), extent.entries, kind.width, dtype=extent.dtype, device=device)
-            pages = max(pages_for(kind, limits.context), 1) if isinstance(kind, Pages) else 1
-            table = torch.zeros(limits.streams, pages, dtype=torch.int32, device=device)
-            self._data[kind], self._tables[kind] = data, table
-            types = kind.types if isinstance(kind, Pages | Ring) else None
-            for layer, entries in zip(kind.layers, data, strict=True):
-                self.layer_pools[kind, layer] = Pool(entries, extent.base, extent.span, table, types)
             if isinstance(kind, Pages):
                 self.allocators[kind] = PageAllocator(kind, range(extent.base, extent.entries, PAGE))
             else:
-                size = data[:, extent.of_slot(0)].nbytes
+                size = self._host_bytes(kind, extent.span or 1)
                 self._snapshot_parts[kind] = slice(self.snapshot_bytes, self.snapshot_bytes + size)
                 self.snapshot_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
         self._free_slots = list(range(limits.streams))[::-1]
         self._free_tokens = limits.cache_tokens  # before counting what allocations share
 
-        moved: dict[Ops, _Moved] = {}
-        for index, kind in enumerate(self.extents):
-            if not isinstance(kind, Slot):
-                moved.setdefault(homes[kind], {})[str(index)] = kind
-        self._movers = [self._mover(*device_and_kinds) for device_and_kinds in moved.items()]
-
     def share_with(self, keeper: Keeper) -> None:
         self._keeper = keeper
 
     def page_bytes(self, kind: Pages) -> int:
-        return self._data[kind][:, :PAGE].nbytes
+        return self._host_bytes(kind, PAGE)
 
     def pools_as(self, kinds: Mapping[Kind, Kind]) -> Pools:
         """The layers' pools under the kinds that a forward declared. `kinds` maps those to the ones kept here."""
@@ -151,9 +141,7 @@ class StatePool:
         allocation = Allocation(self._free_slots.pop(), tokens, {kind: [] for kind in self.allocators})
         self._free_tokens -= tokens
         if start is None:
-            for kind, data in self._data.items():
-                if isinstance(kind, Slot):
-                    data[:, allocation.slot] = 0
+            self._storage.zero(allocation.slot)
             return allocation
 
         self.restore(allocation, start.length, start.snapshot, start.behind)
@@ -162,29 +150,31 @@ class StatePool:
             allocation.pages[kind] += start.full_pages(kind)
         return allocation
 
-    def tails_of(self, start: SavedState) -> dict[Pages, Tensor]:
-        """The entries of each last page that is part full. Finding room may free that very page, but writes to none."""
-        return {
-            k: self._page(k, pages[-1]) for k, pages in start.pages.items() if len(pages) > len(start.full_pages(k))
-        }
+    def tails_of(self, start: SavedState) -> dict[Pages, int | Tensor]:
+        """Where each last page is that is part full. Finding room may free that very page, but writes to none."""
+        tails = {kind: pages[-1] for kind, pages in start.pages.items() if len(pages) > len(start.full_pages(kind))}
+        return {kind: self.allocators[kind].on_host[page] if page < 0 else page for kind, page in tails.items()}
 
-    def complete(self, allocation: Allocation, tails: Mapping[Pages, Tensor]) -> None:
+    def complete(self, allocation: Allocation, tails: Mapping[Pages, int | Tensor]) -> None:
         """Give an allocation its own copy of these last pages, and bring its others back from the host."""
-        for kind, entries in tails.items():
+        for kind, tail in tails.items():
             allocation.pages[kind] += self._take(kind, 1)
-            self._page(kind, allocation.pages[kind][-1])[:] = entries
+            if isinstance(tail, Tensor):
+                self._storage.write(kind, allocation.pages[kind][-1], tail)
+            else:
+                self._storage.copy_page(kind, tail, allocation.pages[kind][-1])
         for kind, allocator in self.allocators.items():
             pages, allocation.pages[kind] = allocation.pages[kind], []
             away = [page for page in pages if page < 0]
             if moves := dict(zip(away, self._take(kind, len(away)), strict=True)):
                 for copy, page in moves.items():
-                    self._page(kind, page)[:] = allocator.from_host(copy, page)
+                    self._storage.write(kind, page, allocator.from_host(copy, page))
                 self._tell_keeper(kind, moves)
             self._append(allocation, kind, [moves.get(page, page) for page in pages])
 
     def offload(self, kind: Pages, pages: Sequence[int]) -> None:
         """Move idle pages to the host."""
-        copies = [self._page(kind, page).to("cpu", copy=True) for page in pages]
+        copies = [self._on_host(kind, page) for page in pages]
         allocator = self.allocators[kind]
         self._tell_keeper(kind, {page: allocator.to_host(page, copy) for page, copy in zip(pages, copies, strict=True)})
 
@@ -209,17 +199,14 @@ class StatePool:
         """Copy each path out of the round's scratch entries. Whatever was not kept is simply left behind."""
         for kept in paths:
             self.grow(kept.allocation, kept.allocation.length + len(kept.rows))
-        for kinds, moves, replay in self._movers:
-            for name, kind in kinds.items():
-                pairs = [entry for kept in paths for pair in self._pairs(kind, kept) for entry in pair]
-                moves.host[name][: 1 + len(pairs)] = [len(pairs) // 2, *pairs]
-            moves.upload()
-            replay()
+        self._storage.move(
+            [[at for kept in paths for pair in self._pairs(kind, kept) for at in pair] for kind in self._storage.moved]
+        )
 
     def save(self, allocation: Allocation, snapshot: Tensor) -> SavedState:
         """Save an allocation's state, filling a snapshot. The pages outlive the allocation only if they are held."""
-        for ours, theirs in self._snapshot_pairs(allocation, snapshot):
-            theirs.copy_(ours)
+        for part in self._parts_of(snapshot, allocation):
+            self._storage.read(*part)
         return SavedState(
             allocation.length,
             {kind: tuple(pages) for kind, pages in allocation.pages.items()},
@@ -229,8 +216,8 @@ class StatePool:
 
     def restore(self, allocation: Allocation, length: int, snapshot: Tensor, behind: int) -> None:
         """Restore all of an allocation's state but its pages."""
-        for ours, theirs in self._snapshot_pairs(allocation, snapshot):
-            ours.copy_(theirs, non_blocking=True)  # only a later copy from this device writes to a snapshot
+        for part in self._parts_of(snapshot, allocation):
+            self._storage.write(*part)
         allocation.length, allocation.behind = length, behind
 
     def hold(self, saved: SavedState) -> None:
@@ -244,21 +231,32 @@ class StatePool:
     def read(self, kind: Pages, pages: Sequence[int], tokens: range) -> Tensor:
         """A copy on the host of the entries that these tokens wrote: [layers, entries, width]."""
         start, stop = tokens.start // kind.stride, tokens.stop // kind.stride
-        parts = [self._page(kind, page).cpu() for page in pages[start // PAGE : -(-stop // PAGE)]]
-        entries = torch.cat([self._data[kind][:, :0].cpu(), *parts], 1)
+        parts = [self._on_host(kind, page) for page in pages[start // PAGE : -(-stop // PAGE)]]
+        entries = torch.cat([self._host_room(kind, 0), *parts], 1)
         return entries[:, start % PAGE :][:, : stop - start].contiguous()
 
     def write(self, kind: Pages, pages: Sequence[int], tokens: range, entries: Tensor) -> None:
-        self._data[kind][:, self._entries(kind, pages, tokens)] = entries.to(self._data[kind].device)
+        """The reverse, for pages that are on the device."""
+        start, stop = tokens.start // kind.stride, tokens.stop // kind.stride
+        for index in range(start // PAGE, -(-stop // PAGE)) if start < stop else ():
+            first, last = max(index * PAGE, start), min(index * PAGE + PAGE, stop)
+            self._storage.write(kind, pages[index] + first % PAGE, entries[:, first - start : last - start])
 
-    def _entries(self, kind: Pages, pages: Sequence[int], tokens: range) -> Tensor:
-        indices = range(tokens.start // kind.stride, tokens.stop // kind.stride)
-        entries = [pages[index // PAGE] + index % PAGE for index in indices]
-        return torch.tensor(entries, dtype=torch.int64, device=self._data[kind].device)
+    def _on_host(self, kind: Pages, page: int) -> Tensor:
+        """A page's entries: themselves if they have moved there, and otherwise a copy."""
+        if page < 0:
+            return self.allocators[kind].on_host[page]
+        self._storage.read(kind, page, copy := self._host_room(kind, PAGE))
+        return copy
 
-    def _page(self, kind: Pages, page: int) -> Tensor:
-        """A view of its entries, wherever they are."""
-        return self.allocators[kind].on_host[page] if page < 0 else self._data[kind][:, page : page + PAGE]
+    def _host_shape(self, kind: Kind, entries: int) -> tuple[int, int, int]:
+        return len(kind.layers), entries, self._storage.width(kind)
+
+    def _host_room(self, kind: Kind, entries: int) -> Tensor:
+        return torch.empty(self._host_shape(kind, entries), dtype=self.extents[kind].dtype)
+
+    def _host_bytes(self, kind: Kind, entries: int) -> int:
+        return prod(self._host_shape(kind, entries)) * self.extents[kind].dtype.itemsize
 
     def _take(self, kind: Pages, count: int) -> list[int]:
         def reclaim(missing: int) -> None:
@@ -272,25 +270,15 @@ class StatePool:
         self._keeper.follow(self, kind, moves)
 
     def _append(self, allocation: Allocation, kind: Pages, pages: Sequence[int]) -> None:
-        first = len(allocation.pages[kind])
+        self._storage.list_pages(kind, allocation.slot, len(allocation.pages[kind]), pages)
         allocation.pages[kind] += pages
-        row = self._tables[kind][allocation.slot, first : first + len(pages)]
-        row.copy_(torch.tensor(pages, dtype=torch.int32), non_blocking=True)  # read by the time this returns
 
-    def _snapshot_pairs(self, allocation: Allocation, snapshot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _parts_of(self, snapshot: Tensor, allocation: Allocation) -> Iterator[tuple[Kind, int, Tensor]]:
+        """Each kind that a snapshot holds, the allocation's first entry in it, and its part of the snapshot."""
         for kind, part in self._snapshot_parts.items():
-            entries = self._data[kind][:, self.extents[kind].of_slot(allocation.slot)]
-            yield entries, snapshot[part].view(entries.dtype).view(entries.shape)
-
-    def _mover(self, ops: Ops, kinds: _Moved) -> tuple[_Moved, Staging, Callable[[], None]]:
-        """One device's kinds, the table of their moves, and the recording that makes those."""
-        moves = Staging({name: 1 + 2 * self.extents[kind].base for name, kind in kinds.items()}, ops.device)
-
-        def move() -> None:
-            for name, kind in kinds.items():
-                ops.move(self._data[kind], moves.device[name])
-
-        return kinds, moves, ops.record(move)[1]
+            extent = self.extents[kind]
+            entries = snapshot[part].view(extent.dtype).view(self._host_shape(kind, extent.span or 1))
+            yield kind, extent.of_slot(allocation.slot).start, entries
 
     def _pairs(self, kind: Pages | Ring | Trail, kept: AcceptedPath) -> Iterator[tuple[int, int]]:
         """The scratch entry, and the stream's own, of each kept row that this kind holds on to."""

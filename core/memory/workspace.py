@@ -29,7 +29,7 @@ def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
     copies = limits.outputs if ops.shares_scratch else 2 * limits.outputs + 3 * recorded
     kept = model.output.columns * recorded * ops.shares_scratch  # other recordings keep every activation
     # A drafter takes a round's taps while that round's logits are still there, so their room does not pass.
-    logits = 4 * limits.outputs * model.output.rows
+    logits = 4 * limits.outputs * model.vocab
     own += Memory(8 * limits.streams * model.vocab, 4 * (copies + 2) * model.vocab + 4 * kept + logits)
     return own + replace(network, passing_bytes=network.passing_bytes - logits)
 
@@ -40,8 +40,9 @@ def network_memory(
     """The memory of a network whose recordings keep so many rows of logits between them."""
     pools = extents(state, limits, ops.cache_type)
     entries = sum(len(kind.layers) * kind.width * extent.entries * extent.dtype.itemsize for kind, extent in pools)
-    widths = [matrix.products * (matrix.rows + matrix.columns) for matrix in matrices]
-    buckets, vocab = limits.recorded_of(ops.buckets), head.rows if head else 0
+    widths = [matrix.products * (_product_width(matrix) + _input_width(matrix)) for matrix in matrices]
+    buckets, vocab = limits.recorded_of(ops.buckets), head.whole_rows if head else 0
+    gathering = _product_width(head) - vocab if head else 0  # beside the logits, while they are made
     shapes = {(type(m), *((p.format, p.rows, p.columns) for p in m.parts)): m for m in matrices}.values()
 
     def scratch(rows: int, outputs: int) -> int:
@@ -49,6 +50,16 @@ def network_memory(
 
     # Graphs share and reuse their activations. A CPU recording holds on to those of every layer.
     recorded = 2 * max(widths) * max(buckets) if ops.shares_scratch else sum(widths) * sum(buckets)
+    recorded += gathering * (max(buckets) if ops.shares_scratch else sum(buckets))
     held = 4 * (recorded + kept_logits * vocab) + scratch(max(buckets), max(buckets))
-    wide = 2 * max(widths) * limits.rows + limits.outputs * vocab
+    wide = 2 * max(widths) * limits.rows + limits.outputs * (vocab + gathering)
     return Memory(entries, held, 4 * wide + max(scratch(limits.rows, limits.outputs), ops.attention_bytes))
+
+
+def _product_width(matrix: Matrix) -> int:
+    """The values that a row of a product takes. One that ranks gather is sent, received, and put in order."""
+    return 2 * (matrix.rows + matrix.whole_rows) if matrix.gather else matrix.rows
+
+
+def _input_width(matrix: Matrix) -> int:
+    return matrix.columns * (3 if matrix.gather and matrix.gather.inputs else 1)

@@ -56,3 +56,4 @@ class Summary:
     longest_round_s: float = 0.0  # a generous bound, for telling a frozen loop from a slow one
     keeps_prefixes: bool = False
     images: ImageProcessor | None = None  # if the model has a tower
+    ranks: int = 1  # of tensor parallelism; the bytes above are those of all

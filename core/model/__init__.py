@@ -36,7 +36,7 @@ class Model(ABC):
 
     @property
     def vocab(self) -> int:
-        return self.output.rows
+        return self.output.whole_rows
 
     @property
     def round_bytes(self) -> int:

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-
-import torch
 
 from lanewise.core.compression.scorer import Scorer, open_scorer
 from lanewise.core.compression.scoring import ScoringLoop
@@ -13,7 +11,7 @@ from lanewise.core.drafters.copies import CopyDrafter
 from lanewise.core.drafters.forced import ForcedDrafter
 from lanewise.core.drafters.models import DraftNetwork
 from lanewise.core.errors import SetupError
-from lanewise.core.family import family_of, open_synthetic, tokenizer_of
+from lanewise.core.family import family_of, tokenizer_of
 from lanewise.core.lanes.calibration import SHORTEST_CONTEXT, calibrate
 from lanewise.core.lanes.chunks import ChunkSizer
 from lanewise.core.lanes.cost_cache import cached_costs
@@ -23,6 +21,7 @@ from lanewise.core.lanes.idle_work import IdleWork
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.runner import Runner
 from lanewise.core.lanes.scheduler import Scheduler
+from lanewise.core.lanes.split import SplitLanes, SplitRunner
 from lanewise.core.memory.disk_cache import DiskCache
 from lanewise.core.memory.file_store import FileStore
 from lanewise.core.memory.offload import offload_budget
@@ -35,19 +34,20 @@ from lanewise.core.messages.summary import CostTable, Summary
 from lanewise.core.model import Stage, matrices_of, weight_bytes
 from lanewise.core.model.tower import Tower
 from lanewise.core.options import Options
+from lanewise.core.ranks.group import Ranks
 from lanewise.core.startup.cache_options import cache_flags
 from lanewise.core.startup.drafter import drafter_type, load_network
-from lanewise.core.startup.fitting import Demand, concessions, demands_of, fit, memory_of
+from lanewise.core.startup.fitting import Demand, Usage, concessions, demands_of, fit, memory_of, usage_of
 from lanewise.core.startup.identity import arithmetic_of, identity_of
-from lanewise.core.startup.loading import TargetLoader, loading
+from lanewise.core.startup.loading import TargetLoader, loading, open_model
+from lanewise.core.startup.meeting import Leader, Wishes, agreed
 from lanewise.core.startup.placement import Placement, place
 from lanewise.core.startup.preflight import preflight
 from lanewise.core.startup.tower import LoadedTower, load_tower
-from lanewise.core.startup.updating import WeightUpdater
+from lanewise.core.startup.updating import SplitUpdater, WeightUpdater
 from lanewise.core.state.limits import Limits
 from lanewise.core.text.tokenizer import Tokenizer
-from lanewise.core.weights.checkpoint import Checkpoint
-from lanewise.core.weights.source import open_checkpoint
+from lanewise.core.weights.checkpoint import Checkpoint, Share
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class _Loaded:
     network: DraftNetwork | None
     scorer: Scorer | None
     vision: LoadedTower | None
+    ranks: Ranks | None
 
     @property
     def tower(self) -> Tower | None:
@@ -96,15 +97,20 @@ def _assemble(options: Options, report: Report, serving: bool) -> tuple[Lanes, S
     preflight(options)
     folder = options.kv_cache_dir and Path(options.kv_cache_dir).expanduser()
     file_store = FileStore(folder, options.kv_cache_budget << 20) if folder else None  # refused before any loading
-    loaded = _load(options, report)
-    limits = _plan(loaded, options, report)
+    with Leader(options) if options.has_ranks else nullcontext() as leader:
+        loaded = _load(options, report, leader)
+        return _lanes(loaded, options, report, file_store, serving), loaded.scorer
 
-    report("Preparing kernels; the first start compiles them")
-    runner, drafters = _warm_runner(loaded, limits), _warm_drafters(loaded, limits, options)
-    if loaded.tokenizer:
-        loaded.tokenizer.warm_up()
 
-    summary = replace(_summary(loaded, limits, drafters), keeps_prefixes=not options.no_prefix_cache)
+def _lanes(loaded: _Loaded, options: Options, report: Report, file_store: FileStore | None, serving: bool) -> Lanes:
+    with loaded.ranks.loading() if loaded.ranks else nullcontext():
+        limits = _plan(loaded, options, report)
+        report("Preparing kernels; the first start compiles them")
+        runner, drafters = _warm_runner(loaded, limits), _warm_drafters(loaded, limits, options)
+        if loaded.tokenizer:
+            loaded.tokenizer.warm_up()
+        summary = replace(_summary(loaded, limits, drafters), keeps_prefixes=not options.no_prefix_cache)
+
     if drafters and min(limits.context, limits.cache_tokens // limits.streams) >= SHORTEST_CONTEXT:
         summary = replace(summary, costs=_costs(loaded, runner, drafters, summary, options, report))
     cache, backends = None, loaded.placement.backends
@@ -119,29 +125,34 @@ def _assemble(options: Options, report: Report, serving: bool) -> tuple[Lanes, S
     spilled = any(ops.spill.nbytes(moved=True)[1] for ops in backends)
     chunks = None if spilled else ChunkSizer(limits, runner.buckets)
     scheduler = Scheduler(limits, drafters, Costs(summary.costs or FREE_ROWS), chunks=chunks)
-    updater = WeightUpdater(loaded.target, options, runner, loaded.vision is not None and not loaded.vision.mmproj)
-    return Lanes(runner, scheduler, loaded.tokenizer, summary, cache, serving, updater), loaded.scorer
+    updated = loaded.target, options, runner, loaded.vision is not None and not loaded.vision.mmproj
+    updater = SplitUpdater(loaded.ranks, *updated) if loaded.ranks else WeightUpdater(*updated)
+    loop = SplitLanes if loaded.ranks else Lanes
+    return loop(runner, scheduler, loaded.tokenizer, summary, cache, serving, updater)
 
 
-def _load(options: Options, report: Report) -> _Loaded:
+def _load(options: Options, report: Report, leader: Leader | None) -> _Loaded:
     small, placement = open_scorer(options), place(options)
-    target = _open(options.target, options.synthetic, placement.maker)
+    target = open_model(options.target, options.synthetic, placement.maker)
     loader, tokenizer = TargetLoader(target, options, report), tokenizer_of(target, options.chat_template)
     named = not options.no_drafts and (options.drafter or options.synthetic_drafter)
-    drafter = _open(options.drafter, options.synthetic_drafter, placement.drafter.device) if named else None
+    drafter = open_model(options.drafter, options.synthetic_drafter, placement.drafter.device) if named else None
 
+    ranks = leader.meet(loader, placement.stages[0], report) if leader else None
     stages, network = loader.stages(placement), None
     vision = load_tower(options, target, stages[0].model, report)
-    if not options.no_drafts:
+    if not options.no_drafts and (drafter or not ranks or _has_drafter(loader, placement, options, tokenizer)):
         with loading(drafter, "drafter", placement.drafter, report) if drafter else nullcontext():
             network = load_network(options, drafter, target, loader.lender(stages, placement.drafter), tokenizer)
     with loading(small, "scorer", placement.drafter, report) if small else nullcontext():
         scorer = Scorer(small, placement.drafter, options) if small else None
-    return _Loaded(placement, target, drafter, tokenizer, stages, network, scorer, vision)
+    return _Loaded(placement, target, drafter, tokenizer, stages, network, scorer, vision, ranks)
 
 
-def _open(name: str | None, synthetic: str | None, device: torch.device) -> Checkpoint:
-    return open_checkpoint(name) if name else open_synthetic(synthetic or "", device)
+def _has_drafter(loader: TargetLoader, placement: Placement, options: Options, tokenizer: Tokenizer | None) -> bool:
+    """Whether the target's own file holds one. The shapes tell, so that a rank reads no whole tables in vain."""
+    shapes = replace(loader.checkpoint, share=Share())
+    return load_network(options, None, shapes, loader.shapes(placement.drafter), tokenizer) is not None
 
 
 def _plan(loaded: _Loaded, options: Options, report: Report) -> Limits:
@@ -149,11 +160,17 @@ def _plan(loaded: _Loaded, options: Options, report: Report) -> Limits:
     most, network, drafts = loaded.stages[-1].model.max_context, loaded.network, loaded.stream_drafts(options)
     if (options.context or 0) > most:
         raise SetupError(f"--context {options.context} is more than the {most} that {loaded.target.name} supports")
+    if ranks := loaded.ranks:
+        ranks.share()  # by when all have loaded, since they may share their memory
     try:
         limits = fit(loaded.placement.stages, loaded.demands, options, most, drafts, loaded.weight_bytes)
     except SetupError as error:
         cause = f"{error}; --no-mmproj saves the tower's memory" if loaded.tower else str(error)
         raise SetupError(f"with the drafter {network.name}, {cause}" if network else cause) from None
+    if ranks:
+        wishes = Wishes(options.context, limits.streams, options.no_prefix_cache, drafts, bool(loaded.tower))
+        ranks.share(asdict(wishes))
+        limits = agreed(ranks, limits)
     for line in concessions(loaded.placement, options, limits, most, drafts):
         report(line)
     return limits
@@ -162,7 +179,10 @@ def _plan(loaded: _Loaded, options: Options, report: Report) -> Limits:
 def _warm_runner(loaded: _Loaded, limits: Limits) -> Runner:
     stages, network = loaded.stages, loaded.network
     taps, taps_to = (network.taps, network.ops.device) if network else ((), None)
-    runner = Runner(stages, limits, taps, taps_to, loaded.tower)
+    if loaded.ranks:
+        runner: Runner = SplitRunner(loaded.ranks, stages[0], limits, bool(loaded.tower), taps, taps_to, loaded.tower)
+    else:
+        runner = Runner(stages, limits, taps, taps_to, loaded.tower)
     if loaded.tower:
         loaded.tower.warm_up()
     runner.warm_up()
@@ -179,24 +199,26 @@ def _warm_drafters(loaded: _Loaded, limits: Limits, options: Options) -> list[Dr
 
 def _summary(loaded: _Loaded, limits: Limits, drafters: Sequence[Drafter]) -> Summary:
     backends, weights = loaded.placement.backends, loaded.weight_bytes
-    memory = memory_of(loaded.demands, limits)
+    own = usage_of(loaded.placement, weights, memory_of(loaded.demands, limits))
+    usages = [Usage(*each) for each in loaded.ranks.share(own)] if loaded.ranks else [own]
     return Summary(
         name=loaded.target.name,
         family=family_of(loaded.target).name,
-        device=", ".join(str(ops.device) for ops in loaded.placement.stages),
+        device=", ".join(usage.devices for usage in usages),
         vocab=loaded.stages[-1].model.vocab,
         context=limits.context,
         parallel=limits.streams,
         drafters=tuple(drafter.name for drafter in drafters),
         file_bytes=loaded.target.nbytes,
-        weight_bytes=weights - sum(sum(ops.spill.nbytes(moved=True)) for ops in backends),
-        state_bytes=memory.state_bytes,
-        workspace_bytes=memory.workspace_bytes,
+        weight_bytes=sum(usage.weight_bytes for usage in usages),
+        state_bytes=sum(usage.state_bytes for usage in usages),
+        workspace_bytes=sum(usage.workspace_bytes for usage in usages),
         cache_tokens=limits.cache_tokens,
         arithmetic=arithmetic_of(loaded.stages),
         scoring=loaded.scorer.scoring if loaded.scorer else None,
         longest_round_s=max(ops.longest_round_s(limits.rows, weights) for ops in backends),
         images=loaded.tower.processor if loaded.tower else None,
+        ranks=len(usages),
     )
 
 
@@ -208,6 +230,7 @@ def _disk_cache(
     target, drafter = loaded.target, loaded.drafter.fingerprint() if loaded.drafter else "built in"
     own = "\n".join([identity_of(target, family_of(target).load, loaded.stages), *cache_flags(options)])
     own += f"\n{loaded.vision.identity()}" if loaded.vision else ""
+    own += f"\n{options.tensor_parallel} ranks" if loaded.ranks else ""  # an entry's columns lie in their order
     settings = options.drafter_bits, options.drafter_window, options.drafter_rope_base, options.drafter_mask_token
     drafters = f"{own}\n{drafter} {settings} {loaded.placement.drafter.hardware}"
     return DiskCache(file_store, dict(zip(pools, (own, drafters), strict=False)))

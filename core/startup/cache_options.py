@@ -26,6 +26,11 @@ def cache_flags(options: Options) -> list[str]:
 
 def loader_for(family: Family, target: Checkpoint, options: Options) -> Load:
     """The family's loader, with or without rounding. Flags that do not apply to the family are refused."""
+    if options.has_ranks and not family.splits:
+        raise SetupError(
+            f"--tensor-parallel does not apply to {target.name}: the {family.name} family does not declare how its "
+            "tensors split; --target-gpus alone splits its layers"
+        )
     load = family.load_rounded if options.cache_rounding else family.load
     if load is None:
         raise SetupError(f"--cache-rounding does not apply to {target.name}: the {family.name} family has no rounding")

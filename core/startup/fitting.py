@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from lanewise.core.compression.scorer import Scorer
 from lanewise.core.drafters.models import DraftNetwork
@@ -29,6 +30,15 @@ from lanewise.core.startup.placement import Placement
 from lanewise.core.state.limits import Limits
 
 Demand = tuple[Ops, Callable[[Limits], Memory]]  # of one network, on its device
+
+
+class Usage(NamedTuple):
+    """What one process holds on its devices."""
+
+    devices: str
+    weight_bytes: int
+    state_bytes: int
+    workspace_bytes: int
 
 
 def demands_of(
@@ -75,7 +85,7 @@ def fit(
     if all(capacity.demand(limits).nbytes <= capacity.free_bytes for capacity in capacities.values()):
         return limits
     for ops, capacity in capacities.items():
-        while (short := capacity.demand(limits).nbytes - ops.free_bytes()) > 0 and ops.spill.move(short):
+        while (short := capacity.demand(limits).nbytes - _free_bytes(ops)) > 0 and ops.spill.move(short):
             pass
     return plan([replace(_capacity(ops, demands), table_bytes=0, expert_bytes=0) for ops in backends], limits.context)
 
@@ -84,6 +94,12 @@ def memory_of(demands: Sequence[Demand], limits: Limits) -> Memory:
     """The sum of these demands, with what each back end takes for itself."""
     runtimes = sum(ops.runtime_bytes for ops in {ops for ops, _ in demands})
     return sum((demand(limits) for _, demand in demands), Memory(0, runtimes))
+
+
+def usage_of(placement: Placement, weight_bytes: int, memory: Memory) -> Usage:
+    spilled = sum(sum(ops.spill.nbytes(moved=True)) for ops in placement.backends)
+    devices = ", ".join(str(ops.device) for ops in placement.stages)
+    return Usage(devices, weight_bytes - spilled, memory.state_bytes, memory.workspace_bytes)
 
 
 def concessions(
@@ -104,8 +120,13 @@ def concessions(
 
 def _capacity(ops: Ops, demands: Sequence[Demand]) -> Capacity:
     demand = partial(memory_of, [demand for demand in demands if demand[0] is ops])
-    free, (_, moved_experts) = ops.free_bytes(), ops.spill.nbytes(moved=True)
+    free, (_, moved_experts) = _free_bytes(ops), ops.spill.nbytes(moved=True)
     return Capacity(ops.name, demand, free, not ops.has_card, *ops.spill.nbytes(moved=False), moved_experts > 0)
+
+
+def _free_bytes(ops: Ops) -> int:
+    """Ranks that draw on the same memory each plan with their share of it."""
+    return ops.free_bytes() // (ops.exchange.peers.sharing if ops.exchange else 1)
 
 
 def _machine(demands: Sequence[Demand], snapshot_bytes: int) -> Capacity:

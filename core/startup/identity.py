@@ -10,14 +10,15 @@ from lanewise.core.weights.checkpoint import Checkpoint
 
 
 def identity_of(checkpoint: Checkpoint, loader: Callable[..., object], stages: Sequence[Stage]) -> str:
-    """A text that differs wherever a token's state could.
-
-    The loader's source counts apart from the build's, since its family may come from another package.
-    """
-    file = Path(inspect.getfile(inspect.getmodule(loader) or loader))
-    sources = sources_in(file.parent) if (file.parent / "__init__.py").exists() else [file]
+    """A text that differs wherever a token's state could."""
     steered = (f"layer {n}: {stage.steering[n].fingerprint()}" for stage in stages for n in sorted(stage.steering))
-    return "\n".join((checkpoint.fingerprint(), source_hash(tuple(sources)), arithmetic_of(stages), *steered))
+    return "\n".join((checkpoint.fingerprint(), loader_hash(loader), arithmetic_of(stages), *steered))
+
+
+def loader_hash(loader: Callable[..., object]) -> str:
+    """A loader's source counts apart from the build's, since its family may come from another package."""
+    file = Path(inspect.getfile(inspect.getmodule(loader) or loader))
+    return source_hash(tuple(sources_in(file.parent) if (file.parent / "__init__.py").exists() else [file]))
 
 
 def arithmetic_of(stages: Sequence[Stage]) -> str:

@@ -10,7 +10,7 @@ import torch
 from lanewise.core.errors import SetupError
 from lanewise.core.kernels.devices import ops_for, usable_device
 from lanewise.core.kernels.ops import Ops
-from lanewise.core.kernels.threads import use_threads
+from lanewise.core.kernels.threads import default_threads, use_threads
 from lanewise.core.options import Options
 
 
@@ -43,9 +43,10 @@ class Placement:
         return ranges
 
 
-def place(options: Options) -> Placement:
-    use_threads(options.threads)
-    named, drafter = _named(options)
+def place(options: Options, rank: int = 0) -> Placement:
+    """Under tensor parallelism, one rank's device is the only stage, and this machine's ranks share its cores."""
+    use_threads(max((options.threads or default_threads()) // len(options.local_ranks), 1))
+    named, drafter = _named(options, options.local_ranks.index(rank))
     shares = _shares(options.target_layer_split, len(named))
     backends: dict[str, Ops] = {}
 
@@ -64,15 +65,35 @@ def place(options: Options) -> Placement:
 
 def check_devices(options: Options) -> None:
     """Refuse the devices that `place` would, without taking any."""
-    stages, drafter = _named(options)
-    for name, flag in (*stages, drafter):
-        usable_device(name, flag)
+    for local in range(len(options.local_ranks)):
+        stages, drafter = _named(options, local)
+        for name, flag in (*stages, drafter):
+            usable_device(name, flag)
 
 
-def _named(options: Options) -> tuple[list[tuple[str, str]], tuple[str, str]]:
-    """Each stage's device and the drafter's, with the flags that name them."""
-    stages = [(name, "--device" if options.target_gpus is None else "--target-gpus") for name in _stage_names(options)]
+def rank_devices(options: Options) -> list[tuple[str, str]]:
+    """Of this machine's ranks, with their flags: those of --target-gpus, or else GPUs in a row from --device."""
+    named, count = _named_stages(options), len(options.local_ranks)
+    flag = f"--tensor-parallel {options.tensor_parallel}"
+    if not torch.distributed.is_available():
+        raise SetupError(f"{flag} needs torch.distributed, which this build of torch lacks")
+    if options.target_gpus is None:
+        first = usable_device(*named[0])
+        names = ["cpu" if first.type == "cpu" else f"cuda:{first.index + local}" for local in range(count)]
+        return [(name, f"{flag} needs {count} GPUs on this machine, and") for name in names]
+    if len(named) != count:
+        raise SetupError(f"with {flag}, --target-gpus must name a device for each rank on this machine ({count})")
+    return named
+
+
+def _named(options: Options, local: int) -> tuple[list[tuple[str, str]], tuple[str, str]]:
+    """Each stage's device and the drafter's, with the flags that name them, for one of this machine's ranks."""
+    stages = [rank_devices(options)[local]] if options.has_ranks else _named_stages(options)
     return stages, stages[-1] if options.draft_gpu is None else (_name("--draft-gpu", options.draft_gpu), "--draft-gpu")
+
+
+def _named_stages(options: Options) -> list[tuple[str, str]]:
+    return [(name, "--device" if options.target_gpus is None else "--target-gpus") for name in _stage_names(options)]
 
 
 def _stage_names(options: Options) -> list[str]:

@@ -37,6 +37,8 @@ def preflight(options: Options) -> list[str]:
     steering = SteeringOptions.of(options)
     if options.target and options.mmproj and not hub_name_of(options.mmproj):
         open_mmproj(options.mmproj)
+    if options.has_ranks:
+        check_devices(options)
     target, drafter = options.target, None if options.no_drafts else options.drafter
     scorer = None if options.prefill_compression == "off" else options.prefill_drafter
     names = [name for name in (target, drafter, scorer) if name]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lanewise.core.errors import ModelError, RequestError
@@ -14,6 +15,7 @@ from lanewise.core.kernels.spill import Spill
 from lanewise.core.lanes.runner import Runner
 from lanewise.core.model import Model, Stage, weight_bytes
 from lanewise.core.options import Options
+from lanewise.core.ranks.group import Ranks
 from lanewise.core.startup.cache_options import loader_for
 from lanewise.core.weights.checkpoint import Checkpoint, Share
 from lanewise.core.weights.updates import UpdatedCheckpoint
@@ -35,7 +37,10 @@ class WeightUpdater:
         if self._on_disk:
             cause = "the prefixes there are named by the weights in the model's files"
             raise RequestError("named_tensors", f"update_weights cannot be combined with kv_cache_dir: {cause}")
-        updated, rescaled = self._checkpoint.updated(tensors), False
+        self._take(self._checkpoint.updated(tensors), tensors)
+
+    def _take(self, updated: UpdatedCheckpoint, tensors: Mapping[str, Tensor]) -> None:
+        rescaled = False
         for stage in self._runner.stages:
             try:
                 for share in _shares(stage):
@@ -55,6 +60,30 @@ class WeightUpdater:
         outer = [field.name for field in fields(model) if field.name != "blocks"]
         changed = [_overwrite(model.blocks[layer], fresh.blocks[layer]) for layer in share.layers]
         return _overwrite_fields(model, fresh, outer) or any(changed)
+
+
+class SplitUpdater(WeightUpdater):
+    """One rank's. The leader sends the followers the tensors that it has accepted, and each takes its own rows."""
+
+    def __init__(
+        self, ranks: Ranks, checkpoint: Checkpoint, options: Options, runner: Runner, holds_tower: bool = False
+    ) -> None:
+        super().__init__(replace(checkpoint, rank=ranks.rank), options, runner, holds_tower)
+        self._ranks, ranks.duties["weights"] = ranks, self._receive
+
+    def _take(self, updated: UpdatedCheckpoint, tensors: Mapping[str, Tensor]) -> None:
+        outlines = {name: (str(each.dtype).removeprefix("torch."), each.shape) for name, each in tensors.items()}
+        with self._ranks.together("weights", outlines), self._ranks.loading():
+            for tensor in tensors.values():
+                self._ranks.broadcast(tensor.detach().cpu().contiguous())
+            super()._take(updated, tensors)
+
+    def _receive(self, outlines: Mapping[str, tuple[str, Sequence[int]]]) -> None:
+        tensors = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, (dtype, shape) in outlines.items()}
+        with self._ranks.loading():
+            for tensor in tensors.values():
+                self._ranks.broadcast(tensor)
+            super()._take(self._checkpoint.updated(tensors), tensors)
 
 
 def _shares(stage: Stage) -> Iterator[Share]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lanewise.core.errors import ModelError
 from lanewise.core.weights.blocks import decode
+from lanewise.core.weights.cuts import Cut, Rank
 from lanewise.core.weights.formats import FORMATS, I32, I64, Format, Stored
 from lanewise.core.weights.matrices import Matrix
 from lanewise.core.weights.settings import Settings, refusal
@@ -61,6 +62,7 @@ class Checkpoint(ABC):
     tensors: Mapping[str, TensorInfo]
     folder: Path | None  # where a safetensors model keeps its tokenizer and templates
     share: Share | None = field(default=None, kw_only=True)  # what loaders are to read, if not all
+    rank: Rank | None = field(default=None, kw_only=True)  # whose part of each tensor, under tensor parallelism
     asked: set[str] = field(default_factory=set, kw_only=True)  # the settings that loaders have read
 
     @property
@@ -72,6 +74,10 @@ class Checkpoint(ABC):
     def settings(self) -> Settings:
         """The architecture's own settings. A GGUF's are asked for without their prefix."""
         return Settings(self.name, self.metadata, f"{self.architecture}." if self.dialect == "gguf" else "", self.asked)
+
+    def held(self, units: int) -> int:
+        """How many of so many heads, or other units of a `Cut`, a loader is to read."""
+        return len(Cut(units).held(units, self.rank)) if self.rank else units
 
     def info(self, name: str) -> TensorInfo:
         if name not in self.tensors:

@@ -107,6 +107,10 @@ class Decoder:
         """A token's keys and values in one layer."""
         return 2 * self.kv_heads * self.head_size
 
+    def cache_width_in(self, checkpoint: Checkpoint) -> int:
+        """The same on the rank that reads this checkpoint."""
+        return 2 * checkpoint.held(self.kv_heads) * self.head_size
+
     def outer_shapes(self) -> dict[str, Shape]:
         """The tensors before and after the blocks."""
         table = (self.vocab, self.width)

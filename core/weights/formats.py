@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lanewise.core.weights.cuts import Shard
+
 
 @dataclass(frozen=True)
 class Format:
@@ -83,6 +85,7 @@ class Stored:
     # It multiplies every weight, and back ends apply it to their float32 sums. A stack of experts may have one for each
     # of its equal runs of rows: float32 [experts], on the host.
     scale: float | Tensor = 1.0
+    shard: Shard | None = None  # if it is one rank's part
 
     @property
     def rows(self) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from lanewise.core.errors import stop_if_abandoned
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
+from lanewise.core.weights.cuts import ALIGNMENT, EVENLY, NO_CUTS, Cut, Cuts, Gather, Shard
 from lanewise.core.weights.formats import F32, Blank, Stored
 from lanewise.core.weights.matrices import Experts, Matrix, Packer
 from lanewise.core.weights.stacks import HF_STACK_NAMES, locate
@@ -63,13 +64,22 @@ class Weights:
     ops: Packer
     shapes: Mapping[str, Shape]
     dialect: Dialect
+    cuts: Cuts
     prefix: str = ""
 
     @classmethod
-    def open(cls, checkpoint: Checkpoint, ops: Packer, shapes: Mapping[str, Shape], dialect: Dialect) -> "Weights":
+    def open(
+        cls,
+        checkpoint: Checkpoint,
+        ops: Packer,
+        shapes: Mapping[str, Shape],
+        dialect: Dialect,
+        cuts: Cuts = NO_CUTS,
+    ) -> "Weights":
         """Refuses a checkpoint that does not hold exactly these tensors, before any of it is read.
 
         It also refuses one with a setting that would change the arithmetic, unless the loader has read that by now.
+        `cuts` say how the blocks' tensors are dealt to the ranks of tensor parallelism. Both tables are dealt evenly.
         """
         refuse_unimplemented(checkpoint, dialect.own_settings)
         places = [locate(checkpoint, dialect.rename, name, shape) for name, shape in shapes.items()]
@@ -80,7 +90,7 @@ class Weights:
                 raise checkpoint.error(f"the tensor {name} cannot be used: {cause}")
         for place in places:
             place.check(checkpoint)
-        return cls(checkpoint, ops, shapes, dialect)
+        return cls(checkpoint, ops, shapes, dialect, {EMBEDDING: Gather(), OUTPUT: Gather(), **cuts})
 
     def block(self, index: int) -> "Weights":
         return replace(self, prefix=f"blk.{index}.")
@@ -94,9 +104,15 @@ class Weights:
         return self.ops.pack_experts(self.shapes[self.prefix + names[0]][0], used, *map(self.stored, names))
 
     def floats(self, name: str) -> Tensor:
-        """A small tensor, as contiguous float32 on the device."""
-        stored, shape = self.stored(name), self.shapes[self.prefix + name]
-        return self.ops.with_room(lambda: decode(stored).to(self.ops.device, copy=True).view(shape))
+        """A small tensor, as contiguous float32 on the device. A vector's or a bias's rows are its last axis."""
+        stored, shape = self._read(name), self.shapes[self.prefix + name]
+        axis = -1 if len(shape) == 1 or name.endswith(".bias") else -2
+
+        def place() -> Tensor:
+            own = self._own(name, decode(stored).view(shape), axis)
+            return own.to(self.ops.device, copy=True, memory_format=torch.contiguous_format)
+
+        return self.ops.with_room(place)
 
     def embedding_and_output(self) -> tuple[Matrix, Matrix]:
         embedding = self._table(EMBEDDING)
@@ -106,13 +122,44 @@ class Weights:
         return embedding, self._table(OUTPUT)
 
     def stored(self, name: str) -> Stored:
+        """A matrix in its file's format, or a rank's rows of it."""
+        if not (self.checkpoint.rank and (cut := self.cuts.get(name))):
+            return self._read(name)
+        whole, own = self.shapes[self.prefix + name][-2], self.rows(name)
+        padding = (whole - own) % ALIGNMENT if isinstance(cut, Cut) and cut.padded else 0
+
+        def take(rows: Tensor) -> Tensor:
+            taken = self._own(name, rows, -2)
+            return torch.nn.functional.pad(taken, (0, 0, 0, padding)) if padding else taken
+
+        return replace(self._read(name, take), shard=Shard(whole, cut if isinstance(cut, Gather) else None))
+
+    def rows(self, name: str) -> int:
+        """The rows of a matrix, or of each expert, that are read: all, or a rank's, without any padding."""
+        return len(self._own(name, torch.empty(self.shapes[self.prefix + name][-2], 0), 0))
+
+    def _own(self, name: str, x: Tensor, axis: int) -> Tensor:
+        if not ((rank := self.checkpoint.rank) and (cut := self.cuts.get(name))):
+            return x
+        return (cut if isinstance(cut, Cut) else EVENLY).take(x, axis, rank)
+
+    def _read(self, name: str, take: Callable[[Tensor], Tensor] = lambda rows: rows) -> Stored:
+        """The rows that `take` picks of each expert's. A fix needs them all, so it comes first."""
         stop_if_abandoned()
         full_name = self.prefix + name
-        shape, fix = self.shapes[full_name], self.dialect.fixes.get(name, lambda stored: stored)
+        shape, fix = self.shapes[full_name], self.dialect.fixes.get(name)
+        stack = shape[:-1] or (1,)
         if not self._holds(full_name):
-            return Blank.of(prod(shape[:-1]), shape[-1])
+            return Blank.of(prod(take(torch.empty(*stack, 0)).shape[:-1]), shape[-1])
         place = locate(self.checkpoint, self.dialect.rename, full_name, shape)
-        return self.ops.with_room(lambda: fix(place.read(self.checkpoint)))
+
+        def read() -> Stored:
+            if not fix:
+                return place.read(self.checkpoint, take)
+            fixed = fix(place.read(self.checkpoint))
+            return replace(fixed, data=take(fixed.data.unflatten(0, stack)).flatten(0, -2))
+
+        return self.ops.with_room(read)
 
     def _table(self, name: str) -> Matrix:
         tables = share.tables if (share := self.checkpoint.share) and self._holds(name) else {}

@@ -8,6 +8,7 @@ from typing import ClassVar, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
+from lanewise.core.weights.cuts import Gather, Shard
 from lanewise.core.weights.formats import Format, Stored
 
 T = TypeVar("T")
@@ -23,6 +24,12 @@ class Packed:
     tensors: tuple[Tensor, ...]
     scale: float = 1.0  # multiplies every weight
     expert_scales: Tensor | None = None  # float32 [experts]: a further factor for each
+    shard: Shard | None = None  # if they are one rank's part
+
+    @property
+    def whole_rows(self) -> int:
+        """On all ranks together. Whatever orders a sum follows these."""
+        return self.shard.whole_rows if self.shard else self.rows
 
     def times(self, factor: float) -> "Packed":
         return replace(self, scale=self.scale * factor)
@@ -46,8 +53,17 @@ class Matrix:
         return sum(self.sizes)
 
     @property
+    def whole_rows(self) -> int:
+        return sum(part.whole_rows for part in self.parts)
+
+    @property
     def columns(self) -> int:
         return self.parts[0].columns
+
+    @property
+    def gather(self) -> Gather | None:
+        """If this is a rank's part of a matrix whose product every rank needs whole."""
+        return shard.gather if (shard := self.parts[0].shard) else None
 
     @property
     def products(self) -> int:

@@ -18,7 +18,7 @@ def split(checkpoint: Checkpoint, fused: Mapping[str, Mapping[str, int]]) -> Che
             tensors[part], places[part] = TensorInfo(info.format, (rows, info.columns)), (name, first)
             first += rows
     header = checkpoint.name, checkpoint.dialect, checkpoint.architecture, checkpoint.metadata
-    return _Split(*header, tensors, checkpoint.folder, checkpoint, places, share=checkpoint.share)
+    return _Split(*header, tensors, checkpoint.folder, checkpoint, places, share=checkpoint.share, rank=checkpoint.rank)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
 from lanewise.core.weights.formats import Stored
@@ -33,12 +34,15 @@ class Place:
             if (form := checkpoint.check(name, *self.shape).format) != first:
                 raise checkpoint.error(f"the tensor {name} has the type {form.name}, but {self.names[0]} {first.name}")
 
-    def read(self, checkpoint: Checkpoint) -> Stored:
+    def read(self, checkpoint: Checkpoint, take: Callable[[Tensor], Tensor] = lambda rows: rows) -> Stored:
+        """`take` picks among each expert's rows [..., rows, bytes]. Those that it leaves are not copied."""
         parts = [checkpoint.matrix(name, *self.shape) for name in self.names]
         scales = [scale for part in parts for scale in part.scales]
-        data = torch.cat([part.data for part in parts]) if len(parts) > 1 else parts[0].data
+        stacks = [part.data.unflatten(0, self.shape[:-1] or (1,)) for part in parts]
         if self.half is not None:
-            data = torch.unflatten(data, 0, (self.shape[0], 2, -1))[:, self.half].flatten(0, 1)
+            stacks = [stack.chunk(2, 1)[self.half] for stack in stacks]
+        rows = [take(stack).flatten(0, -2) for stack in stacks]
+        data = torch.cat(rows) if len(rows) > 1 else rows[0]
         return Stored(parts[0].format, data, torch.tensor(scales) if len(set(scales)) > 1 else scales[0])
 
 

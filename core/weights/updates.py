@@ -38,7 +38,7 @@ class UpdatedCheckpoint(Checkpoint):
         file = Path(target or "").expanduser()
         path = file.absolute() if file.is_file() else loaded.folder and loaded.folder.absolute()
         described = loaded.name, loaded.dialect, loaded.architecture, loaded.metadata, dict(loaded.tensors)
-        return cls(*described, loaded.folder, path, _stamps(path), {})
+        return cls(*described, loaded.folder, path, _stamps(path), {}, rank=loaded.rank)
 
     def updated(self, given: Mapping[str, Tensor]) -> "UpdatedCheckpoint":
         """With these tensors too, rounded to the types that the files have. All are checked before any is copied."""

@@ -11,6 +11,7 @@ FAMILY = Family(
     architectures=("deepseek4",),
     model_types=("deepseek_v4",),
     load=load,
+    splits=True,
     load_rounded=load_rounded,
     markup=markup,
     conventions=CONVENTIONS,

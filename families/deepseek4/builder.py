@@ -9,6 +9,7 @@ from torch import Tensor
 from lanewise.core.kernels.ops import Matrix, Router
 from lanewise.core.state.kinds import Kind, Pages, Ring, Trail
 from lanewise.core.weights.blocks import decode
+from lanewise.core.weights.cuts import Shard
 from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.routed import ROUTER
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
@@ -87,16 +88,18 @@ class Builder:
             inputs += [[f"{_INDEXER}_kv.weight", f"{_INDEXER}_gate.weight"], ["indexer.proj.weight"]]
             keys = self._compression(weights, _INDEXER, INDEXED, self._index_codec)
             indexer = Indexer(keys, Head(self._index_codec, frequencies), config.index_count)
+        groups, output_a = weights.checkpoint.held(config.groups), weights.stored("attn_output_a.weight")
+        each_group = output_a.shard and Shard(config.group_rank)  # it is packed as an expert, which no cut divides
         return Attention(
             inputs=_in_parts(weights, inputs),
             q_a_norm=weights.floats("attn_q_a_norm.weight"),
             queries=weights.matrix("attn_q_b.weight", *["indexer.attn_q_b.weight"] * indexed),
             query=Head(Codec(config.head_size), frequencies, self._ones, config.eps),
-            attending=Attending(key, weights.floats("attn_sinks.weight"), config.groups, self._causal),
+            attending=Attending(key, weights.floats("attn_sinks.weight"), groups, self._causal),
             window=self._window,
             compression=compression,
             indexer=indexer,
-            output_a=weights.ops.pack_experts(config.groups, config.groups, weights.stored("attn_output_a.weight")),
+            output_a=weights.ops.pack_experts(groups, groups, replace(output_a, shard=each_group)),
             output_b=weights.matrix("attn_output_b.weight"),
         )
 

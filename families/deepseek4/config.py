@@ -6,6 +6,7 @@ from functools import partial
 
 from lanewise.core.kernels.ops import LARGEST_LIMIT
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
+from lanewise.core.weights.cuts import FFN_CUTS, Cut, Cuts, Gather
 from lanewise.core.weights.loading import EMBEDDING, OUTPUT, in_blocks
 from lanewise.core.weights.rotary import Rotary, checked_width
 from lanewise.core.weights.routed import ROUTER, Routed
@@ -102,6 +103,12 @@ class Config:
         """Of all weights. The routing tables are not among them."""
         tables = dict.fromkeys((EMBEDDING, OUTPUT), (self.vocab, self.width))
         return tables | self.closing_shapes() | in_blocks(map(self.block_shapes, self.layers))
+
+    def cuts(self) -> Cuts:
+        """A rank takes some groups of query heads. All heads share one key, so every rank keeps the whole cache."""
+        groups = Cut(self.groups)
+        heads = dict.fromkeys(("attn_q_b.weight", "attn_sinks.weight", "attn_output_a.weight"), groups)
+        return {**heads, "attn_output_b.weight": Gather(groups), **FFN_CUTS}
 
     def closing_shapes(self) -> dict[str, Shape]:
         return self._mixer_shapes("output_hc", COPIES, 1) | {"output_norm.weight": (self.width,)}

@@ -24,11 +24,12 @@ def load(checkpoint: Checkpoint, ops: Ops, rounded: bool = False) -> DeepSeek4:
     rename = partial(name_in, checkpoint)
     apart = (rename(f"blk.{index}.{name}") for index in hashed for name in (TABLE, BIAS))
     dialect = Dialect(rename, ignored=(_DRAFTERS[checkpoint.dialect], *FOR_IMAGES, *apart))
-    weights = Weights.open(checkpoint, ops, shapes, dialect)
+    weights = Weights.open(checkpoint, ops, shapes, dialect, config.cuts())
     tables = [_table(checkpoint, config, index).to(ops.device) for index in hashed]
 
     builder = Builder(weights, config, rounded)
-    ones, ties = torch.ones(COPIES * config.width, device=ops.device), torch.zeros(config.groups, device=ops.device)
+    ones = torch.ones(COPIES * config.width, device=ops.device)
+    ties = torch.zeros(checkpoint.held(config.groups), device=ops.device)
     return DeepSeek4(
         ops,
         *weights.embedding_and_output(),

@@ -58,5 +58,6 @@ FAMILY = Family(
     architectures=("gemma3", "gemma2"),
     model_types=("gemma3_text", "gemma3", "gemma2"),
     load=load,
+    splits=True,
     markup=markup,
 )

@@ -10,6 +10,7 @@ FAMILY = Family(
     architectures=("gpt-oss",),
     model_types=("gpt_oss",),
     load=load,
+    splits=True,
     markup=lambda template: HARMONY,
     synthetic=SYNTHETIC,
 )

@@ -11,6 +11,7 @@ from lanewise.core.model import Model
 from lanewise.core.model.mixture import MixtureLoader
 from lanewise.core.model.plain import Config
 from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.cuts import Cut, Gather
 from lanewise.core.weights.loading import Dialect, Weights
 from lanewise.core.weights.routed import ROUTER, Routed
 from lanewise.families.gpt_oss.experts import unfused
@@ -43,6 +44,10 @@ class Loader(MixtureLoader):
     def __init__(self, config: Config, routed: Routed, glu: Glu) -> None:
         super().__init__(replace(config, sinks=True, biased=(*config.biased, "ffn_gate_inp", *_STACKS)), routed)
         self.model = partial(GptOss, router=self.router, glu=glu)
+
+    def cuts(self) -> dict[str, Cut | Gather]:
+        """The experts' last biases are added after their products have been gathered."""
+        return {name: cut for name, cut in super().cuts().items() if name != "ffn_down_exps.bias"}
 
     def block(self, weights: Weights, index: int, frequencies: Tensor) -> Block:
         gate, up, down = (weights.floats(f"{name}.bias") for name in _STACKS)

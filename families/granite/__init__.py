@@ -43,4 +43,4 @@ def markup(template: str) -> Markup:
 
 
 _NAMES = "granite", "granitemoe"
-FAMILY = Family("granite", architectures=_NAMES, model_types=_NAMES, load=load, markup=markup)
+FAMILY = Family("granite", architectures=_NAMES, model_types=_NAMES, load=load, splits=True, markup=markup)

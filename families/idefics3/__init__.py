@@ -14,4 +14,4 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Model:
     return PlainLoader(Config.read(checkpoint)).load(checkpoint, ops)
 
 
-FAMILY = Family("idefics3", architectures=(), model_types=("idefics3",), load=load, load_tower=load_tower)
+FAMILY = Family("idefics3", architectures=(), model_types=("idefics3",), load=load, splits=True, load_tower=load_tower)

@@ -11,6 +11,7 @@ FAMILY = Family(
     architectures=("laguna",),
     model_types=("laguna",),
     load=load,
+    splits=True,
     markup=markup,
     conventions=CONVENTIONS,
     synthetic=SYNTHETIC,

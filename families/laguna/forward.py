@@ -32,6 +32,7 @@ class Sparse:
 class Block:
     attn_norm: Tensor
     attn_inputs: Matrix  # attn_q, attn_gate, attn_k, attn_v: in this order, published files need two launches at most
+    gates: int  # the rows of attn_gate, without any padding
     attention: Attention
     cache: Pages | Ring
     attn_output: Matrix
@@ -56,7 +57,7 @@ class Laguna(Model):
         # The gates may leave the rows' stride unaligned. `view` would give a lone row another, and so another kernel.
         q, k, v = (part.unfold(1, self.head_size, self.head_size) for part in (q, k, v))
         mixed = ops.attend(q, k, v, block.attention, pools[block.cache, index], layout)
-        x = ops.matmul(self.kernels.softplus_gate(mixed, gate), block.attn_output, residual=x)
+        x = ops.matmul(self.kernels.softplus_gate(mixed, gate[:, : block.gates]), block.attn_output, residual=x)
 
         u = ops.norm(x, block.ffn_norm, self.eps)
         if isinstance(block.ffn, Sparse):

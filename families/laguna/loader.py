@@ -4,6 +4,7 @@ from lanewise.core.kernels.ops import Attention, Ops, Router
 from lanewise.core.model.plain import normed_attention
 from lanewise.core.state.kinds import Pages, Ring, caches_for
 from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.cuts import FFN_CUTS, Cut, attention_cuts
 from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.routed import ROUTER
 from lanewise.core.weights.stacks import DOWNS, GATES, UPS
@@ -17,11 +18,12 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Laguna:
     dialect = dialect_of(checkpoint)
     config = (Config.from_gguf if checkpoint.dialect == "gguf" else Config.from_hf)(checkpoint, dialect)
     decoder = config.decoder
-    weights = Weights.open(checkpoint, ops, config.shapes(), dialect)
+    cuts = attention_cuts(decoder.kv_heads) | {GATE: Cut(decoder.kv_heads, padded=True)} | FFN_CUTS
+    weights = Weights.open(checkpoint, ops, config.shapes(), dialect, cuts)
 
     embedding, output = weights.embedding_and_output()
     sliding = [layer.slides for layer in config.layers]
-    caches = caches_for(sliding, decoder.cache_width, config.window, decoder.head_size)
+    caches = caches_for(sliding, decoder.cache_width_in(checkpoint), config.window, decoder.head_size)
     blocks = []
     for index, layer in enumerate(config.layers):
         own, rope = weights.block(index), config.ropes[layer.slides]
@@ -46,6 +48,7 @@ def load_block(weights: Weights, attention: Attention, cache: Pages | Ring, ffn:
     return Block(
         attn_norm=weights.floats("attn_norm.weight"),
         attn_inputs=weights.matrix("attn_q.weight", GATE, "attn_k.weight", "attn_v.weight"),
+        gates=weights.rows(GATE),
         attention=attention,
         cache=cache,
         attn_output=weights.matrix("attn_output.weight"),

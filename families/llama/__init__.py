@@ -32,5 +32,11 @@ def _window(checkpoint: Checkpoint, layers: int) -> int:
 
 
 FAMILY = Family(
-    "llama", architectures=("llama",), model_types=("llama", "mistral"), load=load, markup=markup, scores=True
+    "llama",
+    architectures=("llama",),
+    model_types=("llama", "mistral"),
+    load=load,
+    splits=True,
+    markup=markup,
+    scores=True,
 )

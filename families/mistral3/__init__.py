@@ -42,5 +42,10 @@ def markup(template: str) -> Markup:
 
 
 FAMILY = Family(
-    "mistral3", architectures=("mistral3",), model_types=("mistral3", "ministral3"), load=load, markup=markup
+    "mistral3",
+    architectures=("mistral3",),
+    model_types=("mistral3", "ministral3"),
+    load=load,
+    splits=True,
+    markup=markup,
 )

@@ -24,4 +24,6 @@ def markup(template: str) -> Markup:
     return Markup(THINK if "</think>" in template else None, JSON_IN_TAGS if "<tool_call>" in template else None)
 
 
-FAMILY = Family("qwen2", architectures=("qwen2",), model_types=("qwen2",), load=load, markup=markup, scores=True)
+FAMILY = Family(
+    "qwen2", architectures=("qwen2",), model_types=("qwen2",), load=load, splits=True, markup=markup, scores=True
+)

@@ -27,6 +27,7 @@ FAMILY = Family(
     architectures=("qwen3",),
     model_types=("qwen3",),
     load=load,
+    splits=True,
     markup=markup,
     synthetic=SYNTHETIC,
     scores=True,

@@ -12,6 +12,7 @@ FAMILY = Family(
     architectures=("qwen35", "qwen35moe"),
     model_types=("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
     load=load,
+    splits=True,
     markup=markup,
     synthetic=SYNTHETIC,
     published={

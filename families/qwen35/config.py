@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
+from lanewise.core.weights.cuts import FFN_CUTS, Cut, Cuts, Gather, attention_cuts
 from lanewise.core.weights.decoder import Decoder
 from lanewise.core.weights.loading import in_blocks
 from lanewise.core.weights.rotary import Rotary, rope_section
@@ -86,6 +87,18 @@ class Config:
 
     def shapes(self) -> dict[str, Shape]:
         return self.decoder.outer_shapes() | in_blocks(map(self._block_shapes, self.recurrent))
+
+    def cuts(self) -> Cuts:
+        """A rank takes some of DeltaNet's key heads with their value heads, which lie in several runs."""
+        values = Cut(self.key_heads, runs=self.value_heads // self.key_heads)
+        return {
+            **attention_cuts(self.decoder.kv_heads),
+            **dict.fromkeys(("attn_qkv.weight", "ssm_conv1d.weight"), replace(values, runs=2 + values.runs)),
+            **dict.fromkeys(("ssm_alpha.weight", "ssm_beta.weight"), replace(values, padded=True)),
+            **dict.fromkeys(("attn_gate.weight", "ssm_a", "ssm_dt.bias"), values),
+            "ssm_out.weight": Gather(values),
+            **FFN_CUTS,
+        }
 
     def mtp_shapes(self) -> dict[str, Shape]:
         """The MTP head is one more attention block, with a way in and a final norm."""

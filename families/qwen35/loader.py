@@ -23,7 +23,7 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
         config = Config.from_hf(checkpoint)
         dialect = hf_dialect(checkpoint, config)
     decoder = config.decoder
-    weights = Weights.open(checkpoint, ops, config.shapes(), dialect)
+    weights = Weights.open(checkpoint, ops, config.shapes(), dialect, config.cuts())
 
     embedding, output = weights.embedding_and_output()
     frequencies = config.rotary.frequencies().to(ops.device)
@@ -35,7 +35,7 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
     delta = next(block.mixer.delta for block in blocks if isinstance(block.mixer, DeltaMixer))
     delta_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if recurrent)
     attention_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if not recurrent)
-    cache = Pages(attention_layers, decoder.cache_width, head_size=decoder.head_size)
+    cache = Pages(attention_layers, decoder.cache_width_in(checkpoint), head_size=decoder.head_size)
     conv_inputs = Trail(delta_layers, delta.channels, reach=config.taps - 1)
     steps = Trail(delta_layers, delta.step_width)
     recurrence = Slot(delta_layers, delta.value_heads * delta.size * delta.size)
@@ -68,11 +68,12 @@ def load_block(weights: Weights, config: Config, recurrent: bool, frequencies: T
 
 
 def _delta_net(weights: Weights, config: Config) -> DeltaMixer:
+    key_heads = weights.checkpoint.held(config.key_heads)
     return DeltaMixer(
         inputs=weights.matrix("attn_qkv.weight", "attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight"),
         delta=Delta(
-            key_heads=config.key_heads,
-            value_heads=config.value_heads,
+            key_heads=key_heads,
+            value_heads=key_heads * config.value_heads // config.key_heads,
             size=config.state_size,
             conv=weights.floats("ssm_conv1d.weight").T.contiguous(),
             a=weights.floats("ssm_a"),

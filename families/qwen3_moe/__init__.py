@@ -39,5 +39,11 @@ def markup(template: str) -> Markup:
 
 
 FAMILY = Family(
-    "qwen3_moe", architectures=("qwen3moe",), model_types=("qwen3_moe",), load=load, markup=markup, synthetic=SYNTHETIC
+    "qwen3_moe",
+    architectures=("qwen3moe",),
+    model_types=("qwen3_moe",),
+    load=load,
+    splits=True,
+    markup=markup,
+    synthetic=SYNTHETIC,
 )

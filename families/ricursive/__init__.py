@@ -11,6 +11,7 @@ FAMILY = Family(
     architectures=("ricursive",),
     model_types=("ricursive",),
     load=load,
+    splits=True,
     markup=markup,
     conventions=CONVENTIONS,
     synthetic=SYNTHETIC,

@@ -9,6 +9,7 @@ from lanewise.core.kernels.ops import Ops
 from lanewise.core.model.plain import normed_attention
 from lanewise.core.state.kinds import Pages, Ring, caches_for
 from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.core.weights.cuts import FFN_CUTS, Cut, attention_cuts
 from lanewise.core.weights.loading import HF_NAMES, Dialect, Weights, hf_renamer, role
 from lanewise.families.ricursive.config import GATE, LAMBDA, OTHER_LAMBDA, Config
 from lanewise.families.ricursive.forward import Block, Ricursive
@@ -25,10 +26,12 @@ _HF_NAMES = HF_NAMES | {
 
 def load(checkpoint: Checkpoint, ops: Ops) -> Ricursive:
     config = Config.from_gguf(checkpoint) if checkpoint.dialect == "gguf" else Config.from_hf(checkpoint)
-    decoder, weights = config.decoder, Weights.open(checkpoint, ops, config.shapes(), _dialect(checkpoint))
+    decoder = config.decoder
+    cuts = attention_cuts(decoder.kv_heads) | {GATE: Cut(decoder.kv_heads)} | FFN_CUTS
+    weights = Weights.open(checkpoint, ops, config.shapes(), _dialect(checkpoint), cuts)
 
     embedding, output = weights.embedding_and_output()
-    caches = caches_for(config.sliding, decoder.cache_width, config.window, decoder.head_size)
+    caches = caches_for(config.sliding, decoder.cache_width_in(checkpoint), config.window, decoder.head_size)
     return Ricursive(
         ops=ops,
         kernels=kernels_for(ops),

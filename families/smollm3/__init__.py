@@ -32,4 +32,6 @@ def markup(template: str) -> Markup:
     return Markup(THINK, JSON_IN_TAGS)
 
 
-FAMILY = Family("smollm3", architectures=("smollm3",), model_types=("smollm3",), load=load, markup=markup, scores=True)
+FAMILY = Family(
+    "smollm3", architectures=("smollm3",), model_types=("smollm3",), load=load, splits=True, markup=markup, scores=True
+)

@@ -17,6 +17,8 @@ from lanewise.core.startup.steering_options import with_absolute_paths
 try:
     import ray
     from ray import serve
+
+    from lanewise.cluster.ray_ranks import SplitReplica
 except ImportError as error:
     raise SetupError("--replicas needs Ray Serve: install Lanewise with its extra `ray`") from error
 
@@ -45,19 +47,23 @@ def ray_client(
     with ExitStack() as stack:
         _connect(address)
         stack.callback(ray.shutdown)
-        device, resources = _placement(options.device, replicas)
+        device, resources = _placement(options, replicas)
+        bundle = {"GPU" if resources["num_gpus"] else "CPU": 1}
+        group: Any = {"placement_group_bundles": [bundle] * options.tensor_parallel} if options.has_ranks else {}
         deployment = serve.deployment(
-            Replica,
+            SplitReplica if options.has_ranks else Replica,
             ray_actor_options=resources,
             graceful_shutdown_timeout_s=1,
             graceful_shutdown_wait_loop_s=0.1,
             logging_config={"enable_access_log": False},
+            **group,
         )
+        given = (assemble, resources) if options.has_ranks else (assemble,)
         names = [f"{name}-{number}" for number in range(1, replicas + 1)]
         for each in names:
             stack.callback(_delete, each)
         report(f"Placing {replicas} replicas on Ray")
-        handles = _deploy([serve.RunTarget(deployment.bind(assemble), each, route_prefix=None) for each in names])
+        handles = _deploy([serve.RunTarget(deployment.bind(*given), each, route_prefix=None) for each in names])
         options = _portable(replace(options, device=device))
         yield stack.enter_context(ClusterClient([_RayLink(handle) for handle in handles], options, report))
 
@@ -74,16 +80,17 @@ def _connect(address: str) -> None:
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
 
 
-def _placement(device: str, replicas: int) -> tuple[str, dict[str, int]]:
-    """The device that a replica opens, and what Ray sets aside for it."""
-    totals = ray.cluster_resources()
+def _placement(options: Options, replicas: int) -> tuple[str, dict[str, int]]:
+    """The device that each rank of a replica opens, and what Ray sets aside for it."""
+    device, ranks, totals = options.device, options.tensor_parallel, ray.cluster_resources()
     if device == "auto":
         device = "cuda" if totals.get("GPU") else "cpu"
     if device not in ("cuda", "cpu"):
         raise SetupError(f"Ray chooses each replica's GPU, so --device is auto, cuda or cpu, not {device}")
     kind = "GPU" if device == "cuda" else "CPU"
-    if (count := int(totals.get(kind, 0))) < replicas:
-        raise SetupError(f"--replicas {replicas} needs a {kind} for each, and the Ray cluster has {count}")
+    if (count := int(totals.get(kind, 0))) < replicas * ranks:
+        each = f"{ranks} {kind}s for each, under --tensor-parallel {ranks}" if ranks > 1 else f"a {kind} for each"
+        raise SetupError(f"--replicas {replicas} needs {each}, and the Ray cluster has {count}")
     return device, {"num_cpus": int(kind == "CPU"), "num_gpus": int(kind == "GPU")}
 
 

@@ -1,8 +1,8 @@
 """What runs beside each GPU: it starts a round loop for whoever listens, and passes messages both ways."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 from lanewise.core.client.loop_process import LoopProcess
@@ -40,8 +40,8 @@ class Replica:
         """A card, and then the notices of a new round loop. It ends the run before it, and itself with an error."""
         if self._process:
             self._process.send(None)
-        async with self._turn:
-            loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Notice | Card]()
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Notice | Card]()
+        async with self._turn, self._followed(options, inbox.put_nowait) as options:
             process = LoopProcess(self._assemble, lambda notice: loop.call_soon_threadsafe(inbox.put_nowait, notice))
             self._lease, self._process = lease, process
             loading = asyncio.create_task(_load(process, options, inbox))
@@ -60,6 +60,12 @@ class Replica:
         if self._process and lease == self._lease:
             for command in commands:
                 self._process.send(command)
+
+    def _followed(
+        self, options: Options, fail: Callable[[LanewiseError], None]
+    ) -> AbstractAsyncContextManager[Options]:
+        """Within this, any other ranks of a run are there. It gives the options by which the loop finds them."""
+        return nullcontext(options)
 
 
 async def _load(process: LoopProcess, options: Options, inbox: asyncio.Queue[Notice | Card]) -> None:

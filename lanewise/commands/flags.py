@@ -10,6 +10,7 @@ import typer
 from lanewise.core.options import CACHE_TYPES, DEFAULT_DISK_MIB, EFFORTS, SAMPLING_OPTIONS, Options
 from lanewise.core.startup.short_names import resolved
 
+SEVERAL_MACHINES = "Several machines"
 _LOSSY = "Savings that change replies"
 
 
@@ -27,6 +28,10 @@ def _cache(description: str, metavar: str) -> Any:
 
 def _placement(description: str, metavar: str) -> Any:
     return typer.Option(help=description, metavar=metavar, rich_help_panel="Memory and devices")
+
+
+def _nodes(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel=SEVERAL_MACHINES)
 
 
 def _lossy(description: str, metavar: str) -> Any:
@@ -57,7 +62,8 @@ _MODEL_FLAGS = {
     "image_max_tokens": _model("Shrink each image to at most so many tokens.", "N"),
     "threads": _placement("CPU threads. By default, OMP_NUM_THREADS or the cores that may be used.", "N"),
     "gpu_memory": _placement("The most that Lanewise takes of each GPU. By default, all that is free.", "GIB"),
-    "target_gpus": _placement("Split the layers over these devices, as in 0,1 or 0,cpu.", "LIST"),
+    "tensor_parallel": _placement("Split every layer over so many GPUs. Replies do not change.", "N"),
+    "target_gpus": _placement("Split the layers over these devices, as in 0,1 or 0,cpu; or name the ranks'.", "LIST"),
     "target_layer_split": _placement("Each device's share of the layers, as in 1,3. By default, even.", "LIST"),
     "draft_gpu": _placement("The drafter's device. By default, that of the last layer.", "N"),
     "drafter": _drafts("A drafter for the target, or a smaller model with its vocabulary.", "MODEL"),
@@ -96,6 +102,12 @@ _SEVERAL = {
     "control_vector": list[str] | None,
     "control_vector_scaled": list[str] | None,
     "control_vector_layer_range": tuple[int, int] | None,
+}
+NODES = {
+    "nnodes": _nodes("The machines that the ranks of --tensor-parallel lie on. Run the command on each.", "N"),
+    "node_rank": _nodes("This machine's number. The first, 0, serves.", "N"),
+    "master_addr": _nodes("The first machine's address, on a network that you trust.", "ADDRESS"),
+    "master_port": _nodes("The port that the others reach it on.", "N"),
 }
 # For commands whose prompts nobody wants kept.
 NO_DISK: dict[str, Any] = {"kv_cache_dir": None, "kv_cache_budget": DEFAULT_DISK_MIB}

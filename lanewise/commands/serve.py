@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lanewise.commands import flags
+from lanewise.commands.node import follow
 from lanewise.core.errors import SetupError
 from lanewise.core.options import Options
 from lanewise.server.limits import Limits
@@ -26,10 +27,10 @@ def _access(description: str, metavar: str, envvar: str | None = None) -> Any:
 
 
 def _cluster(description: str, metavar: str, least: int | None = None) -> Any:
-    return typer.Option(help=description, metavar=metavar, min=least, rich_help_panel="Several machines")
+    return typer.Option(help=description, metavar=metavar, min=least, rich_help_panel=flags.SEVERAL_MACHINES)
 
 
-@flags.takes_model(flags.THINKING, flags.SAMPLING)
+@flags.takes_model(flags.THINKING, flags.SAMPLING, flags.NODES)
 def serve(
     options: Options,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
@@ -51,9 +52,14 @@ def serve(
     from lanewise.server.web import WebServer
 
     if ray_address is not None and replicas is None:
-        raise SetupError("--ray-address needs --replicas")
-    if replicas and (options.target_gpus or options.draft_gpu):
-        raise SetupError("--replicas gives each copy one GPU, so it cannot go with --target-gpus or --draft-gpu")
+        if not options.has_ranks:
+            raise SetupError("--ray-address needs --replicas or --tensor-parallel")
+        replicas = 1
+    if replicas and (options.target_gpus or options.draft_gpu or options.nnodes > 1):
+        raise SetupError("on Ray, the cluster picks the GPUs, so --target-gpus, --draft-gpu and --nnodes do not apply")
+    if options.node_rank:
+        follow(options)
+        return
     if name is not None and not (name.strip() and name.isprintable()):
         raise SetupError(f"--name must be printable text, not {name!r}")
     with listen(host, port) as listener:

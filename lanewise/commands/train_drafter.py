@@ -21,7 +21,7 @@ from lanewise.core.errors import SetupError
 from lanewise.core.options import Options
 
 _UNUSED = ("drafter", "drafter_bits", "drafter_context", "synthetic_drafter", "no_drafts", "budget", "no_prefix_cache")
-_UNUSED_STARTS = ("snapshot", "offload", "kv_cache", "prefill", "mmproj", "no_mmproj", "image")
+_UNUSED_STARTS = ("snapshot", "offload", "kv_cache", "prefill", "mmproj", "no_mmproj", "image", "tensor")
 _FIXED = {
     field.name: field.default
     for field in fields(Options)

@@ -1,7 +1,7 @@
 """The equalities. A check reaches a trial's replies in another way, and every row must be the plain one."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -31,8 +31,14 @@ class Result:
     fault: str | None
 
 
-def verify(lanes: Lanes, tokens: int) -> Iterator[Result]:
-    """Each check, greedy and seeded, at each number of streams that the lanes have room for."""
+def verify(lanes: Lanes, tokens: int, unsplit: Mapping[str, Sequence[Trace]] = {}) -> Iterator[Result]:
+    """Each check, greedy and seeded, at each number of streams that the lanes have room for.
+
+    `unsplit` are the plain replies of the same model without tensor parallelism, by sampling.
+    """
+    for sampling, plain in unsplit.items():
+        trial = Trial(lanes, [found for found in plain if len(found.sequence) <= lanes.summary.context])
+        yield _result("ranks = one device", sampling, trial, _with_all_drafts(trial))
     counts = sorted({min(count, lanes.summary.parallel) for count in STREAMS})
     checks = _CHECKS | (_DRAFTED_CHECKS if lanes.summary.drafters else {})
     if lanes.cache:

@@ -15,6 +15,7 @@ def heading(lanes: Lanes, random_weights: bool) -> list[str]:
         f"Model     {summary.name} ({summary.family}{', random weights' if random_weights else ''})",
         f"Drafters  {', '.join(summary.drafters) or 'none'}",
         *(f"Device    {ops.device} ({ops.hardware})" for ops in backends),
+        *([f"Ranks     {summary.ranks}, on {summary.device}"] if summary.ranks > 1 else []),
         *(f"Build     {build}" for build in dict.fromkeys(build_name(ops.compilers) for ops in backends)),
         "",
         _COLUMNS.format("check", "sampling", "streams", "rows", "accepted", "resumed", "token hash", "result"),

@@ -3,9 +3,10 @@
 import platform
 from collections.abc import Callable
 from contextvars import ContextVar
+from itertools import groupby
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from lanewise.core.kernels.cpu.products import floats, integers
 from lanewise.core.kernels.cpu.products.rounding import BLOCK, Rounded, part_count, round_rows
 from lanewise.core.kernels.cpu.products.tasks import Groups, one_group, over_panels
 from lanewise.core.kernels.cpu.team import Launch, shared_team
+from lanewise.core.kernels.exchange import Step
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Attention, Draws, DrawTables, Matrix, Operand, Ops, Router, Routes
 from lanewise.core.kernels.spill import host_bytes
@@ -33,7 +35,7 @@ _TASKS_PER_THREAD = 8
 _ROW_GAP = 16  # int32s after each rounded row, so that a tile's rows do not compete for one place in the cache
 _NO_SCALES = torch.empty(0)
 
-_recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+_recording: ContextVar[list[Launch | Step] | None] = ContextVar("recording", default=None)
 
 
 class CpuOps(Ops):
@@ -80,14 +82,29 @@ class CpuOps(Ops):
         else:
             self._team.prepare([launch])()
 
+    def _between_kernels(self, step: Step) -> None:
+        if (noted := _recording.get()) is not None:
+            noted.append(step)
+        else:
+            step()
+
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        launches: list[Launch] = []
-        token = _recording.set(launches)
+        noted: list[Launch | Step] = []
+        token = _recording.set(noted)
         try:
             result = work()
         finally:
             _recording.reset(token)
-        return result, self._team.prepare(launches)
+        steps: list[Step] = []
+        for in_torch, alike in groupby(noted, key=callable):
+            run: list[Any] = list(alike)
+            steps += run if in_torch else [self._team.prepare(run)]
+
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return result, replay
 
     def _pack(self, stored: Stored, experts: int = 1) -> Packed:
         transposed = panels.transpose(stored, _products(stored.format).unit_bytes(stored.format))
@@ -114,7 +131,7 @@ class CpuOps(Ops):
         """The parts that add up to the rows, smallest first."""
         (rows, columns), parts = x.shape, list[Rounded]()
         group_size = LINEAR_DECODERS[weights.format].group_size
-        for left in reversed(range(part_count(weights.rows * columns))):
+        for left in reversed(range(part_count(weights.whole_rows * columns))):
             pairs = self.empty(rows, columns // 2 + _ROW_GAP, dtype=torch.int32)[:, :-_ROW_GAP]
             parts.insert(0, Rounded(pairs, self.empty(rows, columns // BLOCK), self.empty(rows, columns // group_size)))
             rest = self.empty(rows if left else 0, columns)
@@ -147,7 +164,7 @@ class CpuOps(Ops):
         self.launch(Launch(call, len(out)))
         return out
 
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+    def _embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         (part,) = table.parts
         out = self.empty(len(tokens), table.columns)
         kernel = _products(part.format).embed(part.format)

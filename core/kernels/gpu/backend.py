@@ -11,6 +11,7 @@ import triton
 from torch import Tensor
 
 from lanewise.core.kernels.card import KERNEL_BYTES, Card
+from lanewise.core.kernels.exchange import Step
 from lanewise.core.kernels.gpu import attention as attending
 from lanewise.core.kernels.gpu import (
     clamps,
@@ -26,7 +27,7 @@ from lanewise.core.kernels.gpu import (
 )
 from lanewise.core.kernels.gpu.hopper import matmul as streamed
 from lanewise.core.kernels.gpu.hopper import narrow, segments, shares
-from lanewise.core.kernels.gpu.launch import Chip, cdiv
+from lanewise.core.kernels.gpu.launch import Chip, Kernel, cdiv
 from lanewise.core.kernels.gpu.lookahead import Lookahead, Sequel
 from lanewise.core.kernels.gpu.planes import STEP
 from lanewise.core.kernels.gpu.tiles import segment_columns, tile_for
@@ -90,6 +91,31 @@ class GpuOps(Ops):
 
     def _pack(self, stored: Stored, experts: int = 1) -> Packed:
         return formats.pack(stored, experts)
+
+    def _peak(self, stored: Stored) -> float:
+        return formats.peak_of(stored)
+
+    def _between_kernels(self, step: Step) -> None:
+        step()
+        self.chip.launches += 1
+
+    def _whole_input(self, x: Operand, weights: Matrix) -> Operand:
+        if not (weights.gather and weights.gather.inputs):
+            return self._rounded(x)
+        if x.scales is not None and not x.fixed_scale:
+            raise TypeError("an operand that ranks gather must come from GpuOps.gated, which leaves it unrounded")
+        whole = super()._whole_input(x, weights)
+        if x.scales is None:
+            return self._rounded(whole)
+        padding = -weights.columns % STEP.value
+        return Operand(torch.nn.functional.pad(whole.values, (0, padding)) if padding else whole.values, x.scales)
+
+    def _rounded(self, x: Operand) -> Operand:
+        return rows.make_operand(self.chip, rows.plain, x.values) if x.scales is None else x
+
+    def gated(self, producer: Kernel, x: Tensor, *args: object) -> Operand:
+        """`make_operand` for a kernel that works on each head or column alone, and so may get only a rank's."""
+        return (rows.make_unrounded if self.exchange else rows.make_operand)(self.chip, producer, x, *args)
 
     def _product(self, x: Operand, weights: Matrix, residual: Tensor | None) -> Tensor:
         if plan := narrow.plan_for_matrix(self.chip, weights, len(x.values)):
@@ -156,7 +182,7 @@ class GpuOps(Ops):
     ) -> Tensor:
         return experts.combine(self.chip, y, routes, residual, gated, biases)
 
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+    def _embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         out = self.empty(len(tokens), table.columns)
         matmul.embed(self.chip, table.parts[0], tokens, out)
         return out
@@ -167,7 +193,7 @@ class GpuOps(Ops):
         return out
 
     def operand(self, x: Tensor) -> Operand:
-        return rows.make_operand(self.chip, rows.plain, x)
+        return Operand(x) if self.exchange else rows.make_operand(self.chip, rows.plain, x)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Operand:
         ready = self._lookahead and self._lookahead.normed(x, weight, eps, self.chip.launches)
@@ -186,22 +212,22 @@ class GpuOps(Ops):
         return residuals.soft_cap(self.chip, x, cap)
 
     def geglu(self, gate: Tensor, up: Tensor) -> Operand:
-        return rows.make_operand(self.chip, rows.geglu, gate, up, up.stride(0))
+        return self.gated(rows.geglu, gate, up, up.stride(0))
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Operand:
-        return rows.make_operand(self.chip, rows.swiglu, gate, up, up.stride(0))
+        return self.gated(rows.swiglu, gate, up, up.stride(0))
 
     def clamped_swiglu(self, gate: Tensor, up: Tensor, limit: float) -> Operand:
         return clamps.clamped_swiglu(self.chip, gate, up, limit)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Operand:
-        return rows.make_operand(self.chip, rows.sigmoid_gate, x, gate, *gate.stride()[:2], gate.shape[2])
+        return self.gated(rows.sigmoid_gate, x, gate, *gate.stride()[:2], gate.shape[2])
 
     def convolve(
         self, x: Operand, taps: Tensor, changes: Tensor, depths: Tensor, residual: Tensor | None = None
     ) -> Tensor:
         out = self.empty(len(x.values), taps.shape[1])
-        convolution.convolve(self.chip, x, taps, changes, depths, residual, out)
+        convolution.convolve(self.chip, self._rounded(x), taps, changes, depths, residual, out)
         return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, cache: Pool, layout: Layout) -> Tensor:

@@ -1,6 +1,7 @@
 """The clamped SwiGLU. The clamp bounds every product, so all rows have one scale, and programs can share a row."""
 
 import math
+from dataclasses import replace
 
 import triton.language as tl
 from torch import Tensor
@@ -21,7 +22,7 @@ def clamped_swiglu(chip: Chip, gate: Tensor, up: Tensor, limit: float) -> Operan
         gate, gate.stride(0), up, up.stride(0), float(limit), scale, 1 / scale, out.values, out.scales,
         gate.shape[1], padded, warps=4,
     )  # fmt: skip
-    return out
+    return replace(out, fixed_scale=True)
 
 
 @jit

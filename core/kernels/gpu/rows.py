@@ -24,6 +24,13 @@ def make_operand(chip: Chip, producer: Kernel, x: Tensor, *args: object) -> Oper
     return operand
 
 
+def make_unrounded(chip: Chip, producer: Kernel, x: Tensor, *args: object) -> Operand:
+    """The same kernel's float32 values. A rank's are only some columns, and the whole row decides its scale."""
+    values = x.new_empty(x.shape)
+    for_each_row(chip, producer, x, values, None, x, x.stride(0), *args)
+    return Operand(values)
+
+
 def empty_operand(chip: Chip, x: Tensor) -> Operand:
     """For the very next launch to write."""
     rows, width = x.shape
@@ -50,6 +57,16 @@ def load_chunks(row: Pointer, WIDTH: constexpr, CHUNK: constexpr) -> Value:
 
 @jit
 def store_operand(values: Pointer, scales: Pointer, chunks: Value, WIDTH: constexpr, CHUNK: constexpr) -> None:
+    if scales is None:
+        for index in tl.static_range(len(chunks)):
+            column = index * CHUNK + tl.arange(0, CHUNK)
+            tl.store(values + tl.program_id(0) * WIDTH + column, chunks[index], column < WIDTH)
+    else:
+        _store_rounded(values, scales, chunks, WIDTH, CHUNK)
+
+
+@jit
+def _store_rounded(values: Pointer, scales: Pointer, chunks: Value, WIDTH: constexpr, CHUNK: constexpr) -> None:
     padded: constexpr = (WIDTH + STEP - 1) // STEP * STEP
     magnitudes = tl.zeros((CHUNK,), tl.int32)
     for index in tl.static_range(len(chunks)):

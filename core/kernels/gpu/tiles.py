@@ -41,7 +41,7 @@ def segment_columns(weights: Packed, columns: int) -> int:
 
     Grid formats wait on gathers, so they get twice the programs. Floats get half, each with more loads in flight.
     """
-    steps, tiles = columns // STEP.value, cdiv(weights.rows, TILE.value)
+    steps, tiles = columns // STEP.value, cdiv(weights.whole_rows, TILE.value)
     gathers = weights.format in _GATHERING
     if tiles >= _UNSPLIT[0] and steps <= _UNSPLIT[1]:
         wanted = 1

@@ -15,6 +15,7 @@ from lanewise.core.model.plain.forward import Block, PlainDecoder
 from lanewise.core.state.kinds import Pages, Ring, caches_for
 from lanewise.core.weights.biases import with_bias
 from lanewise.core.weights.checkpoint import Checkpoint, Shape
+from lanewise.core.weights.cuts import FFN_CUTS, Cut, Gather, attention_cuts
 from lanewise.core.weights.formats import Stored
 from lanewise.core.weights.loading import EMBEDDING, OUTPUT, Weights, in_blocks
 from lanewise.core.weights.rotary import Rotary
@@ -29,14 +30,14 @@ class PlainLoader:
     model: Callable[..., PlainDecoder] = PlainDecoder
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config, self._cache_width = config, config.decoder.cache_width
 
     @cached_property
     def caches(self) -> list[Pages | Ring]:
         """Each layer's. A window that covers the whole context never slides."""
         config, decoder = self.config, self.config.decoder
         sliding = [config.slides(index) and config.window < decoder.max_context for index in range(decoder.layers)]
-        return caches_for(sliding, decoder.cache_width, config.window, decoder.head_size)
+        return caches_for(sliding, self._cache_width, config.window, decoder.head_size)
 
     def load(self, checkpoint: Checkpoint, ops: Ops) -> PlainDecoder:
         config, decoder, rotary = self.config, self.config.decoder, self.config.rotary
@@ -44,7 +45,8 @@ class PlainLoader:
             raise checkpoint.error(f"rope on part of a head ({rotary.width} of {decoder.head_size}) is not supported")
         if config.yarn and rotary.base <= 1:
             raise checkpoint.error(f"YaRN needs a rope base above 1, not {rotary.base:g}")
-        weights = Weights.open(checkpoint, ops, self.shapes(), config.dialect)
+        weights = Weights.open(checkpoint, ops, self.shapes(), config.dialect, self.cuts())
+        self._cache_width = decoder.cache_width_in(checkpoint)
 
         frequencies = (config.yarn.frequencies(rotary) if config.yarn else rotary.frequencies()).to(ops.device)
         if config.rope_divisors:
@@ -84,6 +86,12 @@ class PlainLoader:
         shapes |= {f"attn_{part}_norm.weight": (decoder.head_size,) for part in "qk" if config.head_norms}
         shapes |= {"attn_sinks.weight": (decoder.heads,)} if config.sinks else {}
         return shapes | decoder.attention_shapes() | decoder.ffn_shapes()
+
+    def cuts(self) -> dict[str, Cut | Gather]:
+        """How a block's tensors are dealt to ranks. A bias goes with its matrix."""
+        kv_heads = self.config.decoder.kv_heads
+        cuts = attention_cuts(kv_heads) | {"attn_sinks.weight": Cut(kv_heads)} | FFN_CUTS
+        return cuts | {f"{name}.bias": cut for name in self.config.biased if (cut := cuts.get(f"{name}.weight"))}
 
     def tables(self, weights: Weights) -> tuple[Matrix, Matrix]:
         """The embedding and the output head."""

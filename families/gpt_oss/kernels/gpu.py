@@ -7,14 +7,14 @@ from triton.language import constexpr
 from lanewise.core.kernels.gpu import GpuOps
 from lanewise.core.kernels.gpu.clamps import at_most
 from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, kernel
-from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, store_operand
+from lanewise.core.kernels.gpu.rows import load_chunks, sigmoid, store_operand
 from lanewise.core.kernels.ops import Operand
 from lanewise.families.gpt_oss.kernels import Glu
 
 
 def biased_glu(ops: GpuOps, gate_up: Tensor, biases: Tensor, experts: Tensor, glu: Glu) -> Operand:
     gates = gate_up[:, : gate_up.shape[1] // 2]
-    return make_operand(ops.chip, _biased_glu, gates, biases, experts, glu.alpha, glu.limit)
+    return ops.gated(_biased_glu, gates, biases, experts, glu.alpha, glu.limit)
 
 
 @kernel()

@@ -7,7 +7,7 @@ from triton.language import constexpr
 
 from lanewise.core.kernels.gpu import GpuOps
 from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, kernel
-from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, softplus, store_operand
+from lanewise.core.kernels.gpu.rows import load_chunks, softplus, store_operand
 from lanewise.core.kernels.ops import Operand, Ops
 from lanewise.families.laguna.kernels.interface import Kernels
 
@@ -18,7 +18,7 @@ class GpuKernels(Kernels):
         self._ops, self._chip = ops, ops.chip
 
     def softplus_gate(self, x: Tensor, gate: Tensor) -> Operand:
-        return make_operand(self._chip, _softplus_gate, x, gate, gate.stride(0), x.shape[1] // gate.shape[1])
+        return self._ops.gated(_softplus_gate, x, gate, gate.stride(0), x.shape[1] // gate.shape[1])
 
     def group_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out, (groups, size) = self._ops.empty(*x.shape), weight.shape

@@ -6,7 +6,7 @@ from triton.language import constexpr
 
 from lanewise.core.kernels.gpu import GpuOps
 from lanewise.core.kernels.gpu.launch import Pointer, Value, await_inputs, cdiv, jit, kernel
-from lanewise.core.kernels.gpu.rows import load_chunks, make_operand, sigmoid, silu, softplus, store_operand
+from lanewise.core.kernels.gpu.rows import load_chunks, sigmoid, silu, softplus, store_operand
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand, Ops
 from lanewise.core.state.kinds import Pool
@@ -54,7 +54,7 @@ class GpuKernels(Kernels):
         return out
 
     def gated_norm(self, x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Operand:
-        return make_operand(self._chip, _gated_norm, x, z, z.stride(0), weight, eps, len(weight))
+        return self._ops.gated(_gated_norm, x, z, z.stride(0), weight, eps, len(weight))
 
 
 @kernel("conv_base")

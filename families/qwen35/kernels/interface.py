@@ -40,7 +40,8 @@ class Kernels(ABC):
 
         q, k and v are the SiLU of the convolution along the row's own path, which continues into `conv_inputs` and
         is zero before position 0. Heads of q and k are divided by sqrt(sum of squares + 1e-6), and q by sqrt(size)
-        too. The decay is exp(a * softplus(alpha + dt_bias)), and beta goes through a sigmoid.
+        too. The decay is exp(a * softplus(alpha + dt_bias)), and beta goes through a sigmoid. Columns of
+        alpha and beta past the value heads are not read.
 
         A row with a note writes its `qkv` to that entry of `conv_inputs`; a draft also writes its step to `trail`.
         """

@@ -112,7 +112,7 @@ FLAGS: dict[str, Rule] = {
     _DEVICE: Rule(_device),
     _SPLIT: Rule(_split),
     "-mg --main-gpu": Rule(_main_gpu),
-    "-sm --split-mode": needless("one GPU is used, unless --target-gpus splits the layers"),
+    "-sm --split-mode": needless("one GPU is used, unless --tensor-parallel or --target-gpus splits the model"),
     "-cmoe --cpu-moe": bare(_EXPERTS),
     "-ncmoe --n-cpu-moe -ot --override-tensor": _EXPERTS,
     "-fit --fit": by_value({"": DEFAULT}, needless("the memory is always planned; see --gpu-memory")),

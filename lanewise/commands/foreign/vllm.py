@@ -74,7 +74,8 @@ FLAGS: dict[str, Rule] = {
     "--tokenizer-mode --config-format --distributed-executor-backend --uvicorn-log-level --block-size": PLUMBING,
     # Devices
     "--gpu-memory-utilization": Rule(_share_of_memory),
-    "-tp --tensor-parallel-size": _one_or(refused("--target-gpus 0,1 splits the layers over GPUs")),
+    "-tp --tensor-parallel-size": alias("--tensor-parallel"),
+    "--headless": bare(needless("only the machine with --node-rank 0 listens for clients")),
     "-pp --pipeline-parallel-size": _one_or(alias("--target-gpus", _first_gpus)),
     "-dp --data-parallel-size": _one_or(refused("--replicas runs copies, on a Ray cluster")),
     "--cpu-offload-gb": by_value({"0": DEFAULT}, refused("--target-gpus 0,cpu leaves layers on the CPU")),

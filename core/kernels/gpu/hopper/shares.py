@@ -84,12 +84,12 @@ class Shares:
 def suits(chip: Chip, weights: Matrix) -> bool:
     """Whether a matrix is cut into segments for this kernel, whichever kernel then runs."""
     readable = len(weights.parts) <= MOST_PARTS and all(part.format in READERS for part in weights.parts)
-    return chip.ptx == 90 and readable and weights.rows * weights.columns >= _SMALLEST
+    return chip.ptx == 90 and readable and weights.whole_rows * weights.columns >= _SMALLEST
 
 
 def segment_steps(weights: Matrix) -> int:
     """A function of the weights' shape alone, since it orders a sum."""
-    steps, strips = cdiv(weights.columns, STEP.value), cdiv(weights.rows, STRIP)
+    steps, strips = cdiv(weights.columns, STEP.value), cdiv(weights.whole_rows, STRIP)
     whole = strips >= _UNSPLIT or (strips >= _BRIEF[0] and steps <= _BRIEF[1])
     return max(cdiv(steps, 1 if whole else min(_WARPS // strips, _MOST)), _SHORTEST)
 

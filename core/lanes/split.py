@@ -1,0 +1,114 @@
+"""Rounds on a model that is split over ranks. Each rank has a runner, and the followers' repeat the leader's."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lanewise.core.lanes.batch import Batch
+from lanewise.core.lanes.graph_runner import GraphRunner
+from lanewise.core.lanes.loop import Lanes
+from lanewise.core.lanes.prompt_scorer import PromptScorer
+from lanewise.core.lanes.runner import Forward, Round, Runner, Taps
+from lanewise.core.lanes.window import Window
+from lanewise.core.memory.extents import reach_of
+from lanewise.core.memory.split_storage import SplitStorage
+from lanewise.core.messages.stats import Stats
+from lanewise.core.model import Model, Stage
+from lanewise.core.model.tower import Tower
+from lanewise.core.ranks.group import Ranks
+from lanewise.core.state.limits import Limits
+
+
+class _SplitGraphRunner(GraphRunner[Forward]):
+    """Sends each round's layout to the followers."""
+
+    ranks: Ranks
+
+    def repeat(self, rows: int, outputs: int, layout: str) -> Forward:
+        batch, launch = self._prepare(rows, outputs)
+        batch.load(b64decode(layout))
+        return launch()
+
+    def _launch(self, batch: Batch, launch: Callable[[], Forward]) -> Forward:
+        rows, outputs = len(batch.layout.tokens), len(batch.layout.outputs)
+        with self.ranks.together("round", rows, outputs, b64encode(batch.dump()).decode()):
+            return launch()
+
+
+class _SplitScorer(PromptScorer):
+    def __init__(self, ranks: Ranks, model: Model, outputs: int) -> None:
+        super().__init__(model, outputs)
+        self._ranks = ranks
+
+    def logits(self, x: Tensor, rows: list[int]) -> Tensor:
+        with self._ranks.together("head", rows):
+            return super().logits(x, rows)
+
+
+class SplitRunner(Runner):
+    """One rank's. A follower's draws go unused: its samplers are never opened."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        stage: Stage,
+        limits: Limits,
+        sees: bool,
+        taps: Sequence[int] = (),
+        taps_to: torch.device | None = None,
+        tower: Tower | None = None,
+    ) -> None:
+        """The model `sees` images if the leader has a tower."""
+        super().__init__([stage], limits, taps, taps_to, tower, sees, partial(SplitStorage, ranks))
+        model, self.ranks = stage.model, ranks
+        self.graph_runner = self._rounds = _SplitGraphRunner(
+            model.ops, limits, reach_of(model.state), self._forward, sees
+        )
+        self._rounds.ranks, self._rounds.buckets = ranks, self._rounds.buckets if ranks.recordable else []
+        self._scorer = _SplitScorer(ranks, model, limits.outputs)
+        self._last: Forward | None = None  # a follower's, whose rows the leader may want scored
+        ranks.duties |= {"round": self._repeat, "head": self._score, "images": self._share_images}
+
+    def run(self, windows: Sequence[Window], meanwhile: Callable[[Taps], None] = lambda taps: None) -> Round:
+        round_ = super().run(windows, meanwhile)
+        self.ranks.check()
+        return round_
+
+    def close(self) -> None:
+        self.graph_runner.forget()  # NCCL waits for its graphs to go
+        self.ranks.close()
+
+    def _place_images(self, windows: Sequence[Window]) -> None:
+        super()._place_images(windows)
+        if any(window.images for window in windows):
+            with self.ranks.together("images", rows := sum(len(window.tokens) for window in windows)):
+                self._share_images(rows)
+
+    def _share_images(self, rows: int) -> None:
+        assert self._images
+        self.ranks.broadcast(self._images.rows[:rows])
+
+    def _repeat(self, rows: int, outputs: int, layout: str) -> None:
+        self._last = None  # which makes room
+        self._last = self._rounds.repeat(rows, outputs, layout)
+
+    def _score(self, rows: list[int]) -> None:
+        assert self._last
+        PromptScorer.logits(self._scorer, self._last.x, rows)
+
+
+class SplitLanes(Lanes):
+    """The leader's loop. Its followers end with it, and it ends with any of them, even while it is idle."""
+
+    runner: SplitRunner
+
+    def stats(self) -> Stats:
+        self.runner.ranks.check()
+        return super().stats()
+
+    def close(self) -> None:
+        super().close()
+        self.runner.close()

@@ -1,0 +1,83 @@
+"""Where the ranks find each other and leave word: torch's key-value store, which the leader hosts."""
+
+import json
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+
+from lanewise.core.errors import SetupError, stop_if_abandoned
+
+dist: Any = torch.distributed  # a build of torch may lack all that it holds, so nothing is imported from it
+
+LOOPBACK = "127.0.0.1"
+TICK_S = 0.25  # between two looks at it
+
+ANSWER_TIME = timedelta(seconds=60)  # after which a follower gives a silent leader up
+_ARRIVAL_S = 1800  # for the other machines, which may still be downloading the model
+
+
+class Board:
+    """One connection to it. Values are JSON, so nothing that a peer sends is ever run."""
+
+    def __init__(self, store: Any) -> None:
+        self.store = store
+
+    @classmethod
+    def host(cls, address: str, port: int) -> Self:
+        """Listen on this address alone. Left to itself, torch would listen on all."""
+        try:
+            family, *_, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+            listener = socket.create_server(place[:2], family=family)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", error)
+            raise SetupError(f"the first rank cannot listen on --master-addr {address}, port {port}: {cause}") from None
+        address, port = listener.getsockname()[:2]
+        return cls(dist.TCPStore(address, port, None, True, ANSWER_TIME, False, master_listen_fd=listener.detach()))
+
+    @classmethod
+    def reach(cls, address: str, port: int) -> Self:
+        """Connect, once the leader listens."""
+
+        def listens() -> bool:
+            try:
+                socket.create_connection((address, port), 5).close()
+            except (socket.gaierror, UnicodeError):
+                raise SetupError(f"--master-addr {address} is not the name or address of a machine") from None
+            except OSError:
+                return False
+            return True
+
+        wait_until(listens, f"no first rank listens on --master-addr {address}, port {port}")
+        return cls(dist.TCPStore(address, port, timeout=ANSWER_TIME))
+
+    @property
+    def own_address(self) -> str:
+        """The one that this machine reaches the leader from."""
+        family, *_, leader = socket.getaddrinfo(self.store.host, self.store.port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as unused:
+            unused.connect(leader)  # which only chooses a route
+            return str(unused.getsockname()[0])
+
+    def post(self, key: str, value: object) -> None:
+        self.store.set(key, json.dumps(value))
+
+    def post_first(self, key: str, value: object) -> None:
+        """Unless something is there already."""
+        self.store.compare_set(key, "", json.dumps(value))
+
+    def read(self, key: str) -> Any:
+        """None if nothing is there."""
+        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+
+
+def wait_until(happened: Callable[[], object], otherwise: str) -> None:
+    deadline = time.monotonic() + _ARRIVAL_S
+    while not happened():
+        if time.monotonic() > deadline:
+            raise SetupError(f"{otherwise} after {_ARRIVAL_S // 60} minutes")
+        stop_if_abandoned()
+        time.sleep(TICK_S / 5)

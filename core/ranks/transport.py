@@ -1,0 +1,135 @@
+"""torch.distributed's groups for one model: gloo for the host's memory, and NCCL between GPUs.
+
+They are made apart from torch's default group, which belongs to the program that runs an `Engine`.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from lanewise.core.errors import GenerationError
+from lanewise.core.ranks.board import ANSWER_TIME, TICK_S, Board, dist
+from lanewise.core.weights.cuts import Rank
+
+_FOR_EVER = timedelta(days=3650)  # an idle follower waits for its next order; the watch finds ranks that are lost
+_TICK = timedelta(seconds=TICK_S)
+
+
+class Severed(GenerationError):
+    """The connection to another rank has broken."""
+
+
+class Transport:
+    """Collectives that only move bytes. All tensors are contiguous."""
+
+    def __init__(self, board: Board, rank: Rank, card: torch.device | None, check: Callable[[], None]) -> None:
+        """With a `card` of its own for each rank, NCCL carries their tensors. `check` raises if a wait is hopeless."""
+        self._check, self._rank, address = check, rank, board.own_address
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+        options._timeout, options._threads = ANSWER_TIME, 1
+        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", board.store), *rank, options)
+        gloo.set_timeout(_FOR_EVER)
+        self._groups = {"cpu": gloo}
+        if card:
+            with _environment({"NCCL_SOCKET_IFNAME": _interface(address), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}):
+                nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", board.store), *rank, _nccl_options())
+                self._groups["cuda"] = nccl
+                self._connect(card)
+
+    def gather(self, piece: Tensor, pieces: Tensor) -> None:
+        """Fill `pieces` with every rank's `piece`, in their order."""
+        if piece.device.type not in self._groups:  # ranks that share a card, which NCCL refuses
+            self.gather(piece.cpu(), on_host := torch.empty_like(pieces, device="cpu"))
+            pieces.copy_(on_host)
+            return
+        options = dist.distributed_c10d.AllgatherOptions()
+        options.asyncOp = False  # NCCL then uses the current stream, which may be capturing a graph
+        self._finish(self._group(piece)._allgather_base(_bytes(pieces), _bytes(piece), options), piece)
+
+    def broadcast(self, tensor: Tensor, wait: bool = True) -> None:
+        """Give every rank the leader's tensor. The leader need not `wait` for one that it leaves alone."""
+        if tensor.device.type not in self._groups:
+            self.broadcast(on_host := tensor.cpu())
+            tensor.copy_(on_host)
+            return
+        options = dist.BroadcastOptions()
+        options.rootRank, options.asyncOp = 0, False
+        work = self._group(tensor).broadcast([_bytes(tensor)], options)
+        if wait:
+            self._finish(work, tensor)
+
+    def abort(self) -> None:
+        """Make NCCL's kernels give up waiting, and drop the groups.
+
+        That is done on a thread: NCCL's abort ends only after its graphs, and gloo's last operation may never end.
+        """
+
+        def drop(groups: dict[str, Any]) -> None:
+            if "cuda" in groups:
+                groups["cuda"].abort()
+            groups.clear()
+
+        groups, self._groups = self._groups, dict.fromkeys(self._groups)
+        (thread := threading.Thread(target=drop, args=(groups,), name="lanewise transport", daemon=True)).start()
+        thread.join(4 * TICK_S)
+
+    def _group(self, tensor: Tensor) -> Any:
+        if (group := self._groups[tensor.device.type]) is None:
+            raise Severed("the ranks have stopped")
+        return group
+
+    def _finish(self, work: Any, tensor: Tensor) -> None:
+        """The host waits for gloo. For NCCL, the device does."""
+        while not tensor.is_cuda:
+            over = work.is_completed()
+            try:
+                work.wait(_TICK)
+                return
+            except RuntimeError as error:
+                if over:
+                    raise Severed("the connection between the ranks has broken") from error
+            self._check()
+
+    def _connect(self, card: torch.device) -> None:
+        """NCCL connects, and takes its buffers, at the first use: before memory is planned, and before a capture."""
+        for size in (16, 1 << 20):
+            pieces = torch.zeros(self._rank.of, size, device=card)
+            self.gather(torch.zeros(size, device=card), pieces)
+            self.broadcast(pieces)
+        torch.cuda.synchronize(card)
+
+
+def _nccl_options() -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = _FOR_EVER
+    return options
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _interface(address: str) -> str:
+    """The network interface that has this address, as NCCL names exactly one."""
+    named = (name for name, own in psutil.net_if_addrs().items() if any(each.address == address for each in own))
+    return "=" + next(named, "lo")
+
+
+@contextmanager
+def _environment(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Within this, the variables that the user has not set have these values."""
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]

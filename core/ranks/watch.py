@@ -1,0 +1,96 @@
+"""Notices a rank that has died or hangs, on a thread of its own, since the rounds may be waiting for that rank."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import NoReturn
+
+from lanewise.core.ranks.board import TICK_S, Board, dist
+from lanewise.core.ranks.processes import Followers
+
+END, FAILURE = "end", "failure"  # on the board: why the leader has stopped, if not by choice; a follower's error
+
+_PATIENCE_S = 6.0
+_LOADING_PATIENCE_S = 120.0  # a compiler or a driver may hold Python's lock for seconds
+
+
+@dataclass
+class Progress:
+    """What a rank's main thread has come to."""
+
+    steps: int = 0  # the exchanges that it has entered; a recorded round counts as one
+    loading: bool = True  # weights or kernels, in which one rank may be far behind another
+
+
+@dataclass
+class _Pulse:
+    """What the leader has seen of a follower. Time is counted in its own waits, so a suspension does not count."""
+
+    beat: int = 0
+    steps: int = 0
+    silent_s: float = 0.0
+    behind_s: float = 0.0
+
+    def hear(self, beat: int, steps: int, furthest: int) -> None:
+        self.silent_s = (self.silent_s + TICK_S) * (beat == self.beat)
+        self.behind_s = (self.behind_s + TICK_S) * (self.steps == steps < furthest)
+        self.beat, self.steps = beat, steps
+
+
+class Watch:
+    """The leader's. At the first failure it ends the followers, and has `abort` free its own rank."""
+
+    def __init__(self, board: Board, ranks: int, followers: Followers, linger: bool) -> None:
+        """It can `linger` at its end, for ranks on other machines to learn the cause."""
+        self.progress, self.ended = Progress(), threading.Event()
+        self.failure: str | None = None
+        self.abort: Callable[[], object] = lambda: None
+        self._board, self._followers, self._linger = board, followers, linger
+        self._pulses = {number: _Pulse() for number in range(1, ranks)}
+        self._thread = threading.Thread(target=self._run, name="lanewise ranks", daemon=True)
+        self._thread.start()
+
+    def end(self, failure: str | None = None) -> None:
+        """Returns once this machine's followers have gone."""
+        if not self.ended.is_set():
+            self.failure = failure
+            self.ended.set()
+        if threading.current_thread() is not self._thread:  # a finaliser can run anywhere
+            self._thread.join()
+
+    def _run(self) -> None:
+        while not self.ended.wait(TICK_S):
+            if failure := self._board.read(FAILURE) or self._followers.death() or self._hang():
+                self.end(self._board.read(FAILURE) or failure)  # a follower that fails says why, and then dies
+        self._board.post(END, self.failure or "")
+        self._followers.kill()
+        self.abort()
+        time.sleep(3 * TICK_S * self._linger)
+        del self._board  # which closes the port
+
+    def _hang(self) -> str | None:
+        beats = {number: beat for number in self._pulses if (beat := self._board.read(f"beat/{number}"))}
+        furthest = max([self.progress.steps, *(steps for _, steps in beats.values())])
+        loading = self.progress.loading
+        for number, (beat, steps) in beats.items():
+            (pulse := self._pulses[number]).hear(beat, steps, 0 if loading else furthest)
+            if pulse.silent_s > (patience_s := _LOADING_PATIENCE_S if loading else _PATIENCE_S):
+                return f"rank {number} has not been heard from for {patience_s:g} s"
+            if pulse.behind_s > patience_s:
+                return f"rank {number} has kept the others waiting for {patience_s:g} s"
+        return None
+
+
+def beat(board: Board, number: int, progress: Progress) -> NoReturn:
+    """A follower's watch. It ends the whole process, whose main thread may be stuck, once the leader has stopped."""
+    with suppress(dist.DistError):
+        for tick in count(1):
+            board.post(f"beat/{number}", [tick, progress.steps])
+            if board.read(END) is not None:
+                break
+            time.sleep(TICK_S)
+    os._exit(0)

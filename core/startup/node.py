@@ -1,0 +1,49 @@
+"""A further machine's part in tensor parallelism: it runs its ranks for as long as the leader does."""
+
+import time
+
+from lanewise.core.errors import GenerationError, SetupError
+from lanewise.core.messages.protocol import Report
+from lanewise.core.options import Options
+from lanewise.core.ranks.board import TICK_S, Board, dist, wait_until
+from lanewise.core.ranks.processes import Followers
+from lanewise.core.ranks.watch import END, FAILURE
+from lanewise.core.startup.meeting import SHAPE
+from lanewise.core.startup.placement import check_devices
+from lanewise.core.startup.preflight import download
+
+
+def run_node(options: Options, report: Report) -> None:
+    """Returns when the leader stops by choice. Any other end raises, with its cause."""
+    check_devices(options := options.of_followers())
+    download(options)
+    report(f"Waiting for the first rank on {options.master_addr}:{options.master_port}")
+    board, ranks = Board.reach(options.master_addr or "", options.master_port), options.local_ranks
+    try:
+        _claim(board, options)
+        report(f"Running {f'ranks {ranks[0]} to' if len(ranks) > 1 else 'rank'} {ranks[-1]}; the first machine serves")
+        cause = _supervise(board, Followers(options, ranks))
+    except dist.DistError:
+        cause = "the first rank has gone"
+    if cause:
+        raise GenerationError(cause)
+
+
+def _claim(board: Board, options: Options) -> None:
+    """A machine that does not belong is turned away here, where it cannot disturb the others."""
+    wait_until(lambda: board.read(SHAPE), "the first rank has not started")
+    if (shape := board.read(SHAPE)) != [options.tensor_parallel, options.nnodes]:
+        raise SetupError("the first machine has --tensor-parallel {} --nnodes {}; give all the same".format(*shape))
+    if board.store.add(f"node/{options.node_rank}", 1) > 1:
+        raise SetupError(f"another machine has joined with --node-rank {options.node_rank}")
+
+
+def _supervise(board: Board, followers: Followers) -> str:
+    try:
+        while (cause := board.read(END)) is None:
+            if death := followers.death():
+                board.post_first(FAILURE, death)
+            time.sleep(TICK_S)
+        return str(cause)
+    finally:
+        followers.kill()
