@@ -6,7 +6,8 @@ They are made apart from torch's default group, which belongs to the program tha
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -32,12 +33,8 @@ class Transport:
     def __init__(self, board: Board, rank: Rank, card: torch.device | None, check: Callable[[], None]) -> None:
         """With a `card` of its own for each rank, NCCL carries their tensors. `check` raises if a wait is hopeless."""
         self._check, self._rank, address = check, rank, board.own_address
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-        options._timeout, options._threads = ANSWER_TIME, 1
-        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", board.store), *rank, options)
-        gloo.set_timeout(_FOR_EVER)
-        self._groups = {"cpu": gloo}
+        with ThreadPoolExecutor(1) as thread:
+            self._groups = {"cpu": thread.submit(_gloo, board, rank, address).result()}
         if card:
             with _environment({"NCCL_SOCKET_IFNAME": _interface(address), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}):
                 nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", board.store), *rank, _nccl_options())
@@ -105,6 +102,22 @@ class Transport:
             self.gather(torch.zeros(size, device=card), pieces)
             self.broadcast(pieces)
         torch.cuda.synchronize(card)
+
+
+def _gloo(board: Board, rank: Rank, address: str) -> Any:
+    """For a thread of its own, whose scheduling gloo's threads inherit.
+
+    One of those spins on a lock that the other holds. Where cores are short and it may preempt that other, an exchange
+    takes ten times as long.
+    """
+    with suppress(AttributeError, OSError):  # Linux alone has it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout, options._threads = ANSWER_TIME, 1
+    group = dist.ProcessGroupGloo(dist.PrefixStore("gloo", board.store), *rank, options)
+    group.set_timeout(_FOR_EVER)
+    return group
 
 
 def _nccl_options() -> Any:

@@ -1,49 +1,74 @@
 """Any number of ranks gives the bits of one device."""
 
+import gc
 import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from lanewise.core.errors import SetupError
 from lanewise.core.family import family_of
+from lanewise.core.lanes.runner import Runner
+from lanewise.core.lanes.window import Window
+from lanewise.core.memory.plan import limits_for
 from lanewise.core.messages.request import Request, Sampling
+from lanewise.core.model import Stage
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
-from lanewise.core.weights.source import open_checkpoint
+from lanewise.core.startup.loading import open_model
 from lanewise.verify.scripted import ScriptedDrafter
 from lanewise.verify.tracing import difference, rescheduled, scoring, solo, trace
-from tests.support.ranks import split_lanes
+from tests.support.ranks import on_each_rank, split_lanes
 from tests.support.suite import cases
 
-OPTIONS = {"context": 512, "parallel": 2, "no_drafts": False}
 TINY = cases(lambda models: models.makers(models.state_variants))
 FULL_SIZE = cases(lambda models: {name: name for name in models.synthetic}, pytest.mark.gpu)
 
 
-@pytest.fixture(scope="module", params=TINY + FULL_SIZE)
-def one_device(request, tmp_path_factory, device):
-    """A model's options, and its plain replies without ranks; none if its family declares no split."""
-    if isinstance(model := request.param, str):
-        options = {"synthetic": model, **OPTIONS}
-    else:
-        options = {"target": str(model(tmp_path_factory.mktemp("model"))), **OPTIONS}
-        if not family_of(open_checkpoint(options["target"])).splits:
-            return options, None
-    lanes, rng = assemble(Options(**options, device=device)), random.Random(0)
-    prompts = [tuple(rng.choices(range(lanes.summary.vocab), k=length)) for length in (3, 135)]
-    return options, solo(lanes, [Request(prompt, Sampling(1), 9, ignore_eos=True) for prompt in prompts])
+def logits_of(checkpoint, ops):
+    """Of two prompts, a tree of drafts, and single rows. On a GPU they reach the narrow kernels and the wide ones."""
+    model = family_of(checkpoint).load(replace(checkpoint, rank=ops.exchange and ops.exchange.rank), ops)
+    runner, rng = Runner([Stage.whole(model)], limits_for([ops], 2, 2048, 16)), random.Random(0)
+    runner.graph_runner.buckets, logits = [], []  # these peers cannot be recorded
+    first, second = runner.pool.open(1024), runner.pool.open(1024)
+
+    def window(allocation, rows, parents=()):
+        return Window(allocation, rng.choices(range(model.vocab), k=rows), parents, 1 + len(parents))
+
+    rounds = [(window(first, 700 if ops.has_card else 70), window(second, 3)), (window(first, 6, [0, 1, 0, 3, 4]),)]
+    for windows in [*rounds, (window(first, 1),), (window(first, 1), window(second, 29))]:
+        round_ = runner.run(windows)
+        logits += [outcome.logits.to("cpu", copy=True) for outcome in round_.outcomes]
+        runner.commit(round_, {window: len(window.tokens) - 1 for window in windows})
+    return torch.cat(logits)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_ranks_give_the_logits_of_one_device(one_device, ranks, device):
-    options, plain = one_device
-    if plain is None:
-        with pytest.raises(SetupError, match="family does not declare how its tensors split"):
-            split_lanes(ranks, device, **options).__enter__()
+@pytest.mark.parametrize("model", TINY + FULL_SIZE)
+def test_ranks_that_take_turns_give_the_logits_of_one_device(model, tmp_path, ops):
+    checkpoint = open_model(*((None, model) if isinstance(model, str) else (str(model(tmp_path)), None)), ops.device)
+    if not family_of(checkpoint).splits:
+        pytest.skip("the family declares no split")
+    whole = logits_of(checkpoint, ops)
+    assert whole.isfinite().all()
+    for ranks in (2, 3, 4):
+        gc.collect()
+        found = on_each_rank(ranks, ops, lambda ops: logits_of(checkpoint, ops))
+        assert [torch.equal(logits, whole) for logits in found] == [True] * ranks, f"with {ranks} ranks"
+
+
+@pytest.mark.parametrize("model", cases(lambda models: {"tiny": models.tiny}))
+def test_a_leader_and_its_followers_keep_every_equality_or_are_refused_by_name(model, tmp_path, device):
+    options = {"target": str(model(tmp_path)), "context": 256, "parallel": 2}
+    if not (family := family_of(open_model(options["target"], None, device))).splits:
+        with pytest.raises(SetupError, match=f"the {family.name} family does not declare how its tensors split"):
+            split_lanes(3, device, **options).__enter__()
         return
-    with split_lanes(ranks, device, **options) as lanes:
-        requests = [found.request for found in plain]
+    alone, rng = assemble(Options(**options, device=device, no_drafts=True)), random.Random(0)
+    prompts = [tuple(rng.choices(range(alone.summary.vocab), k=length)) for length in (3, 135)]
+    plain = solo(alone, requests := [Request(prompt, Sampling(1), 9, ignore_eos=True) for prompt in prompts])
+
+    with split_lanes(3, device, **options) as lanes:
         drafter = ScriptedDrafter([found.tokens for found in plain], lanes.summary.vocab, 0)
         drafted = trace(rescheduled(lanes, [drafter]), requests, arrivals=[0, 1])
         (scored,) = solo(lanes, [scoring(plain[0].sequence)])

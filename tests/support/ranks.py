@@ -2,7 +2,8 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
 from unittest.mock import patch
 
 import torch
@@ -25,13 +26,14 @@ class FollowerThreads:
             threading.Thread(target=self.follow, args=(options, number), name=f"rank {number}", daemon=True).start()
 
     def follow(self, options, number):
-        board = Board.reach(options.master_addr, options.master_port)
-        try:
-            follower.prepare(board, Rank(number, options.tensor_parallel), options, Progress()).obey()
-        except Severed:
-            pass
-        except Exception as error:
-            board.post_first(FAILURE, f"rank {number} failed: {cause_of(error)}")
+        with suppress(torch.distributed.DistError, Severed):
+            board = Board.reach(options.master_addr, options.master_port)
+            try:
+                follower.prepare(board, Rank(number, options.tensor_parallel), options, Progress()).obey()
+            except Severed:
+                raise
+            except Exception as error:
+                board.post_first(FAILURE, f"rank {number} failed: {cause_of(error)}")
 
     def death(self):
         return None
@@ -57,18 +59,22 @@ def split_lanes(ranks, device, **options):
 
 
 class _Table:
-    """Peers that put their values on a table, and wait until all have."""
+    """Peers that take turns, each until it has put a value on the table."""
 
     recordable, sharing = False, 1
 
-    def __init__(self, rank, values, barrier):
-        self.rank, self._values, self._barrier = rank, values, barrier
+    def __init__(self, rank, values, barrier, turn):
+        self.rank, self._values, self._barrier, self._turn = rank, values, barrier, turn
 
     def _all(self, value):
         self._values[self.rank.number] = value
-        self._barrier.wait()
-        values = list(self._values)
-        self._barrier.wait()
+        self._turn.release()
+        try:
+            self._barrier.wait()
+            values = list(self._values)
+            self._barrier.wait()
+        finally:
+            self._turn.acquire()
         return values
 
     def gather(self, piece, pieces):
@@ -78,14 +84,15 @@ class _Table:
         return [max(same) for same in zip(*self._all(values), strict=True)]
 
 
-def on_each_rank(ranks, new_ops, work):
-    """What `work` returns on so many back ends, which gather from each other without any transport."""
-    values, barrier = [None] * ranks, threading.Barrier(ranks)
+def on_each_rank(ranks, ops, work):
+    """What `work` returns on so many copies of a back end, which gather from each other without any transport."""
+    values, barrier, turn = [None] * ranks, threading.Barrier(ranks), threading.Lock()
 
     def run(number):
-        (ops := new_ops()).join(_Table(Rank(number, ranks), values, barrier))
+        (own := copy(ops)).join(_Table(Rank(number, ranks), values, barrier, turn))
         try:
-            return work(ops)
+            with turn:
+                return work(own)
         except threading.BrokenBarrierError:  # by another's error, which is raised
             return None
         except BaseException:
