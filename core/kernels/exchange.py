@@ -1,7 +1,9 @@
 """Gathers the ranks' parts of a round's activations. It only moves bytes, so no number of ranks can change a bit."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 from typing import Protocol
 
 import torch
@@ -26,34 +28,58 @@ class Peers(Protocol):
         """The largest that any rank has of each."""
 
 
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Rows as a gather leaves them: one rank's columns of all rows, then the next rank's."""
+
+    data: Tensor  # [ranks, size]; a narrower rank's piece ends early
+    rows: int
+    runs: int
+    widths: tuple[int, ...]  # of each rank in a run
+
+    @property
+    def width(self) -> int:
+        return self.runs * sum(self.widths)
+
+    @property
+    def in_order(self) -> bool:
+        """Whether they lie just as the whole rows would."""
+        return self.rows * self.runs == 1 and min(self.widths) == max(self.widths)
+
+    def each(self) -> list[Tensor]:
+        """Views [rows, runs, a rank's width]."""
+        shapes = [(self.rows, self.runs, width) for width in self.widths]
+        return [piece[: prod(shape)].view(shape) for piece, shape in zip(self.data, shapes, strict=True)]
+
+
 class Exchange:
     """One rank's gathers. `run` takes each step in torch, and puts it in its place among a back end's kernels."""
 
     def __init__(self, peers: Peers, run: Callable[[Step], None]) -> None:
         self.peers, self.rank, self._run = peers, peers.rank, run
 
-    def join(self, x: Tensor, cut: Cut, width: int) -> Tensor:
-        """Whole rows [rows, width], of which x starts with this rank's columns."""
+    def gather(self, x: Tensor, cut: Cut, width: int) -> Pieces:
+        """Every rank's columns of rows that are `width` wide. This rank's are the first of x."""
         x, rows = x[:, : cut.runs * len(cut.held(width, self.rank))], len(x)
-        widths = [stop - first for first, stop in pairwise(cut.edges(width, self.rank.of))]
-        size, out = rows * cut.runs * max(widths), x.new_empty(rows, width)
+        widths = tuple(stop - first for first, stop in pairwise(cut.edges(width, self.rank.of)))
+        size = rows * cut.runs * max(widths)
         sendable = x.is_contiguous() and x.numel() == size  # a gather's pieces are all of one size
-        in_order = rows * cut.runs == 1 and min(widths) == max(widths)
-        sent = x.view(-1) if sendable else x.new_empty(size)
-        received = out.view(-1, size) if in_order else x.new_empty(self.rank.of, size)
-        pieces = [
-            piece[: rows * cut.runs * own].view(rows, cut.runs, own)
-            for piece, own in zip(received, widths, strict=True)
-        ]
+        sent, received = x.view(-1) if sendable else x.new_empty(size), x.new_empty(self.rank.of, size)
 
         def step() -> None:
             if not sendable:
                 sent[: x.numel()].view_as(x).copy_(x)
             self.peers.gather(sent, received)
-            if not in_order:
-                torch.cat(pieces, 2, out=out.view(rows, cut.runs, -1))
 
         self._run(step)
+        return Pieces(received, rows, cut.runs, widths)
+
+    def join(self, pieces: Pieces) -> Tensor:
+        """The whole rows."""
+        if pieces.in_order:
+            return pieces.data.view(pieces.rows, -1)
+        each, out = pieces.each(), pieces.data.new_empty(pieces.rows, pieces.width)
+        self._run(lambda: torch.cat(each, 2, out=out.view(pieces.rows, pieces.runs, -1)))
         return out
 
     def look_up(self, embed: Callable[[Tensor], Tensor], vocab: int, tokens: Tensor) -> Tensor:

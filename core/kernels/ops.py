@@ -18,7 +18,7 @@ from typing import ClassVar, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from lanewise.core.kernels.exchange import Exchange, Peers, Step
+from lanewise.core.kernels.exchange import Exchange, Peers, Pieces, Step
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.spill import Spill
 from lanewise.core.state.cache_types import Types
@@ -292,23 +292,34 @@ class Ops(ABC):
 
     def matmul(self, x: Operand, weights: Matrix, residual: Tensor | None = None) -> Tensor:
         """x @ weights.T, plus the residual and any bias of theirs: [rows, weights.rows], or all ranks' if gathered."""
-        if exchange := self.exchange:
-            x = self._whole_input(x, weights)
-            if weights.gather and residual is not None:
-                residual = EVENLY.take(residual, 1, exchange.rank)
+        x = self._whole_input(x, weights)
+        if self.exchange and weights.gather and residual is not None:
+            residual = EVENLY.take(residual, 1, self.exchange.rank)
         if isinstance(weights, Biased):
             biases = each_row(weights.bias, len(x.values))
             residual = biases if residual is None else self.add(residual, biases)
-        return self._gathered(self._product(x, weights, residual), weights)
+        return self._whole_product(self._product(x, weights, residual), weights)
 
     def _whole_input(self, x: Operand, weights: Matrix) -> Operand:
-        """On a rank: x with the other ranks' columns, if it is cut."""
-        if self.exchange and weights.gather and (cut := weights.gather.inputs):
-            return Operand(self.exchange.join(x.values, cut, weights.columns))
-        return x
+        """x with the other ranks' columns, if it is cut."""
+        if not self.exchange:
+            return x
+        cut = weights.gather.inputs if weights.gather else None
+        pieces = self.exchange.gather(x.values, cut, weights.columns) if cut else None
+        return self._joined_operand(self.exchange, x, pieces)
 
-    def _gathered(self, product: Tensor, weights: Matrix) -> Tensor:
-        return self.exchange.join(product, EVENLY, weights.whole_rows) if self.exchange and weights.gather else product
+    def _whole_product(self, product: Tensor, weights: Matrix) -> Tensor:
+        if not (self.exchange and weights.gather):
+            return product
+        return self._joined(self.exchange, self.exchange.gather(product, EVENLY, weights.whole_rows), weights)
+
+    def _joined_operand(self, exchange: Exchange, own: Operand, pieces: Pieces | None) -> Operand:
+        """What a rank's matmul takes for its own operand, and for the pieces if that was gathered."""
+        return Operand(exchange.join(pieces)) if pieces else own
+
+    def _joined(self, exchange: Exchange, pieces: Pieces, weights: Matrix) -> Tensor:
+        """The whole product with these weights."""
+        return exchange.join(pieces)
 
     def _product(self, x: Operand, weights: Matrix, residual: Tensor | None) -> Tensor:
         out = self.empty(len(x.values), weights.rows)
@@ -324,11 +335,10 @@ class Ops(ABC):
 
         A round reads each expert once for as many pairs as a tile holds. The pairs of padding are left unwritten.
         """
-        x = self._whole_input(x, weights) if self.exchange else x
-        out = self.empty(routes.experts.numel(), weights.rows)
+        x, out = self._whole_input(x, weights), self.empty(routes.experts.numel(), weights.rows)
         for part, columns in zip(weights.parts, out.split([part.rows for part in weights.parts], 1), strict=True):
             self._expert_matmul(x, part, routes, columns)
-        return self._gathered(out, weights)
+        return self._whole_product(out, weights)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         """The tokens' rows of a table that has one part: [rows, table.columns]."""

@@ -27,18 +27,25 @@ class Progress:
 
 
 @dataclass
-class _Pulse:
+class Pulse:
     """What the leader has seen of a follower. Time is counted in its own waits, so a suspension does not count."""
 
+    number: int
     beat: int = 0
     steps: int = 0
     silent_s: float = 0.0
     behind_s: float = 0.0
 
-    def hear(self, beat: int, steps: int, furthest: int) -> None:
+    def hear(self, beat: int, steps: int, furthest: int, loading: bool) -> str | None:
+        """Called at every tick, with the steps of the rank that is furthest. Returns the cause if this one hangs."""
         self.silent_s = (self.silent_s + TICK_S) * (beat == self.beat)
-        self.behind_s = (self.behind_s + TICK_S) * (self.steps == steps < furthest)
-        self.beat, self.steps = beat, steps
+        self.behind_s = (self.behind_s + TICK_S) * (self.steps == steps < furthest and not loading)
+        self.beat, self.steps, patience_s = beat, steps, _LOADING_PATIENCE_S if loading else _PATIENCE_S
+        if self.silent_s > patience_s:
+            return f"rank {self.number} has not been heard from for {patience_s:g} s"
+        if self.behind_s > patience_s + 2 * TICK_S:  # so that silence is named first
+            return f"rank {self.number} has kept the others waiting for {patience_s:g} s"
+        return None
 
 
 class Watch:
@@ -50,7 +57,7 @@ class Watch:
         self.failure: str | None = None
         self.abort: Callable[[], object] = lambda: None
         self._board, self._followers, self._linger = board, followers, linger
-        self._pulses = {number: _Pulse() for number in range(1, ranks)}
+        self._pulses = [Pulse(number) for number in range(1, ranks)]
         self._thread = threading.Thread(target=self._run, name="lanewise ranks", daemon=True)
         self._thread.start()
 
@@ -73,16 +80,10 @@ class Watch:
         del self._board  # which closes the port
 
     def _hang(self) -> str | None:
-        beats = {number: beat for number in self._pulses if (beat := self._board.read(f"beat/{number}"))}
-        furthest = max([self.progress.steps, *(steps for _, steps in beats.values())])
-        loading = self.progress.loading
-        for number, (beat, steps) in beats.items():
-            (pulse := self._pulses[number]).hear(beat, steps, 0 if loading else furthest)
-            if pulse.silent_s > (patience_s := _LOADING_PATIENCE_S if loading else _PATIENCE_S):
-                return f"rank {number} has not been heard from for {patience_s:g} s"
-            if pulse.behind_s > patience_s:
-                return f"rank {number} has kept the others waiting for {patience_s:g} s"
-        return None
+        beats = [(pulse, *beat) for pulse in self._pulses if (beat := self._board.read(f"beat/{pulse.number}"))]
+        furthest = max([self.progress.steps, *(steps for *_, steps in beats)])
+        causes = [pulse.hear(beat, steps, furthest, self.progress.loading) for pulse, beat, steps in beats]
+        return next(filter(None, causes), None)
 
 
 def beat(board: Board, number: int, progress: Progress) -> NoReturn:

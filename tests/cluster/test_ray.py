@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +14,9 @@ import openai
 import psutil
 import pytest
 
+from lanewise import Engine
+from tests.core.ranks.test_processes import assert_gone, followers, line_with, listening
+from tests.families.llama.models import tiny_llama
 from tests.support.models import smollm2
 from tests.support.scripted_lanes import eventually
 
@@ -121,9 +125,35 @@ def test_a_reply_outlives_its_replica_which_then_comes_back(head, environment):
         assert not any("Traceback" in line for line in log), "".join(log)
 
 
+def test_a_replica_split_over_two_bundles_comes_back_after_losing_a_rank(head, environment, tmp_path):
+    (cluster, address), target = head, tiny_llama(tmp_path)
+    with Engine(target, device="cpu", context=64, no_drafts=True) as engine:
+        expected = engine.generate([1, 2], max_tokens=6).token_ids
+    command = serve(address, "--target", str(target), "--tensor-parallel", "2", "--context", "64", "--no-drafts")
+    with running(command, environment, stderr=subprocess.PIPE) as server:
+        url = line_with(server, "Serving").split()[-1] + "/completions"
+        body = {"prompt": [1, 2], "max_tokens": 6, "temperature": 0, "return_token_ids": True}
+
+        def answers():
+            reply = httpx.post(url, json=body, trust_env=False, timeout=60)
+            return reply.is_success and reply.json()["choices"][0]["token_ids"] == expected
+
+        assert answers()
+        (lost,) = followers(cluster.pid)
+        lost.kill()
+        assert "rank 1 died" in line_with(server, "is down")
+        threading.Thread(target=server.stderr.read, daemon=True).start()
+        eventually(lambda: answers() or time.sleep(0.5), 300)
+        assert listening(ranks := followers(cluster.pid)) == {"127.0.0.1"}
+        server.terminate()
+        assert server.wait(120) == 0
+        assert_gone(ranks)
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
+        (["--replicas", "2", "-tp", "2"], "--replicas 2 needs 2 CPUs for each, under --tensor-parallel 2"),
         (["--replicas", "3"], "--replicas 3 needs a CPU for each, and the Ray cluster has 2"),
         (["--replicas", "1", "--target", "missing.gguf"], "replica 1: missing.gguf: no such file"),
     ],

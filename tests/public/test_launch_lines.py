@@ -179,9 +179,9 @@ def test_their_spellings_give_our_settings(launch, line, settings):
         ("""a --chat-template-kwargs '{"enable_thinking": false}'""", {"target": "a", "thinking": False}, []),
         ("a --name mine --alias other", {"target": "a", "name": "mine"}, ["--alias other"]),
         (
-            "org/repo --max-model-len 32K --served-model-name x y --gpu-memory-utilization 0.9 -tp 1 --dtype auto",
-            {"target": "org/repo", "context": 32768, "name": "x"},
-            ["--gpu-memory-utilization 0.9", "-tp 1", "--dtype auto"],
+            "org/repo --max-model-len 32K --served-model-name x y --gpu-memory-utilization 0.9 -tp 2 --dtype auto",
+            {"target": "org/repo", "context": 32768, "name": "x", "tensor_parallel": 2},
+            ["--gpu-memory-utilization 0.9", "--dtype auto"],
         ),
         (
             "--model=a --max_model_len=4k --max-num-seqs 3 -pp 2 --enable-auto-tool-choice --tool-call-parser hermes",
@@ -199,7 +199,7 @@ def test_the_usual_lines_of_llama_server_and_vllm_work(launch, line, settings, n
     ("flags", "ours"),
     [
         ("--gpu-memory-utilization 0.3", "--gpu-memory"),
-        ("--tensor-parallel-size 2", "--target-gpus"),
+        ("--data-parallel-size 2", "--replicas"),
         ("--kv-cache-dtype fp8", "--cache-type-k"),
         ("--speculative-config {}", "--drafter"),
         ("--chat-template chatml", "--chat-template-file"),
@@ -237,7 +237,7 @@ def test_a_line_with_plumbing_still_places_target_and_drafter(launch):
 
 def test_replicas_take_one_gpu_each(launch):
     status, error = launch("serve a --replicas 2 --target-gpus 0,1")
-    assert (status, error.startswith("error: --replicas gives each copy one GPU")) == (1, True)
+    assert (status, error.startswith("error: on Ray, the cluster picks the GPUs")) == (1, True)
 
 
 def test_what_has_no_effect_gets_a_note_each(launch):

@@ -17,6 +17,7 @@ from lanewise.core.contract.shared.experts import (
     ExpertMatmul,
     Route,
 )
+from lanewise.core.contract.shared.gathers import GATHERED, UNROUNDED
 from lanewise.core.contract.shared.matmul import FLOAT_MATMUL, MATMUL, Matmul
 from lanewise.core.contract.shared.narrow import NARROW_EXPERTS, NARROW_MATMUL
 from lanewise.core.contract.shared.packed import ATTEND_PACKED, AttendPacked
@@ -60,6 +61,7 @@ SHARED = (
     *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
     *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE, STREAMED_MATMUL, NORMED_MATMUL),
     *(FLOAT_MATMUL, FLOAT_EMBED, GEGLU, ADD, ADD_NORM, DEFLECT, SOFT_CAP, BIASED_COMBINE, ATTEND_VARIANT),
+    *(UNROUNDED, GATHERED),
     *(NARROW_EXPERTS, NARROW_MATMUL),
 )
 

@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 from lanewise.core.kernels.card import KERNEL_BYTES, Card
-from lanewise.core.kernels.exchange import Step
+from lanewise.core.kernels.exchange import Exchange, Pieces, Step
 from lanewise.core.kernels.gpu import attention as attending
 from lanewise.core.kernels.gpu import (
     clamps,
@@ -20,6 +20,7 @@ from lanewise.core.kernels.gpu import (
     draws,
     experts,
     formats,
+    gathers,
     heads,
     matmul,
     residuals,
@@ -99,16 +100,25 @@ class GpuOps(Ops):
         step()
         self.chip.launches += 1
 
-    def _whole_input(self, x: Operand, weights: Matrix) -> Operand:
-        if not (weights.gather and weights.gather.inputs):
-            return self._rounded(x)
-        if x.scales is not None and not x.fixed_scale:
+    def _joined_operand(self, exchange: Exchange, own: Operand, pieces: Pieces | None) -> Operand:
+        if not pieces:
+            return self._rounded(own)
+        if own.scales is None:
+            suited = gathers.suits(pieces)
+            return gathers.operand(self.chip, pieces) if suited else self._rounded(Operand(exchange.join(pieces)))
+        if not own.fixed_scale:
             raise TypeError("an operand that ranks gather must come from GpuOps.gated, which leaves it unrounded")
-        whole = super()._whole_input(x, weights)
-        if x.scales is None:
-            return self._rounded(whole)
-        padding = -weights.columns % STEP.value
-        return Operand(torch.nn.functional.pad(whole.values, (0, padding)) if padding else whole.values, x.scales)
+        values, padding = exchange.join(pieces), -pieces.width % STEP.value
+        return Operand(torch.nn.functional.pad(values, (0, padding)) if padding else values, own.scales)
+
+    def _joined(self, exchange: Exchange, pieces: Pieces, weights: Matrix) -> Tensor:
+        if pieces.in_order or not gathers.suits(pieces):
+            return exchange.join(pieces)
+        lookahead = None if isinstance(weights, Experts) else self._lookahead
+        out, normed = gathers.in_order(self.chip, pieces, lookahead.norm_after(weights) if lookahead else None)
+        if lookahead:
+            lookahead.multiplied(weights, out, self.chip.launches, normed)
+        return out
 
     def _rounded(self, x: Operand) -> Operand:
         return rows.make_operand(self.chip, rows.plain, x.values) if x.scales is None else x
@@ -144,7 +154,7 @@ class GpuOps(Ops):
             streamed.matmul(self.chip, x, weights, residual, out[None], sequel.weights)
         else:
             streamed.matmul(self.chip, x, weights, None, sums := self.empty(count, *out.shape), sequel.weights)
-            if sequel.norm and segments.can_norm(residual, out):
+            if sequel.norm and not weights.gather and segments.can_norm(residual, out):
                 normed = segments.add_and_norm(self.chip, sums, x, weights, residual, out, *sequel.norm)
             else:
                 segments.add(self.chip, sums, x, weights, residual, out)

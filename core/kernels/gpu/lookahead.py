@@ -39,6 +39,10 @@ class Lookahead:
             self._last.sequel.weights = weights
         return self._sequels[weights]
 
+    def norm_after(self, weights: Matrix) -> tuple[Tensor, float] | None:
+        """The weight and epsilon of any norm that followed their product the last time."""
+        return self._sequels[weights].norm
+
     def multiplied(self, weights: Matrix, out: Tensor, launches: int, normed: Operand | None) -> None:
         """It was launched, and with it the norm of its sequel if `normed` is given."""
         self._last = _Product(self._sequels[weights], weakref.ref(out), launches, normed)

@@ -87,6 +87,28 @@ def test_a_gated_row_is_scaled_as_a_whole(ops, gated, ranks, hidden):
     assert_same_on_all(ranks, ops, network(dense(ops, formats.BF16, 64, hidden), [1, 3], *gated))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [2048, 5120, 10240])
+def test_a_norm_that_is_made_as_the_rows_are_put_in_order_has_the_same_bits(ops, width):
+    model, weight = dense(ops, formats.Q8_0, width, 1024), rows_of(1, width, ops)[0]
+
+    def work(ops):
+        down, x = model.weights(ops).matrix(DENSE[2]), rows_of(64, width, ops)
+        hidden = x[:, :1024] if not ops.exchange else Cut().take(x[:, :1024], 1, ops.exchange.rank)
+
+        def steps():
+            out = ops.matmul(ops.operand(hidden), down, x)
+            launches, normed = ops.chip.launches, ops.norm(out, weight, 1e-6)
+            return [out, normed.values, normed.scales], ops.chip.launches - launches
+
+        with ops.foreseeing(steps):
+            results, launches = steps()
+        assert not (launches and ops.exchange and ops.chip.ptx == 90)
+        return results
+
+    assert_same_on_all(3, ops, work)
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_experts_are_each_cut_by_rows(ops, ranks):
     model = Lopsided(ops, formats.Q8_0, {GATES: (5, 96, 64), UPS: (5, 96, 64), DOWNS: (5, 64, 96)})

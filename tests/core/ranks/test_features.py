@@ -1,0 +1,220 @@
+"""Tensor parallelism beside drafters, caches, steering, images and new weights. Followers are threads here."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lanewise import Engine, RequestError
+from lanewise.core.errors import GenerationError, SetupError
+from lanewise.core.kernels.cpu import CpuOps
+from lanewise.core.model import weight_bytes
+from lanewise.core.options import Options
+from lanewise.core.ranks import watch
+from lanewise.core.startup import follower, placement
+from lanewise.core.startup.assembly import assemble
+from lanewise.core.weights.stacks import Place
+from lanewise.verify.checks import verify
+from lanewise.verify.one_device import unsplit_replies
+from lanewise.verify.tracing import rescheduled, solo, trace
+from tests.core.startup.test_placement import MAKERS, REQUESTS, assert_equal, assert_the_promise, guesses
+from tests.families.llama.models import tiny_llama
+from tests.families.qwen35.models import seeing_qwen35, tiny_qwen35
+from tests.families.qwen35.test_images import QUESTION
+from tests.support.models import random_tokens
+from tests.support.ranks import FollowerThreads, in_threads, split_lanes
+from tests.support.steering import unit_vectors, write_control_vector
+
+SMALL = {"context": 384, "parallel": 2}
+
+
+@pytest.fixture(autouse=True)
+def uncalibrated(monkeypatch):
+    monkeypatch.setattr("lanewise.core.startup.assembly.SHORTEST_CONTEXT", 1 << 30)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return str(tiny_qwen35(tmp_path_factory.mktemp("hybrid")))
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return str(
+        tiny_llama(tmp_path_factory.mktemp("llama"), num_attention_heads=15, num_key_value_heads=5, hidden_size=240)
+    )
+
+
+def plain_replies(device, **options):
+    return solo(assemble(Options(device=device, **SMALL | options)), REQUESTS)
+
+
+def engine(target, ranks, device, **options):
+    places = {"device": "cpu"} if device == "cpu" else {"target_gpus": [0] * ranks}
+    with in_threads() if device == "cpu" else nullcontext():
+        return Engine(target, tensor_parallel=ranks, **places, **options)
+
+
+@pytest.mark.parametrize("pair", sorted(MAKERS.keys() - {"tied"}))
+def test_the_first_rank_drafts_as_one_device_does(tmp_path, device, pair):
+    target, drafter = MAKERS[pair](tmp_path)
+    options = {"target": str(target), "drafter": drafter and str(drafter), **SMALL}
+    alone = assemble(Options(device=device, **options))
+    with split_lanes(2, device, **options) as lanes:
+        assert guesses(lanes) == guesses(alone) != []
+        assert_the_promise(lanes, solo(alone, REQUESTS))
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_five_key_heads_in_a_packed_cache_under_a_control_vector(llama, tmp_path, device, ranks):
+    vector = str(write_control_vector(tmp_path / "v.gguf", {1: unit_vectors(1, 240, 0)[0]}))
+    options = {"target": llama, "cache_type_k": "q8_0", "cache_type_v": "tq3_0", "control_vector": vector}
+    with split_lanes(ranks, device, **SMALL, **options) as lanes:
+        assert_the_promise(lanes, plain_replies(device, **options))
+
+
+def test_prefixes_on_disk_serve_the_same_count_of_ranks_and_harm_no_other(hybrid, tmp_path, device):
+    plain, cached = plain_replies(device, target=hybrid)[1], []
+    later = replace(REQUESTS[1], prompt=plain.sequence[:-2], max_tokens=2)
+    for ranks, request in ((3, replace(REQUESTS[1], max_tokens=9)), (2, later), (3, later)):
+        with split_lanes(ranks, device, target=hybrid, kv_cache_dir=str(tmp_path), **SMALL) as lanes:
+            (found,) = trace(lanes, [request])
+        cached.append(found.finish.cached_tokens)
+        assert found.tokens == plain.tokens[len(request.prompt) - 290 :][: request.max_tokens]
+    assert_equal([found], [plain])
+    assert cached == [0, 0, 298]
+
+
+def test_pages_that_left_for_the_host_come_back_to_every_rank(llama, device):
+    with split_lanes(3, device, target=llama, offload_memory=0.1, **SMALL) as lanes:
+        (first,) = trace(lanes, REQUESTS[1:])
+        for seed in range(8):
+            trace(lanes, [replace(REQUESTS[1], prompt=tuple(random_tokens(370, seed)), max_tokens=1)])
+        assert lanes.stats().cache.host_bytes
+        later = [replace(REQUESTS[1], prompt=(*first.sequence, 5))]
+        assert_equal(resumed := trace(rescheduled(lanes, cached=True), later), solo(lanes, later))
+        assert resumed[0].finish.cached_tokens > 290
+
+
+def test_images_and_scores_are_those_of_one_device(tmp_path, device):
+    folder, results = seeing_qwen35(tmp_path), []
+    for ranks in (1, 3):
+        with engine(folder, ranks, device, context=512, no_drafts=True) as model:
+            reply = model.generate(QUESTION, max_tokens=5, ignore_eos=True)
+            results.append((reply.logprobs, model.score(random_tokens(200)).logprobs))
+    assert results[0] == results[1]
+
+
+def test_new_weights_reach_every_rank(tmp_path, device):
+    old, new = (tiny_llama(tmp_path / str(seed), seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    tensors, tokens = load_file(new / "model.safetensors"), random_tokens(20)
+    with engine(new, 1, device, context=64) as fresh, engine(old, 2, device, context=64) as updated:
+        with pytest.raises(RequestError, match="shape"):
+            updated.update_weights({"model.norm.weight": torch.ones(3)})
+        assert updated.logits(tokens).tolist() != fresh.logits(tokens).tolist()
+        updated.update_weights(tensors)
+        assert updated.logits(tokens).tolist() == fresh.logits(tokens).tolist()
+        assert updated.generate(tokens[:2], max_tokens=3).logprobs == fresh.generate(tokens[:2], max_tokens=3).logprobs
+
+
+def test_each_of_two_ranks_reads_and_holds_little_more_than_half(tmp_path, monkeypatch):
+    target = str(tiny_qwen35(tmp_path, gguf=True, vocab_size=1024, linear_num_key_heads=2, linear_num_value_heads=4))
+    taken, read = [], Place.read
+    monkeypatch.setattr(Place, "read", lambda *given: taken.append(stored := read(*given)) or stored)
+    alone = assemble(Options(target, device="cpu", **SMALL))
+    whole = sum(stored.data.nbytes for stored in taken)
+    taken.clear()
+    with split_lanes(2, "cpu", target=target, **SMALL) as lanes:
+        assert sum(stored.data.nbytes for stored in taken) / 2 < 0.55 * whole
+        assert weight_bytes(lanes.runner.stages) < 0.6 * weight_bytes(alone.runner.stages)
+        assert lanes.summary.state_bytes / 2 < 0.55 * alone.summary.state_bytes
+
+
+def test_verify_compares_the_ranks_with_one_device_and_notices_a_difference(hybrid, monkeypatch):
+    options = {"target": hybrid, "context": 128, "parallel": 1}
+    unsplit = unsplit_replies(Options(**options, tensor_parallel=2, device="cpu"), 8, lambda line: None)
+    with split_lanes(2, "cpu", **options) as lanes:
+        result = next(verify(lanes, 8, unsplit))
+        assert (result.check, result.rows, result.fault) == ("ranks = one device", 8, None)
+        lanes.runner.model.output_norm[0] += 1e-3
+        assert "logits after" in next(verify(lanes, 8, unsplit)).fault
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda options, other: replace(options, target=other), "its model must be that of rank 0, but it has weights"),
+        (lambda options, other: replace(options, fa_window=64), "it has --fa-window 64, and rank 0 has the default"),
+        (lambda options, other: replace(options, target="gone.gguf"), "gone.gguf: no such file"),
+    ],
+)
+def test_a_rank_that_differs_or_cannot_load_stops_the_start_with_its_cause(hybrid, llama, change, cause):
+    with (
+        in_threads(lambda options, numbers: FollowerThreads(change(options, llama), numbers)),
+        pytest.raises(SetupError, match=f"^rank 1 failed: .*{cause}"),
+    ):
+        assemble(Options(hybrid, device="cpu", tensor_parallel=2, **SMALL))
+
+
+def test_a_rank_on_another_kind_of_device_is_refused(hybrid, monkeypatch):
+    class Other(CpuOps):
+        hardware = "another processor"
+
+    monkeypatch.setattr(follower, "place", lambda *given: replace(placement.place(*given), stages=(Other(1),)))
+    with pytest.raises(SetupError, match="its kind of device must be that of rank 0, but it has another processor"):
+        split_lanes(2, "cpu", target=hybrid, **SMALL).__enter__()
+
+
+def test_the_limits_are_those_that_the_poorest_rank_has_room_for(llama, monkeypatch):
+    fit = follower.fit
+    monkeypatch.setattr(follower, "fit", lambda *given: replace(fit(*given), context=128, cache_tokens=200))
+    with split_lanes(2, "cpu", target=llama, parallel=2) as lanes:
+        assert (lanes.summary.context, lanes.summary.cache_tokens) == (128, 200)
+
+
+def test_a_round_that_fails_on_the_leader_ends_the_engine_rather_than_leave_the_ranks_out_of_step(llama, monkeypatch):
+    with split_lanes(2, "cpu", target=llama, **SMALL) as lanes:
+        monkeypatch.setattr(lanes.runner.graph_runner, "_work", lambda layout: [0] * 2**60)
+        with pytest.raises(GenerationError, match="MemoryError"):
+            trace(rescheduled(lanes, serving=True), REQUESTS[1:])
+        with pytest.raises(GenerationError, match="MemoryError"):
+            lanes.stats()
+
+
+@pytest.mark.parametrize(
+    ("beats", "loading", "cause"),
+    [
+        (lambda tick: (9, 5), False, "rank 1 has not been heard from for 6 s"),
+        (lambda tick: (tick, 4), False, "rank 1 has kept the others waiting for 6 s"),
+        (lambda tick: (tick, 5), False, None),
+        (lambda tick: (tick, tick // 20 - 99), False, None),
+        (lambda tick: (tick // 80, 4), True, None),
+    ],
+)
+def test_a_hang_is_silence_or_standing_still_behind_the_others(beats, loading, cause):
+    pulse, found = watch.Pulse(1), None
+    for tick in range(1, 8 * 4 if cause else 400):
+        found = found or pulse.hear(*beats(tick), 5, loading)
+    assert found == cause
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tensor_parallel": 0}, "--tensor-parallel must be at least 1"),
+        ({"tensor_parallel": 1000}, "--tensor-parallel must be at most 64"),
+        ({"tensor_parallel": 3, "nnodes": 2}, "must be a multiple of --nnodes 2"),
+        ({"tensor_parallel": 2, "nnodes": 2}, "needs --master-addr"),
+        ({"tensor_parallel": 2, "nnodes": 2, "master_addr": "0.0.0.0"}, "needs --master-addr"),
+        ({"tensor_parallel": 2, "node_rank": 1}, "--node-rank 1 must be below --nnodes 1"),
+        ({"tensor_parallel": 2, "master_port": 70000}, "--master-port must be from 1 to 65535"),
+        ({"tensor_parallel": 2, "target_layer_split": "1,2"}, "cannot go with --target-layer-split"),
+        ({"tensor_parallel": 2, "target_gpus": "cpu"}, r"must name a device for each rank on this machine \(2\)"),
+        ({"tensor_parallel": 2, "target_gpus": "cpu,63"}, "--target-gpus cuda:63 cannot be used"),
+    ],
+)
+def test_wrong_options_are_refused_before_any_rank_starts(llama, options, cause):
+    with in_threads(None), pytest.raises(SetupError, match=cause):
+        assemble(Options(llama, **options))
