@@ -100,9 +100,9 @@ def _traits(loader: TargetLoader, ops: Ops, options: Options) -> dict[str, str]:
     weights = target.fingerprint() if hashed else _digest((target.metadata, target.tensors))
     steered = _digest([(layer, steering[layer].fingerprint()) for layer in sorted(steering)])
     return {
+        "model": f"weights with the hash {weights[:12]}",
         "build": f"{build_name(ops.compilers)}, loader {loader_hash(loader.family.load)}",
         "kind of device": ops.hardware,
-        "model": f"weights with the hash {weights[:12]}",
         "cache": " ".join(cache_flags(options)) or "the default one",
         "steering": f"some with the hash {steered[:12]}" if steering else "none",
     }

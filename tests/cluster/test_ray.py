@@ -144,7 +144,8 @@ def test_a_replica_split_over_two_bundles_comes_back_after_losing_a_rank(head, e
         assert "rank 1 died" in line_with(server, "is down")
         threading.Thread(target=server.stderr.read, daemon=True).start()
         eventually(lambda: answers() or time.sleep(0.5), 300)
-        assert listening(ranks := followers(cluster.pid)) == {"127.0.0.1"}
+        ranks = followers(cluster.pid)
+        assert listening(ranks) == {"127.0.0.1"}
         server.terminate()
         assert server.wait(120) == 0
         assert_gone(ranks)

@@ -59,7 +59,8 @@ def assert_gone(processes):
 def test_an_engine_has_one_devices_bits_until_a_follower_is_lost(target, expected, ranks, fault, cause):
     with Engine(target, tensor_parallel=ranks, **SMALL) as engine, ThreadPoolExecutor(1) as thread:
         assert engine.generate(PROMPT, max_tokens=8, ignore_eos=True).logprobs == expected.logprobs
-        assert len(others := followers(os.getpid())) == ranks - 1
+        others = followers(os.getpid())
+        assert len(others) == ranks - 1
         assert listening([psutil.Process(), *others]) == {"127.0.0.1"}
 
         reply = thread.submit(engine.generate, PROMPT, **ENDLESS)
