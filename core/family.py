@@ -57,6 +57,7 @@ class Family:
     load_built_in_drafter: Callable[[Checkpoint, Model, DrafterSettings], DraftNetwork | None] | None = None
     # Given the target's safetensors or an mmproj file, the target, and --image-max-tokens. None if it has no tower.
     load_tower: Callable[[Checkpoint, Model, int | None], Tower | None] | None = None
+    splits: bool = False  # its loader declares how its tensors are cut, so it can run under --tensor-parallel
 
 
 @cache

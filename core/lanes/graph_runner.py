@@ -27,7 +27,7 @@ class GraphRunner(Generic[T]):
         self._ops, self._limits, self._reach, self._work = ops, limits, reach, work
         self._images, self._wide = images, wide
         self.buckets = limits.recorded_of(ops.buckets)
-        self._recorded: dict[int, tuple[Batch, T, Callable[[], None]]] = {}
+        self._recorded: dict[int, tuple[Batch, Callable[[], T]]] = {}
 
     def warm_up(self) -> None:
         """Compile and record ahead of the first request. Padding alone touches no stream's state."""
@@ -52,31 +52,38 @@ class GraphRunner(Generic[T]):
         After a round's `last` work, no slot is behind. `amend` may change the layout on the device first.
         """
         rows = self._ops.padded(sum(len(window.tokens) for window in windows))
-        outputs = max(sum(window.outputs for window in windows), 1)
-        if bucket := rows if rows in self.buckets else self._wide_bucket(rows, outputs):
-            batch, result, replay = self._record(bucket)
-            row_map = batch.fill(windows)
-            if amend:
-                amend(batch.layout)
-            replay()
-        else:
-            batch = self._batch(rows, outputs)
-            row_map = batch.fill(windows)
-            if amend:
-                amend(batch.layout)
-            result = self._work(batch.layout)
+        batch, launch = self._prepare(rows, max(sum(window.outputs for window in windows), 1))
+        row_map = batch.fill(windows)
+        if amend:
+            amend(batch.layout)
+        result = self._launch(batch, launch)
         for window in windows if last else ():
             window.allocation.behind = 0
         return row_map, result
 
-    def _wide_bucket(self, rows: int, outputs: int) -> int | None:
-        return next((bucket for bucket in self._wide if bucket >= rows and outputs <= WIDE_OUTPUTS), None)
+    def _prepare(self, rows: int, outputs: int) -> tuple[Batch, Callable[[], T]]:
+        """A batch to fill, and the call that then runs the work on it."""
+        if rows in self.buckets:
+            return self._record(rows)
+        if outputs <= WIDE_OUTPUTS and (wider := [bucket for bucket in self._wide if bucket >= rows]):
+            return self._record(wider[0])
+        batch = self._batch(rows, outputs)
+        return batch, lambda: self._work(batch.layout)
+
+    def _launch(self, batch: Batch, launch: Callable[[], T]) -> T:
+        return launch()
 
     def _batch(self, rows: int, outputs: int) -> Batch:
         return Batch(rows, outputs, self._limits, self._reach, self._ops.device, self._images)
 
-    def _record(self, rows: int) -> tuple[Batch, T, Callable[[], None]]:
+    def _record(self, rows: int) -> tuple[Batch, Callable[[], T]]:
         if rows not in self._recorded:
             batch = self._batch(rows, WIDE_OUTPUTS if rows in self._wide else rows)
-            self._recorded[rows] = batch, *self._ops.record(lambda: self._work(batch.layout))
+            result, replay = self._ops.record(lambda: self._work(batch.layout))
+
+            def launch() -> T:
+                replay()
+                return result
+
+            self._recorded[rows] = batch, launch
         return self._recorded[rows]

@@ -19,7 +19,7 @@ Forests = Mapping[Stream, list[Node]]
 _MOST_PASSES = 7  # rounds in a row in which shorter prompts may take all the rows
 _MOST_LOSSES = 4
 _FIRST_SAVINGS, _MOST_SAVINGS, _MOST_LENT = 0.25, 50.0, 5.0  # tokens that costly drafts have gained, over all streams
-_AHEAD_EFFORT = 3  # the host's work on a round that drafts ahead, as a multiple of its work until then, at the most
+_AHEAD_EFFORT = 4  # the host's work on a round that drafts ahead, as a multiple of its work until then, at the most
 _NO_PRICES = Prices(0.0, 0.0)  # a drafter that takes no time has nothing to weigh
 
 
