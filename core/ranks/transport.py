@@ -42,9 +42,8 @@ class Transport:
         """
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = FOR_EVER
-        with _environment(
-            {"NCCL_SOCKET_IFNAME": _interface(board.own_address), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-        ):
+        defaults = {"NCCL_SOCKET_IFNAME": _interface(board.own_address), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+        with _environment(defaults):  # or torch would end the whole process after an error
             self._groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", board.store), *self._rank, options)
             for size in (16, 1 << 16, 1 << 23):
                 pieces = torch.zeros(self._rank.of, size, device=card)

@@ -26,7 +26,7 @@ class Progress:
     loading: bool = True  # weights or kernels, in which one rank may be far behind another
 
 
-@dataclass
+@dataclass(eq=False)
 class Pulse:
     """What the leader has seen of a follower. Time is counted in its own waits, so a suspension does not count."""
 
@@ -80,9 +80,9 @@ class Watch:
         del self._board  # which closes the port
 
     def _hang(self) -> str | None:
-        beats = [(pulse, *beat) for pulse in self._pulses if (beat := self._board.read(f"beat/{pulse.number}"))]
-        furthest = max([self.progress.steps, *(steps for *_, steps in beats)])
-        causes = [pulse.hear(beat, steps, furthest, self.progress.loading) for pulse, beat, steps in beats]
+        beats = {pulse: beat for pulse in self._pulses if (beat := self._board.read(f"beat/{pulse.number}"))}
+        furthest = max([self.progress.steps, *(steps for _, steps in beats.values())])
+        causes = [pulse.hear(beat, steps, furthest, self.progress.loading) for pulse, (beat, steps) in beats.items()]
         return next(filter(None, causes), None)
 
 
