@@ -137,7 +137,7 @@ class Options:
 
 def _read_template(path: str) -> str:
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        text = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SetupError(f"--chat-template-file {path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -1,5 +1,6 @@
 """Builds a round loop: loads the weights, plans memory, warms up and calibrates."""
 
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -94,7 +95,7 @@ def assemble(options: Options, report: Report = lambda line: None) -> Lanes:
 def _assemble(options: Options, report: Report, serving: bool) -> tuple[Lanes, Scorer | None]:
     """Load, plan memory, warm up and calibrate."""
     preflight(options)
-    folder = options.kv_cache_dir and Path(options.kv_cache_dir).expanduser()
+    folder = options.kv_cache_dir and Path(os.path.expanduser(options.kv_cache_dir))
     file_store = FileStore(folder, options.kv_cache_budget << 20) if folder else None  # refused before any loading
     loaded = _load(options, report)
     limits = _plan(loaded, options, report)

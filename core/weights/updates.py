@@ -1,5 +1,6 @@
 """A checkpoint with some of its tensors replaced, as a trainer has changed them."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ class UpdatedCheckpoint(Checkpoint):
     @classmethod
     def of(cls, loaded: Checkpoint, target: str | None) -> "UpdatedCheckpoint":
         """With no tensor replaced yet. `target` is what the user called it."""
-        file = Path(target or "").expanduser()
+        file = Path(os.path.expanduser(target or ""))
         path = file.absolute() if file.is_file() else loaded.folder and loaded.folder.absolute()
         described = loaded.name, loaded.dialect, loaded.architecture, loaded.metadata, dict(loaded.tensors)
         return cls(*described, loaded.folder, path, _stamps(path), {})
