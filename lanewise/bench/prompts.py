@@ -21,7 +21,7 @@ def parse_prompts(text: str, source: str) -> dict[str, list[str]]:
             continue
         try:
             entry = json.loads(line) if line.lstrip().startswith("{") else {"prompt": line.strip()}
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise SetupError(f"line {number} of {source} is not valid JSON: {error}") from None
         if not isinstance(entry.get("prompt"), str) or not entry["prompt"]:
             raise SetupError(f'line {number} of {source} has no text under "prompt"')
