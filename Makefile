@@ -13,7 +13,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesse
 install: .venv/installed
 
 serve: install
-	$(BIN)/lanewise serve --target "$(TARGET)" $(ARGS)
+	exec $(BIN)/lanewise serve --target "$(TARGET)" $(ARGS)
 
 test: install
 	$(PYTEST) $(ARGS)
