@@ -33,6 +33,11 @@ class RequestError(LanewiseError, ValueError):
         return self.message
 
 
+def printable(text: str) -> str:
+    """The text as one line, with an escape for each character that is not printable."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def too_long(field: str, tokens: int | str, limit: int) -> RequestError:
     """Agents look for these very words before they compact a conversation."""
     message = f"prompt is too long: {tokens} tokens > {limit} maximum context length"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lanewise.core.errors import ModelError
+from lanewise.core.errors import ModelError, printable
 
 _LONGEST_CAUSE = 400
 _LARGEST_FLOAT32 = 3.4e38
@@ -15,7 +15,7 @@ def refusal(subject: object, cause: str) -> ModelError:
     """An error of one printable line, even where the cause quotes a damaged file."""
     if len(cause) > _LONGEST_CAUSE:
         cause = f"{cause[: _LONGEST_CAUSE // 2]}...{cause[-_LONGEST_CAUSE // 2 :]}"
-    return ModelError("".join(c if c.isprintable() else repr(c)[1:-1] for c in f"{subject}: {cause}"))
+    return ModelError(printable(f"{subject}: {cause}"))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lanewise.core.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # starts the name of a token that has no text; no UTF-8 holds it
+_LONGEST_PIECE = 1000  # bytes. llguidance cannot hold much more, so under a grammar such text takes several tokens
 _AHEAD = 256  # bytes of forced text that are known at a time
 _SAVED_SECONDS = 1.0  # of processor time that a grammar may take at once
 _SECONDS_PER_TOKEN = 0.05  # and that it may take on average
@@ -118,4 +119,4 @@ class _Vocabulary:
 
 
 def _is_text(piece: bytes) -> bool:
-    return bool(piece) and _SPECIAL not in piece
+    return 0 < len(piece) <= _LONGEST_PIECE and _SPECIAL not in piece

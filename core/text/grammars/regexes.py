@@ -171,12 +171,12 @@ class _Reader:
 
     def _repeated(self, node: _Node, count: re.Match[str]) -> _Node:
         sign, low, comma, high = count.groups()
-        least, most = _COUNTS[sign] if sign else (int(low or 0), int(high or low) if high or not comma else math.inf)
+        least, most = _COUNTS[sign] if sign else (_count(low), _count(high or low) if high or not comma else math.inf)
         if least > most:
             raise Unsupported(f"its regular expression has the invalid repetition count {count[0]:.40}")
         if isinstance(node, _Text):
             lexeme = self._rules.lexeme(repeated(node.expression, least, most))
-            return _Text(lexeme, node.least * least, node.most and most and node.most * most)
+            return _Text(lexeme, node.least * least, node.most and most and node.most * float(most))
         if most != 1:
             raise Unsupported("a repeated group may hold no anchor, and no look-around that sees beyond it")
         return node if least else _Group([[node], []])
@@ -207,6 +207,11 @@ class _Reader:
             return run[0]
         expression = self._rules.lexeme(" ".join(text.expression for text in run) or EMPTY)
         return _Text(expression, sum(text.least for text in run), sum(text.most for text in run))
+
+
+def _count(digits: str) -> int:
+    """Any beyond a billion is as good as that, since no reply is so long."""
+    return int(min(float(digits or 0), 1e9))
 
 
 def _flags(flags: frozenset[str], token: str) -> frozenset[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
-from urllib.parse import urldefrag, urljoin
+from urllib.parse import urldefrag, urljoin, urlsplit
 
 from lanewise.core.text.chat import Schema
 from lanewise.core.text.grammars.lark import Unsupported
@@ -146,7 +146,7 @@ class Shapes:
     def _index(self, node: Any, base: str) -> None:
         if isinstance(node, dict):
             if isinstance(name := node.get("$id"), str):
-                self._named[(named := urljoin(base, name)).removesuffix("#")] = node
+                self._named[(named := _joined(base, name)).removesuffix("#")] = node
                 base = urldefrag(named).url
             if isinstance(anchor := node.get("$anchor"), str):
                 self._named[f"{base}#{anchor}"] = node
@@ -156,7 +156,7 @@ class Shapes:
 
     def _target(self, node: Schema) -> Any:
         reference, base = node["$ref"], self._bases[id(node)]
-        address = base + reference if reference.startswith("#") else urljoin(base, reference)
+        address = base + reference if reference.startswith("#") else _joined(base, reference)
         document, _, pointer = address.partition("#")
         if (target := self._named.get(address, pointed_at(self._named.get(document), pointer))) is None:
             raise Unsupported(f"the reference {reference:.80} leads to nothing in the schema")
@@ -171,6 +171,14 @@ class _Choice:
 
 def identity(schemas: Schemas) -> tuple[int, ...]:
     return tuple(dict.fromkeys(id(schema) for schema in schemas if schema is not True))
+
+
+def _joined(base: str, address: str) -> str:
+    try:
+        urlsplit(joined := urljoin(base, address))  # without a base, nothing has parsed it yet
+    except ValueError:
+        raise Unsupported(f"{address!r:.80} is no address for $id or $ref") from None
+    return joined
 
 
 def _is_false(node: Any) -> bool:

@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from lanewise.core.errors import printable
 from lanewise.core.text.schemas import MAX_KEYS
 
 # Each optional property of an object is several items. Verbose errors quote the reply.
@@ -20,6 +21,9 @@ _WALK = 128  # bytes
 
 class Unsupported(Exception):
     """A schema or a grammar asks for what cannot be enforced."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(printable(cause))  # it may quote what the caller wrote
 
 
 def start_matcher(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
