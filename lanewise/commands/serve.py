@@ -1,5 +1,6 @@
 """`lanewise serve`: the HTTP server."""
 
+import os
 import socket
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from lanewise.core.messages.protocol import Report
 
 ASSEMBLE = "lanewise.core.startup.assembly:serving_loop"
+KEY = "LANEWISE_API_KEY"
+OTHERS_KEYS = ("VLLM_API_KEY", "LLAMA_API_KEY")  # or a launch script that moves here would leave the server open
 
 
 def _access(description: str, metavar: str, envvar: str | None = None) -> Any:
@@ -36,7 +39,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8080,
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="The model's id, as clients see it.")] = None,
     queue: Annotated[int, typer.Option(min=0, metavar="N", help="Requests that may wait for a stream.")] = Limits.queue,
-    api_key: Annotated[list[str] | None, _access("A key that clients must send.", "KEY", "LANEWISE_API_KEY")] = None,
+    api_key: Annotated[list[str] | None, _access("A key that clients must send.", "KEY", KEY)] = None,
     cors: Annotated[list[str] | None, _access("An origin whose pages may use the server, or *.", "ORIGIN")] = None,
     allow_host: Annotated[list[str] | None, _access("Another name that clients call the server by.", "NAME")] = None,
     replicas: Annotated[int | None, _cluster("Run this many copies of the model on a Ray cluster.", "N", 1)] = None,
@@ -57,13 +60,24 @@ def serve(
     if name is not None and not (name.strip() and name.isprintable()):
         raise SetupError(f"--name must be printable text, not {name!r}")
     with listen(host, port) as listener:
-        access = Access(api_key or (), cors or (), allow_host or (), is_loopback(listener.getsockname()[0]))
         logger = log_to_stderr()
+        keys = api_key or _others_keys(logger.info)
+        access = Access(keys, cors or (), allow_host or (), is_loopback(listener.getsockname()[0]))
         if access.open_to_network:
+            if KEY in os.environ:  # as when the file that was to fill it is missing
+                raise SetupError(f"{KEY} is empty, so anyone could use the server; give it a key, or unset it")
             logger.warning("Warning: anyone who can reach %s may use this server; --api-key would stop them", host)
         with _load(options, replicas, ray_address or "auto", listener, logger.info) as engine:
             engine.summary = replace(engine.summary, name=name or engine.summary.name)
             WebServer(engine, access, Limits(queue=queue)).serve_until_stopped(listener)
+
+
+def _others_keys(report: "Report") -> tuple[str, ...]:
+    for name in OTHERS_KEYS:
+        if value := os.environ.get(name):
+            report(f"Clients must send the key in {name}")
+            return tuple(value.split(",")) if name == "LLAMA_API_KEY" else (value,)
+    return ()
 
 
 def _load(
