@@ -33,7 +33,10 @@ def mmproj_beside(target: str) -> str | None:
 def _open(name: str, opener: Callable[[Path, str | None], Checkpoint]) -> Checkpoint:
     if not name:
         raise refusal("''", "a model's name cannot be empty")
-    path = Path(os.path.expanduser(name))
+    try:
+        path = Path(os.path.expanduser(name))
+    except ValueError:  # a user's name that the system cannot spell
+        raise refusal(name, "no such file or folder") from None
     try:
         if hub_name := hub_name_of(name):
             return opener(fetch(hub_name), name)

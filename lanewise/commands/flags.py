@@ -99,6 +99,8 @@ _SEVERAL = {
 }
 # For commands whose prompts nobody wants kept.
 NO_DISK: dict[str, Any] = {"kv_cache_dir": None, "kv_cache_budget": DEFAULT_DISK_MIB}
+# For commands that read no image, and so need no tower.
+TEXT_ONLY: dict[str, Any] = {"mmproj": None, "no_mmproj": True, "image_max_tokens": None}
 
 _CONTROL_FLAGS = {
     "max_tokens": (int | None, None, _reply("The longest reply. By default, whatever the context has room for.", "N")),
@@ -122,6 +124,16 @@ SAMPLING = {name: _CONTROL_FLAGS[name][2] for name in SAMPLING_OPTIONS}
 System = Annotated[str | None, _reply("A system message.", "TEXT")]
 
 _Command = Callable[..., None]
+
+
+def left_at_defaults(*starts: str) -> dict[str, Any]:
+    """Fixes the options whose names start so, for a command that has no use for them."""
+    return {field.name: field.default for field in fields(Options) if field.name.startswith(starts)}
+
+
+def counts(**descriptions: str) -> dict[str, Any]:
+    """Counts that mean something else in one command."""
+    return {name: _model(description, "N") for name, description in descriptions.items()}
 
 
 def takes_model(*more: Mapping[str, Any], optional: bool = False, **fixed: Any) -> Callable[[_Command], _Command]:

@@ -1,8 +1,9 @@
 """`lanewise perplexity`: what a quantised file or a cache type costs in quality."""
 
 import json
+import os
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,12 +22,12 @@ if TYPE_CHECKING:
 
 _CONTEXT = 2048  # by default, so that figures do not follow the memory that happens to be free
 _MOST_MIB = 16  # tokenising takes some hundred bytes for each character
-_UNUSED = ("drafter", "synthetic", "budget", "draft_gpu", "snapshot", "offload", "kv_cache", "prefill")  # flags' starts
-_FIXED = {field.name: field.default for field in fields(Options) if field.name.startswith(_UNUSED)}
-_FIXED |= {"mmproj": None, "no_mmproj": True, "image_max_tokens": None}
+_FIXED = flags.left_at_defaults("draft", "synthetic", "budget", "snapshot", "offload", "kv_cache", "prefill")
+_FIXED |= flags.TEXT_ONLY | {"parallel": 1, "no_drafts": True, "no_prefix_cache": True, "chat_template_file": None}
+_WINDOW = flags.counts(context=f"Tokens in a window. By default {_CONTEXT:,}, or the model's own context if less.")
 
 
-@flags.takes_model(optional=False, **_FIXED, parallel=1, no_drafts=True, no_prefix_cache=True, chat_template_file=None)
+@flags.takes_model(_WINDOW, optional=False, **_FIXED)
 def perplexity(
     options: Options,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The text to score.")],
@@ -37,7 +38,7 @@ def perplexity(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """Measure a model's perplexity on a text, and its KL divergence from a reference."""
-    if file.is_file() and file.stat().st_size > _MOST_MIB << 20:
+    if os.path.isfile(own := os.path.expanduser(file)) and os.path.getsize(own) > _MOST_MIB << 20:
         raise RequestError("file", f"{file} is larger than {_MOST_MIB} MiB; give a part of it")
     text = read_prompt(file)
 

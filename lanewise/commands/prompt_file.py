@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 
 from lanewise.core.errors import RequestError
@@ -9,7 +10,7 @@ from lanewise.core.errors import RequestError
 
 def read_prompt(path: Path) -> str:
     try:
-        return decode_prompt(path.read_bytes(), str(path))
+        return decode_prompt(Path(os.path.expanduser(path)).read_bytes(), str(path))
     except OSError as error:
         raise RequestError("prompt", f"cannot read {path}: {error.strerror}") from error
 

@@ -1,13 +1,13 @@
 """`lanewise train-drafter`: makes a drafter for any model, from the model's own replies."""
 
 import math
+import os
 import shlex
 import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -20,19 +20,19 @@ from lanewise.commands.prompt_file import read_prompt
 from lanewise.core.errors import SetupError
 from lanewise.core.options import Options
 
-_UNUSED = ("drafter", "drafter_bits", "drafter_context", "synthetic_drafter", "no_drafts", "budget", "no_prefix_cache")
-_UNUSED_STARTS = ("snapshot", "offload", "kv_cache", "prefill", "mmproj", "no_mmproj", "image")
-_FIXED = {
-    field.name: field.default
-    for field in fields(Options)
-    if field.name in _UNUSED or field.name.startswith(_UNUSED_STARTS)
-}
+_FIXED = flags.left_at_defaults("drafter_bits", "drafter_context", "synthetic_drafter", "no_drafts", "budget")
+_FIXED |= flags.left_at_defaults("no_prefix_cache", "snapshot", "offload", "kv_cache", "prefill")
+_FIXED |= flags.TEXT_ONLY | {"drafter": None}
+_SIZES = flags.counts(
+    context="Tokens of prompt plus reply. By default, room for the longest prompt.",
+    parallel="Streams that write replies. By default, as many as fit.",
+)
 _TEMPERATURE = typer.Option(
     help="Of the replies that it learns from. By default most are greedy.", metavar="X", rich_help_panel="Reply"
 )
 
 
-@flags.takes_model(flags.THINKING, {"temperature": _TEMPERATURE}, optional=False, **_FIXED)
+@flags.takes_model(flags.THINKING, _SIZES, {"temperature": _TEMPERATURE}, optional=False, **_FIXED)
 def train_drafter(
     options: Options,
     out: Annotated[
@@ -52,8 +52,8 @@ def train_drafter(
     from lanewise.training.run import Job, train
     from lanewise.training.session import Surroundings, as_time
 
-    file = PromptFile.parse(read_prompt(prompts.expanduser()), str(prompts)) if prompts else None
-    job, stop = Job(options, out.expanduser(), 60 * minutes, file, origin), Event()
+    file = PromptFile.parse(read_prompt(prompts), str(prompts)) if prompts else None
+    job, stop = Job(options, Path(os.path.expanduser(out)), 60 * minutes, file, origin), Event()
     outcome = train(job, Surroundings(time.monotonic, _say, stop), partial(_stopping, stop))
     if history := outcome.history:
         totals = f"{history.steps:,} steps on {history.reply_tokens:,} reply tokens, in {as_time(history.seconds)}"

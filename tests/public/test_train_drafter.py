@@ -44,6 +44,12 @@ def test_it_trains_on_a_file_and_ends_with_figures_and_the_line_that_serves(trai
     assert drafted.logprobs == plain.logprobs
 
 
+def test_it_loads_no_tower(train, monkeypatch):
+    monkeypatch.setattr("lanewise.core.startup.tower._load", lambda *_: pytest.fail("it looked for a tower"))
+    status, out, _ = train("--minutes", 0.1)
+    assert (status, "tokens a round" in out or "Nothing could be measured" in out) == (0, True)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_it_with_a_checkpoint(train, tmp_path, monkeypatch, number):
     step, handler = Trainer.step, signal.getsignal(number)

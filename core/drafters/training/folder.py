@@ -96,7 +96,7 @@ class DrafterFolder:
         try:
             config = json.loads((self.path / CONFIG).read_bytes())
             version = config[TRAINED]["format"]
-        except (OSError, ValueError, LookupError, TypeError):
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
             raise self._refusal("holds files that train-drafter did not write; name a new or empty folder") from None
         if version != FORMAT:
             raise self._refusal(f"has the format {version!r:.20}, which a later release wrote; {self._new_folder}")
@@ -116,7 +116,7 @@ class DrafterFolder:
             values = [record[field.name] for field in fields(History)]
             if all(0 <= value < math.inf for value in values):
                 return History(int(values[0]), int(values[1]), float(values[2]))
-        except (OSError, SafetensorError, ValueError, LookupError, TypeError):
+        except (OSError, SafetensorError, ValueError, LookupError, TypeError, RecursionError):
             pass
         raise self._refusal(f"has a {WEIGHTS} that is damaged, or that train-drafter did not write; name a new folder")
 

@@ -1,8 +1,8 @@
 """The usual flags of llama.cpp's server. Those that it shares with others are in `table`."""
 
+import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from lanewise.commands.foreign.rules import (
     CACHE_SIZE,
@@ -80,7 +80,7 @@ def _main_gpu(value: str, line: Line) -> Meaning:
 
 def _template(value: str, line: Line) -> Meaning:
     """vLLM's names a file. llama.cpp's is a template's text, or the name of one that is built in."""
-    if not (re.fullmatch(r"[^{}]{1,255}", value) and Path(value).is_file()):
+    if not os.path.isfile(value):
         raise Unhonoured("the model's own is used, unless --chat-template-file names a file with another")
     return Meaning((("--chat-template-file", value),))
 

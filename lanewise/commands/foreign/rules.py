@@ -1,6 +1,7 @@
 """The kinds of thing that another server's flag can mean here."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -113,7 +114,7 @@ def glp_alpha(value: str, line: Line) -> Meaning:
 def keys_in_file(value: str, line: Line) -> Meaning:
     """A file with no key is refused, since the server would then be open to all."""
     try:
-        lines = [text.strip() for text in read_prompt(Path(value).expanduser()).split("\n")]
+        lines = [text.strip() for text in read_prompt(Path(value)).split("\n")]
     except RequestError as error:
         raise Unhonoured(str(error)) from None
     if not (keys := [key for key in lines if key and not key.startswith("#")]):
@@ -130,7 +131,7 @@ def model_alias(value: str, line: Line) -> Meaning:
 
 def drafter_or_length(value: str, line: Line) -> Meaning:
     """Lucebox's --draft names a drafter, and llama.cpp's counted tokens."""
-    is_length = value.isdecimal() and not Path(value).exists()
+    is_length = value.isdecimal() and not os.path.exists(value)
     return (PLANNED if is_length else alias("--drafter")).read(value, line)
 
 
