@@ -1,5 +1,6 @@
 """Other servers' flags and variables, and short names, as far as the settings that they give."""
 
+import random
 import re
 import shlex
 import sys
@@ -12,10 +13,15 @@ import pytest
 
 from lanewise import Engine
 from lanewise.commands.foreign.table import FLAGS, TABLES, VARIABLES
+from lanewise.commands.foreign.translation import Command, WrongFlag, translate
+from lanewise.commands.serve import KEY, OTHERS_KEYS
+from lanewise.core.errors import SetupError
 from lanewise.core.family import families
 from lanewise.core.messages.summary import Summary
 from lanewise.core.options import Options
+from lanewise.core.startup.steering_options import SteeringOptions
 from lanewise.server.listener import listen
+from tests.support.mutation import CASES, assert_works_or_refuses, scrambled
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 DEFAULTS = asdict(Options("")) | {"host": "127.0.0.1", "port": 8080, "name": "its own", "keys": (), "cors": ()}
@@ -26,7 +32,7 @@ QWEN = "unsloth/Qwen3.6-27B-GGUF/Qwen3.6-27B-Q4_K_M.gguf"
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for name in (*VARIABLES, "LANEWISE_API_KEY"):
+    for name in (*VARIABLES, KEY, *OTHERS_KEYS):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -379,3 +385,59 @@ def test_the_docs_list_every_spelling_and_short_name():
     for family in families():
         for name, model in family.published.items():
             assert f"| `{name}` | `{model.target}` | {f'`{model.drafter}`' if model.drafter else 'none'} |" in models
+
+
+def test_the_keys_in_other_servers_variables_guard_the_server_unless_it_has_its_own(launch):
+    assert launch("serve -m a.gguf", LLAMA_API_KEY="a,b")[0]["keys"] == ("a", "b")
+    assert launch("serve -m a.gguf", VLLM_API_KEY="c,d")[0]["keys"] == ("c,d",)
+    assert launch("serve -m a.gguf", LANEWISE_API_KEY="e")[0]["keys"] == ["e"]
+
+
+@pytest.mark.parametrize("empty", ["", " \n"])
+def test_an_empty_key_does_not_open_the_server_to_the_network(lanewise, monkeypatch, empty):
+    monkeypatch.setattr("lanewise.server.access.is_loopback", lambda address: False)
+    monkeypatch.setattr("lanewise.server.log.log_to_stderr", lambda: SimpleNamespace(info=print))
+    monkeypatch.setenv(KEY, empty)
+    status, _, errors = lanewise("serve", "--target", "a.gguf", "--port", "0")
+    assert (status, "LANEWISE_API_KEY is empty" in errors) == (1, True)
+
+
+VALUES = ["0", "1", "-1", "3,1", "0.9", "32K", "on", "cuda:1", "CUDA0,CUDA1", "a.gguf:2", "org/repo:Q4", "~/a", "~a/b"]
+VALUES += ['{"thinking": true}', "9" * 300, "é" * 200, "--", "-c", "", "a=b", "."]
+
+
+def odd_value(rng):
+    """A command line holds no NUL, and no surrogate but those that stand for bytes."""
+    value = rng.choice([value := rng.choice(VALUES), scrambled(value, rng, ',:/."')])
+    return value.replace("\0", "").replace("\ud83d", "\udcff")
+
+
+def test_any_line_is_translated_or_refused():
+    def attempt(line):
+        try:
+            translate(serve, *line)
+        except (SetupError, WrongFlag) as error:
+            raise SetupError(" ".join(str(error).splitlines())) from None  # as the command prints it
+
+    def line():
+        pairs = [(rng.choice(flags), odd_value(rng)) for _ in range(rng.randint(1, 3))]
+        words = [word for pair in pairs for word in rng.choice([pair, pair, pair[:1], ["=".join(pair)]])]
+        return words, {rng.choice([*VARIABLES]): odd_value(rng)} if rng.random() < 0.2 else {}
+
+    rng, flags = random.Random(0), [*FLAGS]
+    serve = Command("serve", dict.fromkeys(["--target", "--device", "--context", "--api-key", "--drafter"], True))
+    assert_works_or_refuses(attempt, (line() for _ in range(CASES * 20)))
+
+
+def test_any_flags_for_steering_are_read_or_refused():
+    rng, names = random.Random(0), ["control_vector", "control_vector_scaled", "control_vector_layer_range"]
+    given = ({name: odd_value(rng) for name in rng.sample(names, rng.randint(1, 2))} for _ in range(CASES))
+    assert_works_or_refuses(lambda flags: SteeringOptions.of(Options("a.gguf", **flags)), given)
+
+
+def test_a_path_that_leads_to_no_file_is_refused(launch):
+    rng = random.Random(0)
+    for flag in ("--prompt-file", "--chat-template-file", "--image"):
+        for path in ("~nobody-at-all/a", "é" * 200, ".", *(odd_value(rng) for _ in range(CASES // 100))):
+            status, errors = launch(shlex.join(["run", "-m", "a.gguf", f"{flag}={path}".replace("\udcff", "")]))
+            assert status in (1, 2), errors

@@ -1,5 +1,7 @@
 """Images through the three protocols, the engine and `run`, on a tiny model with a tower."""
 
+import json
+import random
 import threading
 from contextlib import contextmanager
 
@@ -18,6 +20,7 @@ from lanewise.server.listener import base_url, listen
 from lanewise.server.web import WebServer
 from tests.families.qwen35.models import seeing_qwen35
 from tests.support.images import asking, file_of, noise, parts, url_of
+from tests.support.mutation import CASES, mutated, scrambled
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 SCREEN, SLOT = noise(288, 256), "<|image_pad|>"  # of 72 tokens
@@ -257,3 +260,22 @@ def test_run_shows_the_model_an_image(engine, folder, device, tmp_path):
     assert "has none" in str(run("--image", str(path), "--no-mmproj").exception)
     assert "is not a PNG" in str(run("--image", __file__).exception)
     assert "cannot be read" in str(run("--image", str(tmp_path / "absent")).exception)
+
+
+def test_a_damaged_image_part_is_counted_or_refused(client):
+    def bodies(url):
+        source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+        image, screen = {"type": "image", "source": source}, {"type": "computer_screenshot", "image_url": url}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [image, {"type": "document", "source": source}]}
+        part = {"type": "image_url", "image_url": {"url": url}}
+        yield "/tokenize", {"messages": [{"role": "user", "content": [part], "images": [source["data"]]}]}
+        yield f"{MESSAGES}/count_tokens", {"messages": [{"role": "user", "content": [result, image]}]}
+        yield RESPONSES, {"input": [{"type": "computer_call_output", "call_id": "a", "output": screen}]}
+
+    rng, url, statuses = random.Random(0), url_of(noise(8, 8)), set()
+    for _ in range(CASES // 10):
+        for path, body in bodies(rng.choice([url, scrambled(url, rng, "=%,;")])):
+            body = mutated(body, rng, ["image", "image_url", "input_image", "url", "data"]) | {"max_tokens": 1}
+            statuses.add(status := client.post(path, content=json.dumps(body)).status_code)
+            assert status in (200, 400), body
+    assert statuses == {200, 400}

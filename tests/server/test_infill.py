@@ -1,6 +1,7 @@
 """`suffix` and `/infill`: the prompts that they make, and their answers."""
 
 import json
+import random
 
 import pytest
 from jsonschema import validate
@@ -10,6 +11,7 @@ from lanewise.core.text.markup import no_markup
 from lanewise.server.protocols.answers import INFILL
 from tests.support.chat_models import CONTROL, chat_tokenizer
 from tests.support.chat_templates import PLAIN
+from tests.support.mutation import CASES, mutated
 from tests.support.operation import COMPLETIONS, scripted, serving
 
 MARKS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>")
@@ -83,3 +85,20 @@ def test_what_cannot_be_obeyed_is_refused_by_name(served, path, body, param):
 
 def test_a_model_without_fill_in_tokens_says_so(ours):
     assert "needs a model with fill-in tokens" in ours[0].post("/infill", json=GAP).json()["error"]["message"]
+
+
+RAW = {"prompt": ["a", "b"], "n": 2, "logprobs": 1, "min_tokens": 1, "stop_token_ids": [3], "cache_salt": "a"}
+RAW |= {"structured_outputs": {"choice": ["ab"]}, "logit_bias": [[5, False]], "options": {"top_k": 3}}
+
+
+@pytest.mark.parametrize(("path", "sound"), [("/infill", GAP | EDITOR), (COMPLETIONS, RAW)], ids=["infill", "raw"])
+def test_a_damaged_body_is_served_or_refused(served, path, sound):
+    rng, statuses = random.Random(0), set()
+    words = ["suffix", "grammar", "regex", "json_schema", "guided_json", "format", "n_cmpl", "best_of", "timings/a/b"]
+    for _ in range(CASES // 2):
+        body = mutated(sound, rng, words) | {"max_tokens": 2, "stream": rng.random() < 0.3}
+        response = served.client.post(path, content=json.dumps(body))
+        statuses.add(response.status_code)
+        assert response.status_code in (200, 400), body
+        assert "the server failed" not in response.text, body
+    assert statuses == {200, 400}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.support.mutation import CASES, mutated
 from tests.support.page import answer, open_tab, press, send, texts, visit
 
 FORMAT_1 = Path(__file__).with_name("conversations-1.json")
@@ -169,3 +170,26 @@ def test_what_is_damaged_or_newer_is_shown_as_far_as_it_can_be_and_never_overwri
         plant(page, records, "#", version=99)
         expect(page.get_by_role("alert")).to_contain_text("A newer Lanewise has used this browser.")
         expect(send(page, "Hello")).to_contain_text("Still")
+
+
+def test_a_conversation_with_any_damage_opens_and_goes_on(browser):
+    rng, sound, records = random.Random(0), json.loads(FORMAT_1.read_text("utf-8")), {"conversations": [], "turns": []}
+    for case in range(CASES // 40):
+        own = json.loads(re.sub(r'"(c|[qr]\d\w?)"', rf'"\1-{case}"', json.dumps(sound)))
+        for name, stored in records.items():
+            stored += [mutated(record, rng, ["user", "assistant"]) | {"id": record["id"]} for record in own[name]]
+    records = json.loads(json.dumps(records), parse_constant=float, parse_int=float)
+    with visit(browser) as (page, served):
+        plant(page, records, "#")
+        for header in records["conversations"]:
+            if isinstance(header.get("format"), float) and header["format"] > 1:
+                continue
+            page.locator(f'#saved a[href="#{header["id"]}"]').click()
+            expect(page.locator("#saved a[aria-current]")).to_have_attribute("href", f"#{header['id']}")
+            page.get_by_label("Message").focus()
+            served.lanes.replies.clear()
+            reply = send(page, "Go on")
+            expect(page.locator(".user .bubble").last).to_have_text("Go on")
+            page.keyboard.press("Escape")
+            expect(page.get_by_role("button", name="Stop", exact=True)).to_have_count(0)
+            expect(reply).to_be_visible()

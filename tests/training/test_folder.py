@@ -1,6 +1,7 @@
 """A training folder is never anyone else's, and always holds a whole checkpoint."""
 
 import json
+import random
 from itertools import count
 from threading import Event
 
@@ -10,9 +11,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from lanewise.core.drafters.training import folder as folders
-from lanewise.core.drafters.training.folder import locked
+from lanewise.core.drafters.training.folder import DrafterFolder, locked
 from lanewise.core.drafters.training.trainer import Trainer
 from lanewise.core.errors import GenerationError, ModelError, SetupError
+from tests.support.mutation import CASES, assert_works_or_refuses, mutated, scrambled
 from tests.support.training import config_of, contents, cycling_target, run
 
 TICKS = 12
@@ -136,3 +138,23 @@ def test_from_adapts_a_copy_of_a_dflash_and_refuses_anything_else(target, out, t
     with pytest.raises(ModelError, match="only a plain DFlash"):
         run(target, tmp_path / "wrong", TICKS, origin=target)
     assert not (tmp_path / "wrong").exists()
+
+
+def test_a_damaged_folder_is_taken_up_or_refused_and_is_not_changed(out):
+    def attempt(texts):
+        (out / "config.json").write_text(texts[0], errors="surrogatepass")
+        save_file({"a": torch.ones(1)}, out / "model.safetensors", {"lanewise_training": ascii(texts[1])[1:-1]})
+        before = contents(out)
+        with locked(out) as descriptor:
+            try:
+                assert DrafterFolder(out, descriptor, "cycle", None).history.steps >= 0
+            finally:
+                assert contents(out) == before
+
+    def damaged(value):
+        return rng.choice([json.dumps(value), json.dumps(mutated(value, rng)), scrambled(json.dumps(value), rng)])
+
+    rng, config = random.Random(0), {"lanewise_training": config_of(out)["lanewise_training"]}
+    history = {"format": 1, "steps": 3, "reply_tokens": 9, "seconds": 1.5}
+    nested = [("[" * 100_000, json.dumps(history)), (json.dumps(config), "[" * 100_000)]
+    assert_works_or_refuses(attempt, [*nested, *((damaged(config), damaged(history)) for _ in range(CASES // 2))])

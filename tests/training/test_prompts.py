@@ -1,11 +1,13 @@
 """The prompts that a drafter is trained and measured on."""
 
 import json
+import random
 from itertools import islice
 
 import pytest
 
 from lanewise.bench.acceptance import LOOP_TOKENS, before_loop
+from lanewise.bench.prompts import parse_prompts
 from lanewise.core.errors import SetupError
 from lanewise.core.family import tokenizer_of
 from lanewise.core.options import Options
@@ -13,6 +15,7 @@ from lanewise.core.weights.source import open_path
 from lanewise.training.prompt_file import PromptFile
 from lanewise.training.prompts import Encoder, Prompts
 from tests.support.chat_models import chat_model
+from tests.support.mutation import CASES, assert_works_or_refuses, mutated, scrambled
 
 CALL = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
 LOG = [
@@ -96,3 +99,25 @@ def test_the_target_finishes_a_question_and_is_then_asked_it(encoder):
 def test_a_reply_is_cut_where_it_starts_to_repeat_itself():
     assert before_loop([*range(50), *[7, 8, 9, 99] * LOOP_TOKENS]) == 54
     assert before_loop([*range(LOOP_TOKENS - 1)] * 2) == 2 * (LOOP_TOKENS - 1)
+
+
+def damaged_lines(*sound):
+    rng = random.Random(0)
+    for entry in rng.choices(sound, k=CASES):
+        yield json.dumps(mutated(entry, rng)) if rng.random() < 0.6 else scrambled(json.dumps(entry), rng, "{}[],:")
+
+
+def test_a_damaged_line_gives_prompts_or_is_refused(encoder):
+    def attempt(text):
+        for line in PromptFile.parse(text, "log.jsonl").training:
+            assert all(encoder.request(line.prompt(index)).prompt for index in range(len(line.ends)))
+
+    tools = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
+    assert_works_or_refuses(attempt, damaged_lines({"prompt": "Hello"}, LOG, {"messages": LOG, "tools": tools}))
+
+
+def test_a_damaged_line_for_bench_gives_text_or_is_refused():
+    def attempt(text):
+        assert all(isinstance(own, str) and own for kind in parse_prompts(text, "a.jsonl").values() for own in kind)
+
+    assert_works_or_refuses(attempt, ['{"a": ' + "[" * 100_000, *damaged_lines({"prompt": "Hello", "kind": "prose"})])

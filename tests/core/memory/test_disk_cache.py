@@ -2,9 +2,11 @@
 
 import errno
 import os
+import random
 import shutil
 
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -16,6 +18,7 @@ from tests.families.llama.models import tiny_llama
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
 from tests.support.models import random_tokens
+from tests.support.mutation import CASES, odd_byte, odd_safetensors, rewrite
 
 PROMPT = random_tokens(600)
 
@@ -101,6 +104,23 @@ def change_the_version(path):
 def test_a_damaged_file_is_a_miss_and_is_written_again(target, folder, ask, part, damage):
     damage(*folder.glob(f"{part}-*"))
     assert [ask(target, folder) for _ in range(2)] == [0, 599]
+
+
+def test_a_file_with_any_damage_is_read_as_it_was_written_or_is_a_miss(tmp_path):
+    name, rng = f"end-3-{'a' * 40}.safetensors", random.Random(0)
+    tensors = {
+        "pages.0": torch.arange(12.0).view(1, 3, 4),
+        "snapshot": torch.ones(8).byte(),
+        "behind": torch.tensor([2]),
+    }
+    store = file_store.FileStore(tmp_path, 1 << 20)
+    store.put(name, tensors, ())
+    sound, misses = (tmp_path / name).read_bytes(), 0
+    for _ in range(CASES):
+        rewrite(tmp_path / name, rng.choice([odd_byte, odd_safetensors])(sound, rng))
+        misses += (read := store.get(name)) is None
+        torch.testing.assert_close(read or tensors, tensors, rtol=0, atol=0)
+    assert misses > CASES / 2
 
 
 def test_a_model_with_pages_alone_resumes_from_the_last_sound_block(tmp_path, ask):

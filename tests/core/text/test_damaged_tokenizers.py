@@ -9,6 +9,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from lanewise.core.errors import LanewiseError, RequestError
 from lanewise.core.text.chat import Chat
+from lanewise.core.text.grammars.constraints import Constraint
+from lanewise.core.text.grammars.enforcement import text_grammar
+from lanewise.core.text.grammars.matcher import Matcher
 from lanewise.core.text.prompts.prompt import encode_prompt
 from lanewise.core.text.tokenizer import load_tokenizer
 from tests.core.weights.test_hostile_files import TOKENIZER
@@ -16,6 +19,15 @@ from tests.support.files import refused
 from tests.support.mutation import CASES, mutated
 
 WORDS = ("a", "b", "ab", "a b", "ab ab", "<s>", "llama", "gpt2", "Precompiled", "Unigram", "WordPiece", 2, 3, 4, 6)
+RARER = {
+    "tokenizer.ggml.unknown_token_id": 0,
+    "tokenizer.ggml.add_space_prefix": True,
+    "tokenizer.ggml.remove_extra_whitespaces": True,
+    "tokenizer.ggml.precompiled_charsmap": [],
+    "tokenizer.ggml.eos_token_ids": [3],
+    "tokenizer.ggml.suppress_tokens": [2],
+    "general.sampling.temp": 0.5,
+}
 
 
 def sound_files():
@@ -56,15 +68,22 @@ def outcome(checkpoint):
     return "works"
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma4", "t5"])
 def test_odd_keys(kind):
-    rng, sound = random.Random(0), TOKENIZER | {"tokenizer.ggml.model": kind}
+    rng, sound = random.Random(0), TOKENIZER | RARER | {"tokenizer.ggml.model": kind}
     assert {outcome(as_gguf(mutated(sound, rng, WORDS))) for _ in range(CASES)} == {"works", "refused"}
 
 
 def test_odd_files(tmp_path):
     rng, sound = random.Random(0), sound_files()
     assert {outcome(as_folder(mutated(sound, rng, WORDS), tmp_path)) for _ in range(CASES)} == {"works", "refused"}
+
+
+@pytest.mark.parametrize("length", [1000, 1001, 5000])
+def test_a_token_of_any_length_leaves_grammars_working(length):
+    keys = TOKENIZER | {"tokenizer.ggml.tokens": ["a", "b", "b" * length, "<s>"], "tokenizer.ggml.merges": []}
+    matcher = Matcher(load_tokenizer(as_gguf(keys)), text_grammar(Constraint("regex", "b+", "regex")))
+    assert [matcher.allows(token) for token in range(3)] == [False, True, length == 1000]
 
 
 def test_a_merge_that_makes_no_token_is_named_and_nothing_else_is_printed(capfd):

@@ -1,3 +1,4 @@
+import random
 import shutil
 from types import SimpleNamespace
 from unittest import mock
@@ -10,6 +11,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from lanewise.core.weights.source import open_checkpoint
 from tests.support.files import refused, write_gguf, write_safetensors
+from tests.support.mutation import CASES, assert_works_or_refuses, scrambled
 
 ONE, TWO = {"a": torch.ones(2)}, {"b": torch.ones(2)}
 ARRAYS = {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)}
@@ -185,3 +187,10 @@ def test_a_failure_of_the_hub_is_one_line(hub, failure, cause):
     hub.failure = failure
     with refused(cause):
         open_checkpoint("org/repo")
+
+
+def test_any_name_opens_a_model_or_is_refused(gguf_repo, tmp_path, monkeypatch):
+    monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path / "own"))
+    rng, sound = random.Random(0), ["org/repo", "org/repo:Q8_0", "org/repo/Q8_0/toy-Q8_0-00001-of-00002.gguf", "~/a"]
+    names = [*sound, "~\0/a", *(scrambled(rng.choice(sound), rng, [*":.~-", "a" * 300, ".gguf"]) for _ in range(CASES))]
+    assert_works_or_refuses(open_checkpoint, (name for name in names if not name.startswith("/")))

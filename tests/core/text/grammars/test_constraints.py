@@ -12,6 +12,7 @@ from lanewise.core.text.grammars.enforcement import text_grammar
 from lanewise.core.text.grammars.matcher import Matcher
 from tests.support.chat_forms import asking, tokenizer_for
 from tests.support.grammars import Language
+from tests.support.mutation import CASES
 from tests.support.requests import request_for
 from tests.support.work import steps
 
@@ -32,7 +33,7 @@ def random_regex(rng, depth=2):
 
 def test_a_random_regular_expression_takes_the_texts_that_python_does():
     rng, taken = random.Random(0), 0
-    for _ in range(60):
+    for _ in range(CASES * 3 // 10):
         look = rng.choice(["", "", f"(?={random_regex(rng, 0)})", f"(?!{random_regex(rng, 0)})"])
         regex = f"{look}(?:{random_regex(rng)})"
         if expected := [text for text in TEXTS if re.fullmatch(regex, text)]:
@@ -40,6 +41,12 @@ def test_a_random_regular_expression_takes_the_texts_that_python_does():
             assert [text for text in TEXTS if text in language] == expected, regex
             taken += len(expected)
     assert taken > 500
+
+
+@pytest.mark.parametrize("digits", [20, 400, 5000])
+def test_a_count_of_any_size_is_read(digits):
+    language = Language("regex", f"(a+){{2,{'9' * digits}}}")
+    assert [text for text in ("a", "aa", "a" * 99) if text in language] == ["aa", "a" * 99]
 
 
 def test_a_choice_is_one_of_its_strings_as_they_are():
@@ -69,6 +76,9 @@ def test_a_grammar_takes_just_its_texts(grammar, valid, invalid):
         ("regex", "(a", "unclosed group"),
         ("regex", r"(a)\1", "not supported"),
         ("regex", "(?!a)a", "Unsatisfiable"),
+        ("regex", "(?\n)", r"\\n is not closed"),
+        ("json", {"$id": "http://[#a"}, "is no address"),
+        ("json", {"$id": "a", "$ref": "//["}, "is no address"),
         ("regex", 7, "must be a string"),
         ("choice", [], "one or more strings"),
         ("choice", ["\ud800"], "surrogate"),

@@ -9,6 +9,7 @@ from jsonschema import Draft202012Validator
 
 from lanewise.core.errors import RequestError
 from tests.support.grammars import Language, closed
+from tests.support.mutation import CASES
 
 KEYS = "abc"
 SCALARS = [None, True, False, 0, 1, -1, 2, 7, -30, 2.5, -0.25, 1e-7, 1e21, "", "a", "ab", "-b", "\né", 'a"', "😀1"]
@@ -64,7 +65,7 @@ def has_whole_float(value):
 def test_the_grammar_of_a_random_schema_takes_just_its_valid_values(seed):
     rng, taken, drawn = random.Random(seed), 0, 0
     values = [*SCALARS, *(random_value(rng) for _ in range(80))]
-    for schema in (random_schema(rng) for _ in range(30)):
+    for schema in (random_schema(rng) for _ in range(CASES * 3 // 20)):
         validator = Draft202012Validator(schema)
         valid = [value for value in values if validator.is_valid(value)]
         try:

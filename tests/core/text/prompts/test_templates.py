@@ -15,6 +15,7 @@ from lanewise.families.smollm3 import markup as smollm3
 from tests.support import chat_templates as templates
 from tests.support.chat_forms import ASK, WEATHER, Said, asking, parts_of
 from tests.support.chat_models import chat_tokenizer
+from tests.support.mutation import CASES
 from tests.support.requests import request_for
 
 SYSTEM, RESULT = {"role": "system", "content": "Be brief."}, {"role": "tool", "content": "Sunny."}
@@ -136,7 +137,7 @@ def test_a_question_may_follow_a_result_and_the_calls_keep_their_form():
 @pytest.mark.parametrize("kind", ALL)
 def test_no_order_of_messages_is_refused_or_loses_a_text(kind):
     tokenizer, rng = chat_tokenizer(ALL[kind], llama), random.Random(0)
-    for _ in range(25):
+    for _ in range(CASES // 8):
         messages, words = [], []
         for index in range(rng.randint(2, 6)):
             role, word = (
