@@ -29,7 +29,10 @@ def _agents(description: str, metavar: str, **settings: Any) -> Any:
     return _option(description, metavar, rich_help_panel="Agents", **settings)
 
 
-@flags.takes_model(optional=True, parallel=None, no_drafts=False, budget=DEFAULT_BUDGET, **flags.NO_DISK)
+_LENGTH = flags.counts(context=f"Tokens of prompt plus reply. By default {_CONTEXT:,}, or with --agents as for serve.")
+
+
+@flags.takes_model(_LENGTH, optional=True, parallel=None, no_drafts=False, budget=DEFAULT_BUDGET, **flags.NO_DISK)
 def bench(
     options: Options | None,
     streams: Annotated[str, _option("Stream counts to decode with.", "N,...")] = "1,8",
