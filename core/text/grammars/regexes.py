@@ -90,6 +90,8 @@ def unescaped(text: str) -> str:
 def _followed(alphabet: Alphabet, nodes: list[_Node], after: str, *, first: bool) -> str | None:
     """The nodes and then `after`, or None if nothing matches. They are `first` if no text comes before them."""
     rules = alphabet.rules
+    if first:
+        nodes = _apart_if_empty(alphabet, nodes)
     for index, node in reversed(list(enumerate(nodes))):
         here = first and not any(isinstance(before, _Text | _Group) for before in nodes[:index])
         match node:
@@ -111,6 +113,26 @@ def _followed(alphabet: Alphabet, nodes: list[_Node], after: str, *, first: bool
             case "^" if not here:
                 return None
     return after
+
+
+def _apart_if_empty(alphabet: Alphabet, nodes: list[_Node]) -> list[_Node]:
+    """A `^` still holds after a part that has matched no text, so that case becomes an alternative of its own."""
+    at = next((index for index, node in enumerate(nodes) if isinstance(node, _Text | _Group)), len(nodes))
+    if not _has_start(nodes[at + 1 :]):
+        return nodes
+    match nodes[at]:
+        case _Text(expression, 0, most) if alphabet.rules.possible(f"{expression} & {EMPTY}"):
+            ways: list[list[_Node]] = [[], [_Text(alphabet.rules.all_of([expression, f"~{EMPTY}"]), 1, most)]]
+        case _Group() as group:
+            ways = group.ways
+        case _:
+            return nodes
+    return [_Group([[*nodes[:at], *way, *nodes[at + 1 :]] for way in ways])]
+
+
+def _has_start(nodes: list[_Node]) -> bool:
+    parts = [node.body if isinstance(node, _Look) else node for node in nodes]
+    return any(part == "^" or (isinstance(part, _Group) and any(map(_has_start, part.ways))) for part in parts)
 
 
 class _Reader:

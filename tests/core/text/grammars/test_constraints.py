@@ -43,6 +43,14 @@ def test_a_random_regular_expression_takes_the_texts_that_python_does():
     assert taken > 500
 
 
+def test_anchors_hold_wherever_they_do_in_python():
+    rng, parts = random.Random(0), ["^", "^", "$", "a", "a?", "b*", "(^|1)", "(a?|$)", "(?!^b)", "(?=^)", "(^a)?", "|"]
+    for regex in ("".join(rng.choices(parts, k=4)) for _ in range(CASES // 4)):
+        whole, within = Language("regex", f"{regex}|x"), Language("json", {"pattern": f"{regex}|x", "type": "string"})
+        assert [text for text in TEXTS if text in whole] == [t for t in TEXTS if re.fullmatch(regex, t)], regex
+        assert [text for text in TEXTS if f'"{text}"' in within] == [t for t in TEXTS if re.search(regex, t)], regex
+
+
 @pytest.mark.parametrize("digits", [20, 400, 5000])
 def test_a_count_of_any_size_is_read(digits):
     language = Language("regex", f"(a+){{2,{'9' * digits}}}")

@@ -95,12 +95,13 @@ def test_a_damaged_grammar_of_a_tool_is_followed_or_refused(syntax, sound):
 
 def test_a_damaged_schema_is_refused_or_takes_only_valid_values():
     def attempt(schema):
-        language, validator = Language("json", schema), Draft202012Validator(schema)
-        if "format" not in json.dumps(schema) and Draft202012Validator(validator.META_SCHEMA).is_valid(schema):
+        language = Language("json", schema)
+        if "format" not in json.dumps(schema) and schemas.is_valid(schema):
+            validator = Draft202012Validator(schema)
             for value in values:
                 assert (json.dumps(value, ensure_ascii=False) in language) <= validator.is_valid(value), value
 
-    rng = random.Random(0)
+    rng, schemas = random.Random(0), Draft202012Validator(Draft202012Validator.META_SCHEMA)
     values = [value for value in (*SCALARS, *(random_value(rng) for _ in range(40))) if not has_whole_float(value)]
     assert_works_or_refuses(
         attempt, (mutated(rng.choice([SCHEMA, random_schema(rng)]), rng, KEYWORDS) for _ in range(CASES))
