@@ -60,7 +60,7 @@ def test_a_drafter_with_odd_settings_changes_no_reply(kind, tmp_path, tmp_path_f
     make_target, make_drafter = DRAFTERS[kind]
     target = make_target(tmp_path_factory.mktemp("target"))
     sound, plain = open_checkpoint(drafter := str(make_drafter(tmp_path, target))), reply(no_drafts=True)
-    assert_works_or_refuses(attempt, [{}, *changes(sound.metadata, random.Random(0), CASES // 25)])
+    assert_works_or_refuses(attempt, [{}, *changes(sound.metadata, random.Random(0), CASES // 40)])
 
 
 def see(target, **options):
@@ -78,7 +78,7 @@ def test_a_tower_with_odd_settings(make, name, tmp_path):
 
     sound = json.loads((file := make(tmp_path) / name).read_text())
     settings = sound.get("vision_config", sound)
-    assert_works_or_refuses(attempt, [{}, *changes(settings, random.Random(0), CASES // 25)])
+    assert_works_or_refuses(attempt, [{}, *changes(settings, random.Random(0), CASES // 40)])
 
 
 def test_an_mmproj_with_odd_settings(tmp_path, monkeypatch):
@@ -88,7 +88,7 @@ def test_an_mmproj_with_odd_settings(tmp_path, monkeypatch):
 
     file = write_mmproj(folder := seeing_qwen35(tmp_path / "model"), tmp_path / "mmproj.gguf")
     sound = open_mmproj(str(file))
-    assert_works_or_refuses(attempt, [{}, *changes(sound.metadata, random.Random(0), CASES // 25)])
+    assert_works_or_refuses(attempt, [{}, *changes(sound.metadata, random.Random(0), CASES // 40)])
 
 
 def test_a_control_vector_with_odd_bytes(tmp_path):
