@@ -35,6 +35,8 @@ class RequestError(LanewiseError, ValueError):
 
 def printable(text: str) -> str:
     """The text as one line, with an escape for each character that is not printable."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
