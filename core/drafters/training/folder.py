@@ -20,7 +20,7 @@ from torch import Tensor
 from lanewise.core.drafters.dflash.config import Config
 from lanewise.core.drafters.dflash.dialects import SAFETENSORS, TRAINED
 from lanewise.core.drafters.dflash.sizes import Sizes
-from lanewise.core.errors import GenerationError, SetupError
+from lanewise.core.errors import GenerationError, SetupError, printable
 from lanewise.core.weights.safetensors_file import CONFIG, WEIGHTS
 
 FORMAT = 1  # of the section in the config, and of the history
@@ -125,7 +125,7 @@ class DrafterFolder:
         return f"to adapt it, give --from {self.path} and a new --out"
 
     def _refusal(self, cause: str) -> SetupError:
-        return SetupError(f"--out {self.path} {cause}")
+        return SetupError(printable(f"--out {self.path} {cause}"))
 
 
 @contextmanager
