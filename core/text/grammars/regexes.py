@@ -90,6 +90,8 @@ def unescaped(text: str) -> str:
 def _followed(alphabet: Alphabet, nodes: list[_Node], after: str, *, first: bool) -> str | None:
     """The nodes and then `after`, or None if nothing matches. They are `first` if no text comes before them."""
     rules = alphabet.rules
+    if first:
+        nodes = _apart_if_empty(alphabet, nodes)
     for index, node in reversed(list(enumerate(nodes))):
         here = first and not any(isinstance(before, _Text | _Group) for before in nodes[:index])
         match node:
@@ -111,6 +113,26 @@ def _followed(alphabet: Alphabet, nodes: list[_Node], after: str, *, first: bool
             case "^" if not here:
                 return None
     return after
+
+
+def _apart_if_empty(alphabet: Alphabet, nodes: list[_Node]) -> list[_Node]:
+    """A `^` still holds after a part that has matched no text, so that case becomes an alternative of its own."""
+    at = next((index for index, node in enumerate(nodes) if isinstance(node, _Text | _Group)), len(nodes))
+    if not _has_start(nodes[at + 1 :]):
+        return nodes
+    match nodes[at]:
+        case _Text(expression, 0, most) if alphabet.rules.possible(f"{expression} & {EMPTY}"):
+            ways: list[list[_Node]] = [[], [_Text(alphabet.rules.all_of([expression, f"~{EMPTY}"]), 1, most)]]
+        case _Group() as group:
+            ways = group.ways
+        case _:
+            return nodes
+    return [_Group([[*nodes[:at], *way, *nodes[at + 1 :]] for way in ways])]
+
+
+def _has_start(nodes: list[_Node]) -> bool:
+    parts = [node.body if isinstance(node, _Look) else node for node in nodes]
+    return any(part == "^" or (isinstance(part, _Group) and any(map(_has_start, part.ways))) for part in parts)
 
 
 class _Reader:
@@ -171,12 +193,12 @@ class _Reader:
 
     def _repeated(self, node: _Node, count: re.Match[str]) -> _Node:
         sign, low, comma, high = count.groups()
-        least, most = _COUNTS[sign] if sign else (int(low or 0), int(high or low) if high or not comma else math.inf)
+        least, most = _COUNTS[sign] if sign else (_count(low), _count(high or low) if high or not comma else math.inf)
         if least > most:
             raise Unsupported(f"its regular expression has the invalid repetition count {count[0]:.40}")
         if isinstance(node, _Text):
             lexeme = self._rules.lexeme(repeated(node.expression, least, most))
-            return _Text(lexeme, node.least * least, node.most and most and node.most * most)
+            return _Text(lexeme, node.least * least, node.most and most and node.most * float(most))
         if most != 1:
             raise Unsupported("a repeated group may hold no anchor, and no look-around that sees beyond it")
         return node if least else _Group([[node], []])
@@ -207,6 +229,11 @@ class _Reader:
             return run[0]
         expression = self._rules.lexeme(" ".join(text.expression for text in run) or EMPTY)
         return _Text(expression, sum(text.least for text in run), sum(text.most for text in run))
+
+
+def _count(digits: str) -> int:
+    """Any beyond a billion is as good as that, since no reply is so long."""
+    return int(min(float(digits or 0), 1e9))
 
 
 def _flags(flags: frozenset[str], token: str) -> frozenset[str]:
