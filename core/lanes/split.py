@@ -75,15 +75,12 @@ class SplitRunner(Runner):
         self._scorer = _SplitScorer(ranks, model, limits.outputs)
         self._last: Forward | None = None  # a follower's, whose rows the leader may want scored
         ranks.duties |= {"round": self._repeat, "head": self._score, "images": self._share_images}
+        ranks.forget_graphs = self._rounds.forget
 
     def run(self, windows: Sequence[Window], meanwhile: Meanwhile = lambda taps, draws: None) -> Round:
         round_ = super().run(windows, meanwhile)
         self.ranks.check()
         return round_
-
-    def close(self) -> None:
-        self.graph_runner.forget()  # NCCL waits for its graphs to go
-        self.ranks.close()
 
     def _place_images(self, windows: Sequence[Window]) -> None:
         super()._place_images(windows)
@@ -115,4 +112,4 @@ class SplitLanes(Lanes):
 
     def close(self) -> None:
         super().close()
-        self.runner.close()
+        self.runner.ranks.close()

@@ -16,7 +16,7 @@ dist: Any = torch.distributed  # a build of torch may lack all that it holds, so
 LOOPBACK = "127.0.0.1"
 TICK_S = 0.25  # between two looks at it
 
-ANSWER_TIME = timedelta(seconds=60)  # after which another machine gives a silent leader up
+CONNECTING = timedelta(seconds=60)  # for ranks that have all come to find each other
 FOR_EVER = timedelta(days=3650)
 _ARRIVAL_S = 1800  # for the other machines, which may still be downloading the model
 
@@ -37,11 +37,11 @@ class Board:
             cause = getattr(error, "strerror", error)
             raise SetupError(f"the first rank cannot listen on --master-addr {address}, port {port}: {cause}") from None
         address, port = listener.getsockname()[:2]
-        return cls(dist.TCPStore(address, port, None, True, ANSWER_TIME, False, master_listen_fd=listener.detach()))
+        return cls(dist.TCPStore(address, port, None, True, CONNECTING, False, master_listen_fd=listener.detach()))
 
     @classmethod
-    def reach(cls, address: str, port: int, beside: bool = False) -> Self:
-        """Connect, once the leader listens. A process `beside` it waits out any silence, such as that of Ctrl-Z."""
+    def reach(cls, address: str, port: int) -> Self:
+        """Connect, once the leader listens. From then on a call waits out any silence, such as that of Ctrl-Z."""
 
         def listens() -> bool:
             try:
@@ -53,7 +53,7 @@ class Board:
             return True
 
         wait_until(listens, f"no first rank listens on --master-addr {address}, port {port}")
-        return cls(dist.TCPStore(address, port, timeout=FOR_EVER if beside else ANSWER_TIME))
+        return cls(dist.TCPStore(address, port, timeout=FOR_EVER))
 
     @property
     def own_address(self) -> str:

@@ -29,6 +29,7 @@ class Ranks:
         """`homes` name the memory that each rank draws on: its card's, or its machine's."""
         self.rank, self.sharing, self._ops = rank, homes.count(homes[rank.number]), ops
         self.duties: dict[str, Callable[..., object]] = {}  # of a follower, by the names that orders give them
+        self.forget_graphs: Callable[[], None] = lambda: None  # NCCL cannot stop while one holds its kernels
         self._watch = watch if isinstance(watch, Watch) else None
         self._progress = watch.progress if isinstance(watch, Watch) else watch
         own_cards = ops.has_card and len(set(homes)) == rank.of
@@ -37,7 +38,7 @@ class Ranks:
         self._transport = Transport(board, rank, self.check)
         if self._watch:
             self._watch.abort = self._transport.abort
-            weakref.finalize(self, self._watch.end)
+            weakref.finalize(self, _finalise, weakref.ref(self), self._watch)
         if own_cards:
             self._transport.connect_cards(board, ops.device)
 
@@ -120,8 +121,18 @@ class Ranks:
         return fail(self._watch, error)
 
     def close(self) -> None:
+        """End the followers, and wait until the connections to them are gone."""
         if self._watch:
+            self.forget_graphs()
             self._watch.end()
+            self._transport.join()
+
+
+def _finalise(ranks: weakref.ref[Ranks], watch: Watch) -> None:
+    """At Python's exit the ranks are still there to close. A collection takes their graphs along, so it cannot wait."""
+    if alive := ranks():
+        alive.close()
+    watch.end()
 
 
 def check(watch: Watch | None) -> None:

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from lanewise.core.errors import GenerationError
-from lanewise.core.ranks.board import ANSWER_TIME, FOR_EVER, TICK_S, Board, dist
+from lanewise.core.ranks.board import CONNECTING, FOR_EVER, TICK_S, Board, dist
 from lanewise.core.weights.cuts import Rank
 
 _TICK = timedelta(seconds=TICK_S)
+_ABORTING_S = 10
 
 
 class Severed(GenerationError):
@@ -32,6 +33,7 @@ class Transport:
     def __init__(self, board: Board, rank: Rank, check: Callable[[], None]) -> None:
         """`check` raises if a wait is hopeless."""
         self._check, self._rank = check, rank
+        self._aborting: threading.Thread | None = None
         with ThreadPoolExecutor(1) as thread:
             self._groups = {"cpu": thread.submit(_gloo, board, rank).result()}
 
@@ -85,8 +87,14 @@ class Transport:
             groups.clear()
 
         groups, self._groups = self._groups, dict.fromkeys(self._groups)
-        (thread := threading.Thread(target=drop, args=(groups,), name="lanewise transport", daemon=True)).start()
-        thread.join(4 * TICK_S)
+        self._aborting = threading.Thread(target=drop, args=(groups,), name="lanewise transport", daemon=True)
+        self._aborting.start()
+
+    def join(self) -> None:
+        """Wait for the abort, once. If that thread came back from torch while Python exits, the process would crash."""
+        if thread := self._aborting:
+            self._aborting = None
+            thread.join(_ABORTING_S)
 
     def _group(self, tensor: Tensor) -> Any:
         if (group := self._groups[tensor.device.type]) is None:
@@ -116,7 +124,7 @@ def _gloo(board: Board, rank: Rank) -> Any:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     options = dist.ProcessGroupGloo._Options()
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=board.own_address)]
-    options._timeout, options._threads = ANSWER_TIME, 1
+    options._timeout, options._threads = CONNECTING, 1
     group = dist.ProcessGroupGloo(dist.PrefixStore("gloo", board.store), *rank, options)
     group.set_timeout(FOR_EVER)  # an idle follower waits for its next order; the watch finds ranks that are lost
     return group

@@ -30,7 +30,7 @@ def main() -> NoReturn:
     given, number = json.loads(sys.stdin.buffer.readline())
     threading.Thread(target=_end_with_parent, name="lanewise parent", daemon=True).start()
     options, progress = Options(**given), Progress()
-    board = Board.reach(options.master_addr or "", options.master_port, beside=not options.node_rank)
+    board = Board.reach(options.master_addr or "", options.master_port)
     threading.Thread(target=beat, args=(board, number, progress), name="lanewise ranks", daemon=True).start()
     try:
         ranks = prepare(board, Rank(number, options.tensor_parallel), options, progress)

@@ -1,6 +1,7 @@
 """A further machine's part in tensor parallelism: it runs its ranks for as long as the leader does."""
 
-import time
+import threading
+from queue import Empty, SimpleQueue
 
 from lanewise.core.errors import GenerationError, SetupError
 from lanewise.core.messages.protocol import Report
@@ -11,6 +12,9 @@ from lanewise.core.ranks.watch import END, FAILURE
 from lanewise.core.startup.meeting import SHAPE
 from lanewise.core.startup.placement import check_devices
 from lanewise.core.startup.preflight import download
+
+_PATIENCE_S = 60  # with a leader that does not answer
+_GONE = "the first rank has gone"
 
 
 def run_node(options: Options, report: Report) -> None:
@@ -24,7 +28,7 @@ def run_node(options: Options, report: Report) -> None:
         report(f"Running {f'ranks {ranks[0]} to' if len(ranks) > 1 else 'rank'} {ranks[-1]}; the first machine serves")
         cause = _supervise(board, Followers(options, ranks))
     except dist.DistError:
-        cause = "the first rank has gone"
+        cause = _GONE
     if cause:
         raise GenerationError(cause)
 
@@ -39,11 +43,35 @@ def _claim(board: Board, options: Options) -> None:
 
 
 def _supervise(board: Board, followers: Followers) -> str:
+    """Returns why the leader has stopped. A thread asks, as a call over a broken link would not return for minutes."""
+    answers, done = SimpleQueue[str | None](), threading.Event()
+
+    def ask() -> None:
+        try:
+            while not done.wait(TICK_S):
+                if death := followers.death():
+                    board.post_first(FAILURE, death)
+                answers.put(board.read(END))
+        except dist.DistError:
+            answers.put(_GONE)
+
+    (thread := threading.Thread(target=ask, name="lanewise node", daemon=True)).start()
     try:
-        while (cause := board.read(END)) is None:
-            if death := followers.death():
-                board.post_first(FAILURE, death)
-            time.sleep(TICK_S)
-        return str(cause)
+        return _last_answer(answers)
     finally:
+        done.set()
+        thread.join(4 * TICK_S)
         followers.kill()
+
+
+def _last_answer(answers: SimpleQueue[str | None]) -> str:
+    """Silence is counted in waits, so that this process's own suspension does not count."""
+    silent_s = 0
+    while silent_s < _PATIENCE_S:
+        try:
+            if (cause := answers.get(timeout=1)) is not None:
+                return cause
+            silent_s = 0
+        except Empty:
+            silent_s += 1
+    return f"the first rank has not answered for {_PATIENCE_S} s"

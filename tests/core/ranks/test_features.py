@@ -1,7 +1,11 @@
 """Tensor parallelism beside drafters, caches, steering, images and new weights. Followers are threads here."""
 
+import threading
+import time
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +17,7 @@ from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.model import weight_bytes
 from lanewise.core.options import Options
 from lanewise.core.ranks import watch
-from lanewise.core.startup import follower, placement
+from lanewise.core.startup import follower, node, placement
 from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.stacks import Place
 from lanewise.verify.checks import verify
@@ -25,6 +29,7 @@ from tests.families.qwen35.models import seeing_qwen35, tiny_qwen35
 from tests.families.qwen35.test_images import QUESTION
 from tests.support.models import random_tokens
 from tests.support.ranks import FollowerThreads, in_threads, split_lanes
+from tests.support.scripted_lanes import eventually
 from tests.support.steering import unit_vectors, write_control_vector
 
 SMALL = {"context": 384, "parallel": 2}
@@ -181,6 +186,32 @@ def test_a_round_that_fails_on_the_leader_ends_the_engine_rather_than_leave_the_
             trace(rescheduled(lanes, serving=True), REQUESTS[1:])
         with pytest.raises(GenerationError, match="MemoryError"):
             lanes.stats()
+
+
+@pytest.mark.parametrize("end", ["close", "exit"])
+def test_the_end_outwaits_a_slow_abort_that_needs_the_graphs_gone(llama, end):
+    with split_lanes(2, "cpu", target=llama, **SMALL) as lanes:
+        ranks, recorded, aborted = lanes.runner.ranks, lanes.runner.graph_runner._recorded, []
+
+        def abort():
+            eventually(lambda: not recorded)
+            time.sleep(1.5)
+            aborted.append(True)
+
+        ranks._transport._groups["cuda"] = SimpleNamespace(abort=abort)
+        (at_exit,) = [each for each in list(weakref.finalize._registry) if (each.peek() or [None])[0] is ranks]
+        assert recorded
+        {"close": lanes.close, "exit": at_exit}[end]()
+        assert aborted
+
+
+def test_a_machine_that_is_cut_off_ends_its_ranks(monkeypatch):
+    monkeypatch.setattr(node, "_PATIENCE_S", 1)
+    mended, killed = threading.Event(), []
+    board = SimpleNamespace(read=lambda key: mended.wait(60) and None)
+    followers = SimpleNamespace(death=lambda: None, kill=lambda: killed.append(True))
+    assert (node._supervise(board, followers), killed) == ("the first rank has not answered for 1 s", [True])
+    mended.set()
 
 
 @pytest.mark.parametrize(
