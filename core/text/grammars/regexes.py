@@ -19,10 +19,10 @@ _SYNTAX = re.VERBOSE | re.DOTALL | re.ASCII
 _MEMBERS = re.compile(_MEMBER, _SYNTAX)
 _TOKEN = re.compile(
     rf"""\[(?:{_MEMBER})*+\] | {_ESCAPE} | \(\?(?:<?[=!] | P?<\w+> | [a-zA-Z]*(?:-[a-zA-Z]+)?[:)] | .?)
-       | (?:[*+?] | \{{(?:\d+,?\d*|,\d+)\}})\?? | .""",
+       | (?:[*+?] | \{{(?:\d+,?\d*|,\d+)\}})[?+]? | .""",
     _SYNTAX,
 )
-_COUNT = re.compile(r"([*+?])\??|\{(\d*)(,?)(\d*)\}\??", re.ASCII)
+_COUNT = re.compile(r"(?:([*+?])|\{(\d*)(,?)(\d*)\})([?+]?)", re.ASCII)
 _COUNTS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
 _CLASSES = {r"\d": "0-9", r"\D": "[^0-9]", r"\w": "0-9A-Za-z_", r"\W": "[^0-9A-Za-z_]", r"\s": r"\s", r"\S": r"\S"}
 _CONTROLS = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v", "0": "\0"}
@@ -192,7 +192,9 @@ class _Reader:
         return _Text(self._alphabet.one_of(characters, "i" * ("i" in flags)))
 
     def _repeated(self, node: _Node, count: re.Match[str]) -> _Node:
-        sign, low, comma, high = count.groups()
+        sign, low, comma, high, manner = count.groups()
+        if manner == "+":
+            raise Unsupported(f"the possessive quantifier {count[0]:.40} is not supported in a regular expression")
         least, most = _COUNTS[sign] if sign else (_count(low), _count(high or low) if high or not comma else math.inf)
         if least > most:
             raise Unsupported(f"its regular expression has the invalid repetition count {count[0]:.40}")

@@ -83,6 +83,8 @@ def test_a_grammar_takes_just_its_texts(grammar, valid, invalid):
     [
         ("regex", "(a", "unclosed group"),
         ("regex", r"(a)\1", "not supported"),
+        *(("regex", f"a{count}+a", "possessive") for count in ("+", "*", "?", "{1,2}")),
+        ("json", {"type": "string", "pattern": "(ab)++"}, "possessive"),
         ("regex", "(?!a)a", "Unsatisfiable"),
         ("regex", "(?\n)", r"\\n is not closed"),
         ("json", {"$id": "http://[#a"}, "is no address"),

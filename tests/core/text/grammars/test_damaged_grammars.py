@@ -70,7 +70,7 @@ def test_a_damaged_regular_expression_is_refused_or_means_what_it_does_in_python
             theirs = re.compile(regex, re.ASCII)
         except (re.error, OverflowError, RecursionError):
             return
-        if not re.search(r"\[\^?\]|\{,\}|[*+?}]\+", regex):  # where JavaScript or Rust differs from Python
+        if not re.search(r"\[\^?\]|\{,\}", regex):  # where JavaScript or Rust differs from Python
             assert [text for text in TEXTS if text in language] == [*filter(theirs.fullmatch, TEXTS)]
 
     rng = random.Random(0)
