@@ -52,6 +52,9 @@ def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
         raise SetupError(f"--prefill must be under the context of {summary.context}")
     if not all(map(workloads.admits, suite.rows)):
         raise SetupError(f"--rows {max(suite.rows)} is wider than a round of drafts can be here")
+    if (needed := Workloads.context_for(max(suite.rows))) > summary.context:
+        cause = f"timing a round of {max(suite.rows)} rows takes a context of {needed} tokens, not {summary.context}"
+        raise SetupError(f"{cause}; raise --context")
 
     decode = {streams: workloads.decode_s(streams, suite.tokens, suite.depth) for streams in suite.streams}
     rounds = {rows: workloads.round_s(rows) for rows in suite.rows}

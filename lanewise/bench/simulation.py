@@ -48,6 +48,9 @@ class SimulatedDrafter(Drafter):
             self._acceptance.learn(guessed, stream.tokens[start:])
         self._guessed = {}
 
+    def catch_up(self, lengths: Mapping[Stream, int]) -> None:
+        self._real.catch_up(lengths)
+
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
         self._real.propose(depths, prices)
         for stream, depth in depths.items():

@@ -89,7 +89,7 @@ class Workloads:
         widths = [len(range(index, rows, streams)) for index in range(streams)]
 
         def seconds() -> list[float]:
-            allocations = [runner.pool.open(DEPTH + 3 * width) for width in widths]
+            allocations = [runner.pool.open(self.context_for(width)) for width in widths]
             for allocation in allocations:
                 runner.sampler.open(allocation.slot, Sampling(0), ())
                 prompt = Window(allocation, self._tokens(DEPTH))
@@ -107,8 +107,14 @@ class Workloads:
         return median(elapsed for _ in range(self._repeats) for elapsed in seconds())
 
     def admits(self, rows: int) -> bool:
+        """Whether a round of drafts can have so many rows."""
         limits, streams = self.lanes.runner.limits, self._streams_for(rows)
-        return streams <= limits.streams and rows - streams <= limits.drafts and DEPTH + 3 * rows <= limits.context
+        return streams <= limits.streams and rows - streams <= limits.drafts
+
+    @staticmethod
+    def context_for(rows: int) -> int:
+        """The context that `round_s` needs for so many rows."""
+        return DEPTH + 3 * rows
 
     @staticmethod
     def room_for(tokens: int, depth: int) -> int:

@@ -11,6 +11,7 @@ from lanewise.bench.prompts import default_prompts, parse_prompts
 from lanewise.bench.workloads import Workloads
 from lanewise.commands import app
 from lanewise.core.errors import GenerationError, SetupError
+from lanewise.core.memory.prefix_cache import PrefixCache
 from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
 from tests.support.fakes import fake_lanes, request
@@ -66,6 +67,19 @@ def test_simulated_drafts_are_accepted_as_often_as_they_survive(bench, tiny):
     assert never["tokens_a_round"] < 1.05  # a copy from the context may be right
 
 
+def test_simulated_drafts_leave_prefixes_with_all_of_the_drafters_state(bench, tiny, monkeypatch):
+    flags = ["--drafter", tiny[1], "--survival", "1", "--streams", "1", "--tokens", "8", "--repeats", "2"]
+    keep, lacking = PrefixCache.keep, []
+
+    def noting(cache, namespace, tokens, allocations, checkpoints):
+        lacking.extend(len(tokens) - drafters.length for drafters in [*allocations.values()][1:])
+        keep(cache, namespace, tokens, allocations, checkpoints)
+
+    monkeypatch.setattr(PrefixCache, "keep", noting)
+    bench("--target", tiny[0], *flags)
+    assert set(lacking) == {0}
+
+
 def test_prompts_are_measured_by_kind_and_budget(bench, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"kind": "code", "prompt": "Write a loop."}\r\n\r\nSay hello.', "utf-8-sig")
     model = str(smollm2())
@@ -77,6 +91,13 @@ def test_prompts_are_measured_by_kind_and_budget(bench, tmp_path):
 def test_a_comment_is_not_a_prompt():
     text = '# for code\n  // {"prompt": "old"}\nWhat does # mean?\n{"prompt": "# Title"}'
     assert parse_prompts(text, "f") == {"prompts": ["What does # mean?", "# Title"]}
+
+
+@pytest.mark.parametrize(("opener", "closer"), [("```", "```"), (" ```jsonl ", "```"), ("~~~~ json", "~~~~")])
+def test_a_markdown_fence_is_not_a_prompt(opener, closer):
+    text = '{"kind": "code", "prompt": "```"}\n```x``` or `x`?'
+    clean = {"code": ["```"], "prompts": ["```x``` or `x`?"]}
+    assert parse_prompts(f"{opener}\n{text}\n{closer}\n", "f") == parse_prompts(text, "f") == clean
 
 
 @pytest.mark.parametrize(("trained", "measured"), [(131_072, 8192), (2048, 2048)])
@@ -114,6 +135,7 @@ def test_a_bad_prompt_file_is_refused_by_line(text, message):
         (["--survival", "2"], "--survival must be chances"),
         (["--prefill", "512"], "--prefill must be under the context"),
         (["--prefill", "8", "--rows", "999"], "--rows 999 is wider"),
+        (["--prefill", "8", "--context", "200", "--tokens", "4"], "context of 224 tokens, not 200; raise --context"),
         (["--depth", "500"], "no room for 8 streams"),
         (["--survival", "0.9"], "needs a block drafter"),
         (["--prompts", "default"], "needs a tokenizer"),
