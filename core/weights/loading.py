@@ -64,8 +64,8 @@ class Weights:
     ops: Packer
     shapes: Mapping[str, Shape]
     dialect: Dialect
-    cuts: Cuts
     prefix: str = ""
+    cuts: Cuts = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def open(
@@ -90,7 +90,7 @@ class Weights:
                 raise checkpoint.error(f"the tensor {name} cannot be used: {cause}")
         for place in places:
             place.check(checkpoint)
-        return cls(checkpoint, ops, shapes, dialect, {EMBEDDING: Gather(), OUTPUT: Gather(), **cuts})
+        return cls(checkpoint, ops, shapes, dialect, cuts={EMBEDDING: Gather(), OUTPUT: Gather(), **cuts})
 
     def block(self, index: int) -> "Weights":
         return replace(self, prefix=f"blk.{index}.")
