@@ -15,8 +15,9 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from dataclasses import replace
 from functools import cache
 from multiprocessing import get_context
@@ -195,27 +196,47 @@ def _groups(engines: Sequence[Options]) -> list[list[Options]]:
     return groups
 
 
-def measure(file: Path, runs: dict[str, Run]) -> bool:
-    results, start = json.loads(file.read_text()) if file.exists() else {}, time.monotonic()
-    due = {name: run for name, run in runs.items() if name not in results}
-    processes = {run.engine: ProcessPoolExecutor(1, get_context("spawn")) for run in due.values()}
+def _outcomes(runs: dict[str, Run]) -> Iterator[tuple[str, Future[report.Figures]]]:
+    """Do the runs, and yield each as it ends.
+
+    One that fails may leave its streams open, for which the next would wait for ever. So that engine is started anew.
+    """
+    processes = {run.engine: ProcessPoolExecutor(1, get_context("spawn")) for run in runs.values()}
     for process in processes.values():
         process.submit(int)  # it starts, and imports what it will need
+    failed, postponed = set[Options](), dict[str, Run]()
     for group in _groups([*processes]):
         with tempfile.TemporaryDirectory() as folder:
-            starts = {engine: processes[engine].submit(_load, engine, folder) for engine in group}
+            starts: dict[Options, Future[Any]] = {each: processes[each].submit(_load, each, folder) for each in group}
             wait(starts.values())
-        for name, run in due.items():
-            if run.engine in group:
-                try:
-                    starts[run.engine].result()
-                    results[name], outcome = processes[run.engine].submit(_figures, run).result(), "measured"
-                    file.write_text(json.dumps(results))
-                except Exception as error:
-                    outcome = f"FAILED with {error!r}"
-                print(f"{time.monotonic() - start:4.0f} s  {name}: {outcome}", flush=True)
+        for name, run in runs.items():
+            if run.engine not in group:
+                continue
+            if starts[run.engine].exception():
+                yield name, starts[run.engine]
+            elif run.engine in failed:
+                postponed[name] = run
+            else:
+                if (outcome := processes[run.engine].submit(_figures, run)).exception():
+                    failed.add(run.engine)
+                yield name, outcome
         for engine in group:
             processes[engine].shutdown()
+    if postponed:
+        yield from _outcomes(postponed)
+
+
+def measure(file: Path, runs: dict[str, Run]) -> bool:
+    """Add the figures of the runs that the file lacks. True if it then has them all."""
+    results, start = json.loads(file.read_text()) if file.exists() else {}, time.monotonic()
+    file.write_text(json.dumps(results))  # a path that cannot be written fails before any time is spent
+    for name, outcome in _outcomes({name: run for name, run in runs.items() if name not in results}):
+        if error := outcome.exception():
+            traceback.print_exception(error)
+        else:
+            results[name] = outcome.result()
+            file.write_text(json.dumps(results))
+        print(f"{time.monotonic() - start:4.0f} s  {name}: {'FAILED' if error else 'measured'}", flush=True)
     return results.keys() >= runs.keys()
 
 
