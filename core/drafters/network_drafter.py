@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -78,6 +78,9 @@ class NetworkDrafter(Drafter, Generic[N]):
         self._confidences = Confidence(), Confidence()  # of greedy streams, and of the others
         self._unjudged: list[tuple[Confidence, Candidates, list[int]]] = []  # with the tokens that came
         self._skipped = self._skipped_by(network)
+        self._short_network = shortened(network, self._skipped)
+        self._graph_runners: list[GraphRunner[Any]] = []
+        self._scales = _scales_of(network)  # as its recordings and its short head hold them
 
     @classmethod
     @abstractmethod
@@ -108,6 +111,14 @@ class NetworkDrafter(Drafter, Generic[N]):
 
     @abstractmethod
     def warm_up(self) -> None: ...
+
+    def refresh_weights(self) -> None:
+        """The tables that it borrows were written in place, but their scales may have changed."""
+        if (scales := _scales_of(self.network)) != self._scales:
+            self._scales, self._short_network = scales, shortened(self.network, self._skipped)
+            for graph_runner in self._graph_runners:
+                graph_runner.forget()
+            self.warm_up()
 
     def open(self, stream: Stream) -> None:
         self._states[stream] = DraftState(stream.allocations[self.pool])
@@ -156,14 +167,16 @@ class NetworkDrafter(Drafter, Generic[N]):
         self._logged = len(waiting)
 
     def _graph_runner(self, work: Callable[[Layout], T], limits: Limits | None = None) -> GraphRunner[T]:
-        return GraphRunner(self.network.ops, limits or self._limits, reach_of(self.network.state), work)
+        graph_runner = GraphRunner(self.network.ops, limits or self._limits, reach_of(self.network.state), work)
+        self._graph_runners.append(graph_runner)
+        return graph_runner
 
     def _passes(self, work: Callable[[N, range, Layout], T], limits: Limits | None = None) -> Passes[T]:
         """`work` takes a network, and the tokens that its head skips."""
         whole = self._graph_runner(partial(work, self.network, range(0)), limits)
         if not (skipped := self._skipped):
             return Passes(whole, whole)
-        return Passes(whole, self._graph_runner(partial(work, shortened(self.network, skipped), skipped), limits))
+        return Passes(whole, self._graph_runner(lambda layout: work(self._short_network, skipped, layout), limits))
 
     def _pass_for(self, passes: Passes[T], streams: Iterable[Stream]) -> GraphRunner[T]:
         """The short head serves while no stream has lately held a token that it skips, as most languages do."""
@@ -211,6 +224,10 @@ class NetworkDrafter(Drafter, Generic[N]):
         self._states[stream].guessed = len(stream.tokens), guesses
         chances = self._confidence(stream).chances(guesses)
         return best_first(guesses, chances[:, : self.branches], self.budget, depth)
+
+
+def _scales_of(network: DraftNetwork) -> list[float]:
+    return [part.scale for matrix in matrices_of(network) for part in matrix.parts]
 
 
 def _backlog_rows(limits: Limits) -> int:

@@ -28,6 +28,8 @@ def skipped_by(network: DraftNetwork) -> range:
 
 def shortened(network: N, skipped: range) -> N:
     """The network with a head that lacks these tokens."""
+    if not skipped:
+        return network
     holder = _holder(network)
     (whole,) = holder.output.parts
     parts = _rows(whole, 0, skipped.start), _rows(whole, skipped.stop, whole.rows)

@@ -78,6 +78,10 @@ class Drafter(ABC):
     taps: tuple[int, ...] = ()  # the target's layers whose residuals it reads
     pool: StatePool | None = None  # of its own state, in which each drafting stream has an allocation
 
+    def refresh_weights(self) -> None:
+        """Adapt to an update of the target's weights. No stream is open."""
+        return
+
     def open(self, stream: Stream) -> None:
         return
 

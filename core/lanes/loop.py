@@ -127,7 +127,13 @@ class Lanes:
         if self._encoder:
             self._encoder.clear()
         failed = [stream for stream in self._streams.values() if stream.request.logits]
-        return self._restart(list(self._streams.values()), failed, "the weights were updated during this call")
+        errors = self._restart(list(self._streams.values()), failed, "the weights were updated during this call")
+        try:
+            for drafter in self.scheduler.drafters:
+                drafter.refresh_weights()
+        except Exception as error:
+            self._stop_drafting(error)
+        return errors
 
     def close(self) -> None:
         """Cancel all streams, and finish writing prefixes to disk."""
