@@ -15,8 +15,9 @@ from torch import Tensor
 from lanewise.core.errors import ModelError
 from lanewise.core.weights.blocks import decode
 from lanewise.core.weights.cuts import Cut, Rank
-from lanewise.core.weights.formats import FORMATS, I32, I64, Format, Stored
+from lanewise.core.weights.formats import FORMATS, I32, I64, ROCMFP2, Format, Stored
 from lanewise.core.weights.matrices import Matrix
+from lanewise.core.weights.rocmfp import has_offsets
 from lanewise.core.weights.settings import Settings, refusal
 
 Shape = tuple[int, ...]
@@ -99,7 +100,10 @@ class Checkpoint(ABC):
     def matrix(self, name: str, *shape: int) -> Stored:
         """A tensor as it is stored, with all axes but the last as rows. Raises what `check` raises."""
         info = self.check(name, *shape)
-        return Stored(info.format, self._read(name).view(prod(shape[:-1]), -1), self._scale(name))
+        data = self._read(name).view(prod(shape[:-1]), -1)
+        if info.format == ROCMFP2 and has_offsets(data):
+            raise self.error(f"the tensor {name} has the affine form of {ROCMFP2.name}, which is not supported")
+        return Stored(info.format, data, self._scale(name))
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """A tensor's values, as float32 in memory of their own."""

@@ -8,6 +8,7 @@ from lanewise.core.weights.bits import fields
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 10, 0, -1, -2, -3, -4, -6, -8, -10)
 FP3_LEVELS = (0, 1, 2, 4, 0, -1, -2, -4) * 2  # twice, since a table has 16
 LARGEST_SCALE = 0x7E  # any byte above it stands for 0
+_SAMPLE = 4096  # blocks
 
 _SCALES = torch.tensor(
     [
@@ -19,6 +20,15 @@ _SCALES = torch.tensor(
 
 def scales(data: Tensor) -> Tensor:
     return _SCALES.to(data.device)[data.int()]
+
+
+def has_offsets(data: Tensor) -> bool:
+    """Whether blocks of type 107 end in a scale and an offset, as some builds write them. No key says so.
+
+    Of two halves' scales, either is as often the larger. An offset that centres the codes 0 to 3 is 1.5 scales or so.
+    """
+    scale, second = data.view(-1, 10)[:_SAMPLE, 8:].unbind(1)
+    return len(scale) == _SAMPLE and int((second > scale).sum()) > 0.75 * _SAMPLE
 
 
 def stream(data: Tensor, bits: int) -> Tensor:
