@@ -3,10 +3,11 @@
 They are made apart from torch's default group, which belongs to the program that runs an `Engine`.
 """
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -31,7 +32,7 @@ class Transport:
     """Collectives that only move bytes. All tensors are contiguous."""
 
     def __init__(self, board: Board, rank: Rank, check: Callable[[], None]) -> None:
-        """`check` raises if a wait is hopeless."""
+        """`check` is called during long waits, and raises once the ranks have stopped."""
         self._check, self._rank = check, rank
         self._aborting: threading.Thread | None = None
         with ThreadPoolExecutor(1) as thread:
@@ -40,18 +41,19 @@ class Transport:
     def connect_cards(self, board: Board, card: torch.device) -> None:
         """Have NCCL carry the tensors on a card that is this rank's alone.
 
-        It connects, and takes its buffers, at its first use for each size: so before memory is planned, or a capture.
+        NCCL connects, and takes its buffers, at its first use for each size. So this uses it, before memory is planned.
         """
+        # Registering a graph's buffers needs them laid out alike on all ranks, and not in expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # for good, as NCCL reads it only at the first capture
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = FOR_EVER
-        defaults = {"NCCL_SOCKET_IFNAME": _interface(board.own_address), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-        with _environment(defaults):  # or torch would end the whole process after an error
+        defaults = {
+            "NCCL_SOCKET_IFNAME": _interface(board.own_address),
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # or torch would end the whole process after an error
+        }
+        with _environment(defaults):
             self._groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", board.store), *self._rank, options)
-            for size in (16, 1 << 16, 1 << 23):
-                pieces = torch.zeros(self._rank.of, size, device=card)
-                self.gather(torch.zeros(size, device=card), pieces)
-                self.broadcast(pieces)
-            torch.cuda.synchronize(card)
+            self._on_a_thread(lambda: self._warm_up(card))
 
     def gather(self, piece: Tensor, pieces: Tensor) -> None:
         """Fill `pieces` with every rank's `piece`, in their order."""
@@ -96,13 +98,41 @@ class Transport:
             self._aborting = None
             thread.join(_ABORTING_S)
 
+    def join_at_exit(self) -> None:
+        if thread := self._aborting:
+            atexit.register(thread.join, _ABORTING_S)
+
+    def _warm_up(self, card: torch.device) -> None:
+        torch.cuda.set_device(card)
+        for size in (16, 1 << 16, 1 << 23):
+            pieces = torch.zeros(self._rank.of, size, device=card)
+            self.gather(torch.zeros(size, device=card), pieces)
+            self.broadcast(pieces)
+        torch.cuda.synchronize(card)
+
+    def _on_a_thread(self, connect: Callable[[], object]) -> None:
+        """Wait for `connect`, unless a rank is lost. NCCL would wait for it for ever, and cannot be aborted yet."""
+        outcome: Future[object] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(connect())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        (thread := threading.Thread(target=run, name="lanewise connecting", daemon=True)).start()
+        while thread.is_alive():
+            self._check()
+            thread.join(TICK_S)
+        outcome.result()
+
     def _group(self, tensor: Tensor) -> Any:
         if (group := self._groups[tensor.device.type]) is None:
             raise Severed("the ranks have stopped")
         return group
 
     def _finish(self, work: Any, tensor: Tensor) -> None:
-        """The host waits for gloo. For NCCL, the device does."""
+        """Wait for a collective of gloo's. One of NCCL's is only queued on the device's stream."""
         while not tensor.is_cuda:
             over = work.is_completed()
             try:
@@ -115,7 +145,7 @@ class Transport:
 
 
 def _gloo(board: Board, rank: Rank) -> Any:
-    """For a thread of its own, whose scheduling gloo's threads inherit.
+    """Make gloo's group. Call it on a thread of its own: it changes the scheduling, which gloo's threads inherit.
 
     One of those spins on a lock that the other holds. Where cores are short and it may preempt that other, an exchange
     takes ten times as long.
