@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any, Self
 
 import torch
@@ -14,7 +15,7 @@ from lanewise.core.errors import SetupError, stop_if_abandoned
 dist: Any = torch.distributed  # a build of torch may lack all that it holds, so nothing is imported from it
 
 LOOPBACK = "127.0.0.1"
-TICK_S = 0.25  # between two looks at it
+TICK_S = 0.25  # between two polls of the store
 
 CONNECTING = timedelta(seconds=60)  # for ranks that have all come to find each other
 FOR_EVER = timedelta(days=3650)
@@ -22,7 +23,7 @@ _ARRIVAL_S = 1800  # for the other machines, which may still be downloading the 
 
 
 class Board:
-    """One connection to it. Values are JSON, so nothing that a peer sends is ever run."""
+    """A connection to the store. Values are JSON, so nothing that a peer sends is ever run."""
 
     def __init__(self, store: Any) -> None:
         self.store = store
@@ -32,6 +33,7 @@ class Board:
         """Listen on this address alone. Left to itself, torch would listen on all."""
         try:
             family, *_, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+            _refuse_own_name(address, str(place[0]))
             listener = socket.create_server(place[:2], family=family)
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", error)
@@ -57,7 +59,7 @@ class Board:
 
     @property
     def own_address(self) -> str:
-        """The one that this machine reaches the leader from."""
+        """This machine's address on its route to the leader."""
         family, *_, leader = socket.getaddrinfo(self.store.host, self.store.port, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as unused:
             unused.connect(leader)  # which only chooses a route
@@ -67,15 +69,23 @@ class Board:
         self.store.set(key, json.dumps(value))
 
     def post_first(self, key: str, value: object) -> None:
-        """Unless something is there already."""
+        """Post a value, unless the key has one already."""
         self.store.compare_set(key, "", json.dumps(value))
 
     def read(self, key: str) -> Any:
-        """None if nothing is there."""
+        """A key's value, or None if nothing has been posted."""
         return json.loads(self.store.get(key)) if self.store.check([key]) else None
 
 
+def _refuse_own_name(name: str, address: str) -> None:
+    """Many systems give their own host name a loopback address, on which the leader would wait in vain."""
+    if ip_address(address).is_loopback and name not in (address, "localhost"):
+        cause = f"--master-addr {name} stands for {address} here, which no other machine can reach"
+        raise SetupError(f"{cause}; give this machine's address on their network")
+
+
 def wait_until(happened: Callable[[], object], otherwise: str) -> None:
+    """Poll until another rank has come. `otherwise` is the error if it never does."""
     deadline = time.monotonic() + _ARRIVAL_S
     while not happened():
         if time.monotonic() > deadline:

@@ -23,7 +23,11 @@ _LENGTH = struct.Struct("<q")
 
 
 class Ranks:
-    """Only the leader, which alone has a `Watch`, runs a round loop. It tells the others each duty as it does it."""
+    """One rank's connection to the others.
+
+    The leader alone runs a round loop, and has a `Watch`. Whatever it does that the followers must do too is a duty,
+    which it orders by name.
+    """
 
     def __init__(self, board: Board, rank: Rank, homes: Sequence[str], ops: Ops, watch: Watch | Progress) -> None:
         """`homes` name the memory that each rank draws on: its card's, or its machine's."""
@@ -38,7 +42,7 @@ class Ranks:
         self._transport = Transport(board, rank, self.check)
         if self._watch:
             self._watch.abort = self._transport.abort
-            weakref.finalize(self, _finalise, weakref.ref(self), self._watch)
+            weakref.finalize(self, _finalise, weakref.ref(self), self._watch, self._transport)
         if own_cards:
             self._transport.connect_cards(board, ops.device)
 
@@ -59,7 +63,7 @@ class Ranks:
         return theirs.amax(0).tolist()
 
     def share(self, value: object = None) -> list[Any]:
-        """Each rank's value, by way of JSON. No rank goes on before all have come."""
+        """Gather each rank's value, as JSON. No rank goes on before all have come, so it is also a barrier."""
         text = json.dumps(value).encode()
         padded = text.ljust(int(self.largest([len(text)])[0]))
         texts = torch.empty(self.rank.of, len(padded), dtype=torch.uint8)
@@ -77,21 +81,23 @@ class Ranks:
 
     @contextmanager
     def together(self, duty: str, *arguments: object) -> Iterator[None]:
-        """The leader does its part of a duty within this. Any failure is final, as the ranks are then out of step.
+        """Order a duty in which the ranks exchange tensors. The leader does its own part within this.
 
-        Its device is idle first. So a follower that stays behind is stuck, and not still in a long round.
+        Any failure ends all ranks, as they are then out of step. The order waits until the leader's device is idle, so
+        a follower that stays behind is stuck, and not still in a long round.
         """
+        assert self._watch
         try:
             self._ops.wait()
             self._progress.steps += 1
             self.tell("join", duty, *arguments)
             yield
         except Exception as error:
-            raise self.fail(error) from error
+            raise fail(self._watch, error) from error
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Within this a rank may be far behind the others. After it, the watch allows that only for seconds."""
+        """Let the ranks load or compile at their own pace, without seeming to hang. It ends with a barrier."""
         self._progress.loading = True
         yield
         self.share()
@@ -115,11 +121,6 @@ class Ranks:
             duty, *arguments = json.loads(order[_LENGTH.size :])
             self.duties[duty](*arguments)
 
-    def fail(self, error: BaseException) -> LanewiseError:
-        """End all ranks after an error on the leader. Returns one that names the first cause."""
-        assert self._watch
-        return fail(self._watch, error)
-
     def close(self) -> None:
         """End the followers, and wait until the connections to them are gone."""
         if self._watch:
@@ -128,11 +129,16 @@ class Ranks:
             self._transport.join()
 
 
-def _finalise(ranks: weakref.ref[Ranks], watch: Watch) -> None:
-    """At Python's exit the ranks are still there to close. A collection takes their graphs along, so it cannot wait."""
+def _finalise(ranks: weakref.ref[Ranks], watch: Watch, transport: Transport) -> None:
+    """End ranks that are collected, or that are still open at Python's exit.
+
+    A collection frees their graphs only after this, and NCCL's abort needs those gone. So the exit waits for it.
+    """
     if alive := ranks():
         alive.close()
-    watch.end()
+    else:
+        watch.end()
+        transport.join_at_exit()
 
 
 def check(watch: Watch | None) -> None:
@@ -142,7 +148,8 @@ def check(watch: Watch | None) -> None:
         raise (SetupError if watch.progress.loading else GenerationError)(watch.failure or "the ranks have stopped")
 
 
-def fail(watch: Watch, error: BaseException) -> LanewiseError:
+def fail(watch: Watch, error: Exception) -> LanewiseError:
+    """End all ranks after an error on the leader. Returns one that names the first cause, on whichever rank."""
     if isinstance(error, Severed):
         watch.ended.wait(32 * TICK_S)  # for the watch to learn which rank it was, and why
     watch.end(cause_of(error))

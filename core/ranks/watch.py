@@ -20,14 +20,14 @@ _LOADING_PATIENCE_S = 120.0  # a compiler or a driver may hold Python's lock for
 
 @dataclass
 class Progress:
-    """What a rank's main thread has come to."""
+    """How far a rank's main thread has come."""
 
     steps: int = 0  # the exchanges that it has entered; a recorded round counts as one
     loading: bool = True  # weights or kernels, in which one rank may be far behind another
 
 
 @dataclass(eq=False)
-class Pulse:
+class Heartbeat:
     """What the leader has seen of a follower. Time is counted in its own waits, so a suspension does not count."""
 
     number: int
@@ -49,7 +49,7 @@ class Pulse:
 
 
 class Watch:
-    """The leader's. At the first failure it ends the followers, and has `abort` free its own rank."""
+    """The leader's watch over the followers. At the first failure it kills them, and has `abort` free the leader."""
 
     def __init__(self, board: Board, ranks: int, followers: Followers, linger: bool) -> None:
         """It can `linger` at its end, for ranks on other machines to learn the cause."""
@@ -57,12 +57,12 @@ class Watch:
         self.failure: str | None = None
         self.abort: Callable[[], object] = lambda: None
         self._board, self._followers, self._linger = board, followers, linger
-        self._pulses = [Pulse(number) for number in range(1, ranks)]
+        self._heartbeats = [Heartbeat(number) for number in range(1, ranks)]
         self._thread = threading.Thread(target=self._run, name="lanewise ranks", daemon=True)
         self._thread.start()
 
     def end(self, failure: str | None = None) -> None:
-        """Returns once this machine's followers have gone."""
+        """Stop all ranks, and wait until this machine's followers have gone. Only the first `failure` is kept."""
         if not self.ended.is_set():
             self.failure = failure
             self.ended.set()
@@ -80,9 +80,9 @@ class Watch:
         del self._board  # which closes the port
 
     def _hang(self) -> str | None:
-        beats = {pulse: beat for pulse in self._pulses if (beat := self._board.read(f"beat/{pulse.number}"))}
+        beats = {each: beat for each in self._heartbeats if (beat := self._board.read(f"beat/{each.number}"))}
         furthest = max([self.progress.steps, *(steps for _, steps in beats.values())])
-        causes = [pulse.hear(beat, steps, furthest, self.progress.loading) for pulse, (beat, steps) in beats.items()]
+        causes = [each.hear(beat, steps, furthest, self.progress.loading) for each, (beat, steps) in beats.items()]
         return next(filter(None, causes), None)
 
 

@@ -1,5 +1,6 @@
 """How the ranks of tensor parallelism meet: they start, prove that they are alike, and agree on their limits."""
 
+import gc
 import hashlib
 import socket
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ class Leader:
     """Starts this machine's followers. If the start fails within this, on any rank, all end with the first cause."""
 
     def __init__(self, options: Options) -> None:
+        gc.collect()  # a model that was dropped, as by `verify`, would keep the followers and NCCL from its GPUs
+        torch.cuda.empty_cache()
         several = options.nnodes > 1
         self._board = Board.host(*((options.master_addr or "", options.master_port) if several else (LOOPBACK, 0)))
         self._board.post(SHAPE, [options.tensor_parallel, options.nnodes])
@@ -53,10 +56,14 @@ class Leader:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error and (named := fail(self._watch, error)) is not error and isinstance(error, Exception):
-            raise named from error
+        if isinstance(error, Exception):
+            if (named := fail(self._watch, error)) is not error:
+                raise named from error
+        elif error:  # Ctrl-C is no failure, for another machine to report
+            self._watch.end()
 
     def meet(self, loader: TargetLoader, ops: Ops, report: Report) -> Ranks:
+        """Post what the followers must match, and wait until all have joined."""
         options = self._options
         if options.nnodes > 1:
             report(f"Hashing the weights, then waiting on {options.master_addr}:{options.master_port} for the others")
@@ -81,6 +88,7 @@ def agreed(ranks: Ranks, own: Limits) -> Limits:
 
 
 def _joined(board: Board, rank: Rank, ops: Ops, watch: Watch | Progress) -> Ranks:
+    """Post which memory this rank uses, wait for all others to do so, and connect to them."""
     card = ops.has_card and str(torch.cuda.get_device_properties(ops.device).uuid)
     board.post(f"home/{rank.number}", card or socket.gethostname())
 
@@ -94,7 +102,7 @@ def _joined(board: Board, rank: Rank, ops: Ops, watch: Watch | Progress) -> Rank
 
 
 def _traits(loader: TargetLoader, ops: Ops, options: Options) -> dict[str, str]:
-    """Ranks on one machine open the same files, so only those on several hash every byte."""
+    """All that decides a rank's bits. Ranks on one machine open the same files, so only those on several hash them."""
     target, steering = loader.checkpoint, loader.steering(ops)
     hashed = options.nnodes > 1 and not options.synthetic
     weights = target.fingerprint() if hashed else _digest((target.metadata, target.tensors))

@@ -26,7 +26,7 @@ def run_node(options: Options, report: Report) -> None:
     try:
         _claim(board, options)
         report(f"Running {f'ranks {ranks[0]} to' if len(ranks) > 1 else 'rank'} {ranks[-1]}; the first machine serves")
-        cause = _supervise(board, Followers(options, ranks))
+        cause = _supervise(board, Followers(options, ranks), options.node_rank)
     except dist.DistError:
         cause = _GONE
     if cause:
@@ -34,7 +34,7 @@ def run_node(options: Options, report: Report) -> None:
 
 
 def _claim(board: Board, options: Options) -> None:
-    """A machine that does not belong is turned away here, where it cannot disturb the others."""
+    """Take this --node-rank. A machine that does not belong is turned away here, before it can disturb the others."""
     wait_until(lambda: board.read(SHAPE), "the first rank has not started")
     if (shape := board.read(SHAPE)) != [options.tensor_parallel, options.nnodes]:
         raise SetupError("the first machine has --tensor-parallel {} --nnodes {}; give all the same".format(*shape))
@@ -42,8 +42,11 @@ def _claim(board: Board, options: Options) -> None:
         raise SetupError(f"another machine has joined with --node-rank {options.node_rank}")
 
 
-def _supervise(board: Board, followers: Followers) -> str:
-    """Returns why the leader has stopped. A thread asks, as a call over a broken link would not return for minutes."""
+def _supervise(board: Board, followers: Followers, node_rank: int) -> str:
+    """Wait for the leader to stop, and return why. If this machine is stopped first, tell the leader so.
+
+    A thread does the talking, as a call over a broken link would not return for minutes.
+    """
     answers, done = SimpleQueue[str | None](), threading.Event()
 
     def ask() -> None:
@@ -51,7 +54,10 @@ def _supervise(board: Board, followers: Followers) -> str:
             while not done.wait(TICK_S):
                 if death := followers.death():
                     board.post_first(FAILURE, death)
-                answers.put(board.read(END))
+                answers.put(cause := board.read(END))
+                if cause is not None:
+                    return
+            board.post_first(FAILURE, f"the machine with --node-rank {node_rank} was stopped")
         except dist.DistError:
             answers.put(_GONE)
 
@@ -65,7 +71,7 @@ def _supervise(board: Board, followers: Followers) -> str:
 
 
 def _last_answer(answers: SimpleQueue[str | None]) -> str:
-    """Silence is counted in waits, so that this process's own suspension does not count."""
+    """Wait for the cause of the leader's end. Silence is counted in waits, so that a suspension here does not count."""
     silent_s = 0
     while silent_s < _PATIENCE_S:
         try:

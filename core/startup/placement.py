@@ -88,8 +88,15 @@ def rank_devices(options: Options) -> list[tuple[str, str]]:
 
 def _named(options: Options, local: int) -> tuple[list[tuple[str, str]], tuple[str, str]]:
     """Each stage's device and the drafter's, with the flags that name them, for one of this machine's ranks."""
-    stages = [rank_devices(options)[local]] if options.has_ranks else _named_stages(options)
-    return stages, stages[-1] if options.draft_gpu is None else (_name("--draft-gpu", options.draft_gpu), "--draft-gpu")
+    ranks = rank_devices(options) if options.has_ranks else []
+    stages = [ranks[local]] if ranks else _named_stages(options)
+    if options.draft_gpu is None:
+        return stages, stages[-1]
+    drafter, taken = _name("--draft-gpu", options.draft_gpu), [name for name, _ in ranks]
+    if drafter != "cpu" and drafter in taken and drafter != taken[0]:
+        cause = f"--draft-gpu {drafter} is the GPU of rank {taken.index(drafter)}, which plans with all of its memory"
+        raise SetupError(f"{cause}; leave the drafter with rank 0, or name a GPU that no rank has")
+    return stages, (drafter, "--draft-gpu")
 
 
 def _named_stages(options: Options) -> list[tuple[str, str]]:

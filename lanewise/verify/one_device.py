@@ -1,6 +1,5 @@
 """The replies of the model without tensor parallelism, which its ranks must give too."""
 
-import gc
 from dataclasses import replace
 
 from lanewise.core.kernels.devices import usable_device
@@ -23,7 +22,4 @@ def unsplit_replies(options: Options, tokens: int, report: Report) -> dict[str, 
     alone = replace(alone, tensor_parallel=1, nnodes=1, device="auto", target_gpus=",".join(devices))
     lanes = assemble(alone, report)
     streams = min(STREAMS[-1], lanes.summary.parallel)
-    replies = {sampling: list(Trial.decode(lanes, sampling, streams, tokens).plain) for sampling in SAMPLINGS}
-    del lanes
-    gc.collect()
-    return replies
+    return {sampling: list(Trial.decode(lanes, sampling, streams, tokens).plain) for sampling in SAMPLINGS}

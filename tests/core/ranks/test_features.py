@@ -1,11 +1,16 @@
 """Tensor parallelism beside drafters, caches, steering, images and new weights. Followers are threads here."""
 
+import atexit
+import gc
+import socket
 import threading
 import time
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +22,8 @@ from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.model import weight_bytes
 from lanewise.core.options import Options
 from lanewise.core.ranks import watch
-from lanewise.core.startup import follower, node, placement
+from lanewise.core.ranks.board import LOOPBACK, Board
+from lanewise.core.startup import follower, meeting, node, placement
 from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.stacks import Place
 from lanewise.verify.checks import verify
@@ -205,13 +211,72 @@ def test_the_end_outwaits_a_slow_abort_that_needs_the_graphs_gone(llama, end):
         assert aborted
 
 
+def test_the_exit_outwaits_the_abort_of_ranks_that_were_dropped_without_closing(llama, monkeypatch):
+    with in_threads():
+        lanes = assemble(Options(llama, device="cpu", tensor_parallel=2, **SMALL))
+    exiting, aborted, at_exit = threading.Event(), [], []
+    lanes.runner.ranks._transport._groups["cuda"] = SimpleNamespace(abort=lambda: aborted.append(exiting.wait(20)))
+    monkeypatch.setattr(atexit, "register", lambda *call: at_exit.append(partial(*call)))
+    del lanes
+    gc.collect()
+    exiting.set()
+    at_exit[-1]()
+    assert aborted == [True]
+
+
 def test_a_machine_that_is_cut_off_ends_its_ranks(monkeypatch):
     monkeypatch.setattr(node, "_PATIENCE_S", 1)
     mended, killed = threading.Event(), []
-    board = SimpleNamespace(read=lambda key: mended.wait(60) and None)
+    board = SimpleNamespace(read=lambda key: mended.wait(60) and "")
     followers = SimpleNamespace(death=lambda: None, kill=lambda: killed.append(True))
-    assert (node._supervise(board, followers), killed) == ("the first rank has not answered for 1 s", [True])
+    assert (node._supervise(board, followers, 1), killed) == ("the first rank has not answered for 1 s", [True])
     mended.set()
+
+
+def test_a_machine_that_is_stopped_tells_the_leader_even_before_its_ranks_have_come(monkeypatch):
+    board, followers = Board.host(LOOPBACK, 0), FollowerThreads(None, [])
+    leader = watch.Watch(board, 2, followers, linger=False)
+    monkeypatch.setattr(node, "_last_answer", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        node._supervise(Board.reach(LOOPBACK, board.store.port), followers, 1)
+    eventually(leader.ended.is_set)
+    assert leader.failure == "the machine with --node-rank 1 was stopped"
+
+
+def test_ctrl_c_during_the_start_is_no_failure_for_other_machines_to_report(llama):
+    with in_threads(lambda options, numbers: FollowerThreads(options, [])):
+        leader = meeting.Leader(Options(llama, tensor_parallel=2))
+    with pytest.raises(KeyboardInterrupt), leader:
+        raise KeyboardInterrupt
+    assert leader._board.read(watch.END) == ""
+
+
+def test_a_dropped_model_leaves_the_gpus_before_the_followers_start(llama, monkeypatch):
+    events, dropped = [], Mock()
+    dropped.cycle = dropped
+    weakref.finalize(dropped, events.append, "collected")
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
+    gc.collect()  # into the oldest generation, as a model is
+    del dropped
+    with in_threads(lambda options, numbers: events.append("started") or FollowerThreads(options, [])):
+        meeting.Leader(Options(llama, tensor_parallel=2))._watch.end()
+    assert events == ["collected", "emptied", "started"]
+
+
+def test_a_host_name_that_stands_for_loopback_is_refused(monkeypatch):
+    found = socket.getaddrinfo("127.0.1.1", 0, type=socket.SOCK_STREAM)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *given, **named: found)
+    with pytest.raises(SetupError, match=r"--master-addr first stands for 127\.0\.1\.1 here, which no other machine"):
+        Board.host("first", 0)
+
+
+def test_the_drafter_may_lie_on_any_gpu_but_a_followers(monkeypatch):
+    monkeypatch.setattr(placement, "usable_device", lambda name, flag: torch.device(name))
+    options = Options("model", device="cuda:0", tensor_parallel=2)
+    for allowed in ("0", "2", "cpu"):
+        placement.check_devices(replace(options, draft_gpu=allowed))
+    with pytest.raises(SetupError, match="--draft-gpu cuda:1 is the GPU of rank 1"):
+        placement.check_devices(replace(options, draft_gpu="1"))
 
 
 @pytest.mark.parametrize(
@@ -225,7 +290,7 @@ def test_a_machine_that_is_cut_off_ends_its_ranks(monkeypatch):
     ],
 )
 def test_a_hang_is_silence_or_standing_still_behind_the_others(beats, loading, cause):
-    pulse, found = watch.Pulse(1), None
+    pulse, found = watch.Heartbeat(1), None
     for tick in range(1, 8 * 4 if cause else 400):
         found = found or pulse.hear(*beats(tick), 5, loading)
     assert found == cause
