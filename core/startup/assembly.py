@@ -252,5 +252,5 @@ def _costs(
     places = [stage.layers for stage in stages], placement.drafter.device, placement.drafter.hardware
     spilled = [ops.spill.nbytes(moved=True) for ops in placement.backends]
     state = [repr(kind) for kind in (*runner.pool.extents, *(network.kept.values() if network else ()))]
-    rounds = runner.limits.streams, runner.limits.drafts, drafts, runner.buckets
+    rounds = runner.limits.streams, runner.limits.drafts, drafts, runner.buckets, options.nnodes
     return cached_costs((names, places, spilled, shapes, state, rounds), time_rounds)
