@@ -46,6 +46,8 @@ class _SplitGraphRunner(GraphRunner[Forward]):
 
 
 class _SplitScorer(PromptScorer):
+    """Has the followers run their part of the head over the same rows."""
+
     def __init__(self, ranks: Ranks, model: Model, outputs: int) -> None:
         super().__init__(model, outputs)
         self._ranks = ranks
@@ -56,7 +58,7 @@ class _SplitScorer(PromptScorer):
 
 
 class SplitRunner(Runner):
-    """One rank's. A follower's draws go unused: its samplers are never opened."""
+    """A rank's runner. A follower's draws go unused: its samplers are never opened."""
 
     def __init__(
         self,

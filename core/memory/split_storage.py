@@ -11,7 +11,7 @@ from lanewise.core.ranks.group import Ranks
 from lanewise.core.state.kinds import Kind
 from lanewise.core.state.limits import Limits
 
-_CARGO_BYTES = 32 << 20  # that cross between ranks at a time, unless one layer has more
+_TRANSFER_BYTES = 32 << 20  # that cross between ranks at a time, unless one layer has more
 
 
 class SplitStorage(Storage):
@@ -58,7 +58,7 @@ class SplitStorage(Storage):
             self._scatter(kind, first, entries.shape[1], entries)
 
     def _gather(self, kind: Kind, first: int, count: int, into: Tensor | None = None) -> None:
-        for layers, own in self._cargoes(kind, first, count):
+        for layers, own in self._transfers(kind, first, count):
             sent = own.new_zeros(*own.shape[:2], self._widest[kind])
             sent[..., : kind.width] = own
             received = own.new_empty(self._ranks.rank.of, *sent.shape)
@@ -67,17 +67,17 @@ class SplitStorage(Storage):
                 into[layers] = received.permute(1, 2, 0, 3).flatten(2)
 
     def _scatter(self, kind: Kind, first: int, count: int, entries: Tensor | None = None) -> None:
-        for layers, own in self._cargoes(kind, first, count):
+        for layers, own in self._transfers(kind, first, count):
             whole = own.new_empty(*own.shape[:2], self.width(kind))
             if entries is not None:
                 whole.copy_(entries[layers], non_blocking=True)
             self._ranks.broadcast(whole)
             own.copy_(whole.narrow(2, self._ranks.rank.number * self._widest[kind], kind.width))
 
-    def _cargoes(self, kind: Kind, first: int, count: int) -> Iterator[tuple[slice, Tensor]]:
+    def _transfers(self, kind: Kind, first: int, count: int) -> Iterator[tuple[slice, Tensor]]:
         """This rank's columns of the entries, some layers at a time."""
         data = self.data[kind][:, first : first + count]
-        step = max(_CARGO_BYTES // (count * self.width(kind) * data.itemsize), 1)
+        step = max(_TRANSFER_BYTES // (count * self.width(kind) * data.itemsize), 1)
         for layer in range(0, len(data), step):
             yield slice(layer, layer + step), data[layer : layer + step]
 

@@ -36,7 +36,7 @@ class Storage:
         self._movers = [self._mover(ops, Staging(own, ops.device)) for ops, own in sizes.items()]
 
     def width(self, kind: Kind) -> int:
-        """Of an entry as the host keeps it."""
+        """The width of an entry on the host."""
         return kind.width
 
     def zero(self, slot: int) -> None:
@@ -67,7 +67,7 @@ class Storage:
         into.copy_(self.data[kind][:, first : first + into.shape[1]])
 
     def write(self, kind: Kind, first: int, entries: Tensor) -> None:
-        """The reverse. If the entries are pinned, only a later `read` may change them."""
+        """Copy entries from the host. If they are pinned, only a later `read` may change them."""
         self.data[kind][:, first : first + entries.shape[1]].copy_(entries, non_blocking=True)
 
     def _mover(self, ops: Ops, moves: Staging) -> tuple[Staging, Callable[[], None]]:

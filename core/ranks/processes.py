@@ -27,7 +27,7 @@ class Followers:
         return None
 
     def kill(self) -> None:
-        """They hold nothing that the leader lacks."""
+        """Kill them all, and wait for that. They have nothing to save."""
         for child in self._children.values():
             child.kill()
         for child in self._children.values():

@@ -63,7 +63,7 @@ class WeightUpdater:
 
 
 class SplitUpdater(WeightUpdater):
-    """One rank's. The leader sends the followers the tensors that it has accepted, and each takes its own rows."""
+    """A rank's updater. The leader sends the followers the tensors that it has accepted, and each takes its rows."""
 
     def __init__(
         self, ranks: Ranks, checkpoint: Checkpoint, options: Options, runner: Runner, holds_tower: bool = False
