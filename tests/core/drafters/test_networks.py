@@ -1,5 +1,6 @@
 """The drafters' own guesses. Replies cannot judge them: a wrong drafter changes only the speed."""
 
+import random
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -143,6 +144,22 @@ def test_drafting_ahead_changes_no_reply_and_keeps_no_page_too_many(lanes, monke
     served.advance = checked
     assert [difference(*pair) for pair in zip(trace(served, requests), plain, strict=True)] == [None] * 3
     assert any(passes) == ahead
+
+
+@pytest.mark.parametrize("lanes", ["dflash", "dflash2"], indirect=True)
+def test_drafting_ahead_outlives_pauses_rests_and_the_end_of_the_context(lanes, monkeypatch):
+    work_ahead(lanes, monkeypatch)
+    rng, drafter = random.Random(0), lanes.scheduler.drafters[-1]
+    monkeypatch.setattr(DraftBackoff, "due", lambda *_: rng.random() < 0.9)
+    requests = [Request(tuple(random_tokens(size, size)), Sampling(size), 80) for size in (1, 60, 470, 505)]
+    plain = solo(lanes, requests)
+    served = rescheduled(lanes, [ScriptedDrafter([found.tokens for found in plain], VOCAB, 0), drafter], cached=True)
+    with patch.object(drafter, "_guess_after", wraps=drafter._guess_after) as ahead:
+        drafted = trace(served, requests, arrivals=(0, 0, 2, 9), pauses=(7, 16, 22))
+    lanes.cache.clear()
+    assert [difference(*pair) for pair in zip(drafted, plain, strict=True)] == [None] * 4
+    assert ahead.called
+    assert not any(allocator.held_tokens for allocator in drafter.pool.allocators.values())
 
 
 @pytest.mark.parametrize("streams", [1, 2, 8])
