@@ -37,7 +37,8 @@ class MaskedDrafter(NetworkDrafter[M]):
         super().__init__(network, limits, budget)
         pools, self._block_limits = self._pools, self.block_limits(self._limits)
         self._works_ahead = network.ops.has_card  # on a CPU that would hide nothing, and add the rejected rows' work
-        self._remembered: tuple[RowMap, dict[Stream, Window]] | None = None  # the round under way, if all its rows were
+        # The round under way, if the network has read all its rows: their map, and each stream's window in its pool.
+        self._remembered: tuple[RowMap, dict[Stream, Window]] | None = None
         self._remember = self._graph_runner(
             lambda layout: network.remember(self._features[: len(layout.tokens)], layout, pools)
         )
@@ -58,7 +59,7 @@ class MaskedDrafter(NetworkDrafter[M]):
 
     @classmethod
     def memory(cls, network: M, target: Model, limits: Limits) -> Memory:
-        """Its recordings are kept apart, so their attention has scratch of its own."""
+        """The memory that it takes. Its recordings are kept apart, so their attention has scratch of its own."""
         rows = max(cls.block_limits(cls.own_limits(network, limits)).recorded_of(network.ops.buckets))
         attention = Memory(0, min(rows * _ATTENTION_ROW_BYTES, network.ops.attention_bytes))
         return super().memory(network, target, limits) + attention
@@ -80,7 +81,7 @@ class MaskedDrafter(NetworkDrafter[M]):
             pass
 
     def _take_in(self, features: Tensor, windows: Mapping[Stream, Window]) -> None:
-        """While all streams draft, it remembers every row right after the target, as the host waits for the draws."""
+        """Take a round's features. If all streams drafted, the network reads them as the host waits for the draws."""
         self._remembered = None
         if not (self._works_ahead and all(map(self._has_guessed, windows))):
             super()._take_in(features, windows)
@@ -100,7 +101,7 @@ class MaskedDrafter(NetworkDrafter[M]):
         self.pool.commit([row_map.path(own[stream], kept.rows[-1] - kept.rows[0]) for stream, kept in paths.items()])
 
     def _has_guessed(self, stream: Stream) -> bool:
-        """In the round under way, and so has caught up."""
+        """Whether it guessed for this stream in the round under way, and so has caught up with it."""
         return stream in self._states and self._states[stream].guessed is not None
 
     def _blocks(self, streams: Iterable[Stream], outputs: int) -> list[Window]:
@@ -135,7 +136,7 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
         self._ahead: _Guessed | None = None
 
     def warm_up(self) -> None:
-        """torch loads its kernels as they are first used."""
+        """Record, and then draft ahead once, since torch loads its kernels as they are first used."""
         super().warm_up()
         if self._works_ahead and can_commit(self.pool, 2):
             allocation, draws = self.pool.open(2), torch.zeros(2, dtype=torch.int32, device=self.network.ops.device)
@@ -172,7 +173,10 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
         super()._take_in(features, windows)
 
     def _keep(self, paths: Mapping[Stream, AcceptedPath]) -> None:
-        """The device may have moved them already, and more of a path on which its stream has ended."""
+        """Commit the accepted paths. After `draft_ahead` the device has moved their rows, so only lengths change.
+
+        Where a stream ended within its path, the device has moved the rows after that end too.
+        """
         if not (self._ahead and self._remembered):
             super()._keep(paths)
             return
@@ -202,10 +206,11 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
         return likeliest(network.ops, network.guess(layout, self._pools), WIDTH, skipped)
 
     def _candidates(self, guessed: Tensor, anchors: Tensor, draws: Sequence[Draw]) -> list[Candidates]:
-        """Each stream's. `anchors` are the tokens that their blocks start with, on the device."""
+        """Each stream's candidates. `anchors` are the tokens that their blocks start with, on the device."""
         found, guesses = candidates(guessed, draws), len(draws) // len(anchors)
         return [found[first : first + guesses] for first in range(0, len(draws), guesses)]
 
 
 def _longest_path(row_map: RowMap) -> int:
+    """The most rows that any window of a round could keep."""
     return max(map(max, row_map.arrangement.depths)) + 1

@@ -19,14 +19,14 @@ _ALIGNMENT = 4  # values, as in the tables that the kernels were compiled for
 
 
 class Accepted(NamedTuple):
-    """For each window, on the device."""
+    """What each window of a round accepted, on the device."""
 
     rows: Tensor  # how many were kept
     pending: Tensor  # the token that was drawn after them
 
 
 def can_commit(pool: StatePool, rows: int) -> bool:
-    """Whether each of a path's rows has one entry of its own in every kind."""
+    """Whether `commit` can take paths of so many rows: each row needs one entry of its own in every kind."""
     return all(
         (isinstance(kind, Pages) and kind.stride == 1) or (isinstance(kind, Ring) and extent.span >= rows)
         for kind, extent in pool.extents.items()
@@ -78,7 +78,7 @@ def _tables(pool: StatePool, row_map: RowMap) -> dict[str, NDArray[np.int64]]:
 
 
 def _uploaded(tables: Mapping[str, NDArray[np.int64]], device: torch.device) -> dict[str, Tensor]:
-    """As int32, in one copy that waits for nothing."""
+    """The tables on the device as int32, sent in one copy that waits for nothing."""
     starts = [0, *accumulate(table.size + -table.size % _ALIGNMENT for table in tables.values())]
     host = np.zeros(starts[-1], np.int32)
     for start, table in zip(starts, tables.values(), strict=False):
@@ -91,7 +91,7 @@ def _uploaded(tables: Mapping[str, NDArray[np.int64]], device: torch.device) -> 
 
 
 def _entries(pool: StatePool, kind: Kind, allocation: Allocation, depths: Sequence[int]) -> list[int]:
-    """Of the tokens so far past an allocation's length."""
+    """The pool's entries for the tokens that lie at these depths past an allocation's length."""
     length, extent = allocation.length, pool.extents[kind]
     if isinstance(kind, Pages):
         pages = allocation.pages[kind]

@@ -37,7 +37,7 @@ class DraftState:
     backlog: list[int] = field(default_factory=list)  # the rows of the log that hold its features from its length on
     guessed: tuple[int, Candidates] | None = None  # for the tokens from this index on
     scanned: int = 0  # tokens that were searched for those that a short head skips
-    last_rare: float = -math.inf  # the index of the latest
+    last_rare: float = -math.inf  # the index of the latest such token
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class NetworkDrafter(Drafter, Generic[N]):
         self._log[self._logged : self._logged + len(features)] = features
 
     def _keep(self, paths: Mapping[Stream, AcceptedPath]) -> None:
-        """Of the rows that were taken in."""
+        """Add the accepted rows, of those that `_take_in` logged, to their streams' backlogs."""
         for stream, kept in paths.items():
             self._states[stream].backlog += [self._logged + row for row in kept.rows]
         self._logged, self._staged = self._logged + self._staged, 0
@@ -172,17 +172,17 @@ class NetworkDrafter(Drafter, Generic[N]):
         return graph_runner
 
     def _passes(self, work: Callable[[N, range, Layout], T], limits: Limits | None = None) -> Passes[T]:
-        """`work` takes a network, and the tokens that its head skips."""
+        """Recordings of `work` with either head. It takes a network, and the tokens that this one's head skips."""
         whole = self._graph_runner(partial(work, self.network, range(0)), limits)
         if not (skipped := self._skipped):
             return Passes(whole, whole)
         return Passes(whole, self._graph_runner(lambda layout: work(self._short_network, skipped, layout), limits))
 
     def _pass_for(self, passes: Passes[T], streams: Iterable[Stream]) -> GraphRunner[T]:
-        """The short head serves while no stream has lately held a token that it skips, as most languages do."""
-        return passes.whole if self._skipped and any(map(self._is_wary, streams)) else passes.short
+        """The pass with the short head, unless one of these streams has lately held a token that it skips."""
+        return passes.whole if self._skipped and any(map(self._needs_whole_head, streams)) else passes.short
 
-    def _is_wary(self, stream: Stream) -> bool:
+    def _needs_whole_head(self, stream: Stream) -> bool:
         state, tokens = self._states[stream], stream.tokens
         for index in range(max(state.scanned, len(tokens) - self.wary_tokens), len(tokens)):
             if tokens[index] in self._skipped:

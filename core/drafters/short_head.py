@@ -45,7 +45,7 @@ def _holder(network: DraftNetwork) -> Any:
 
 
 def _rows(weights: Packed, start: int, stop: int) -> Packed:
-    """Tensors of two dimensions or fewer are tables, which all rows share."""
+    """A view of some rows. Tensors of two dimensions or fewer are tables, which all rows share."""
     tiles = slice(start // _TILE, -(-stop // _TILE))
     tensors = tuple(tensor[tiles] if tensor.ndim > 2 else tensor for tensor in weights.tensors)
     return replace(weights, rows=stop - start, tensors=tensors)

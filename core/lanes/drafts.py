@@ -93,7 +93,10 @@ class Drafter(ABC):
         return
 
     def draft_ahead(self, draws: Tensor) -> None:
-        """After `stage_taps`, if all streams will take these tokens as they are, and likely ask for drafts again."""
+        """Start on the next round's drafts, from this round's draws while they are still on the device.
+
+        It is called after `stage_taps`, if all streams will take their draws as they are and likely draft again.
+        """
         return
 
     def absorb(self, paths: Mapping[Stream, AcceptedPath], taps: Mapping[int, Tensor]) -> None:

@@ -14,9 +14,10 @@ _WIDE_VALUES = 24 << 20  # in and out of the widest matrix of a wide recording
 
 
 def wide_buckets(model: Model, limits: Limits) -> list[int]:
-    """A large model has few: they would take much memory, and its rounds soon outlast the host's launches.
+    """The row counts past the back end's own buckets at which a target's rounds are recorded.
 
-    They follow the whole matrices, so all ranks have the same.
+    A large model has few: they would take much memory, and its rounds soon outlast the host's launches. They follow the
+    whole matrices, so all ranks have the same.
     """
     widest = max(matrix.products * (matrix.whole_rows + matrix.columns) for matrix in matrices_of(model.blocks))
     return [rows for rows in limits.recorded_of(model.ops.wide_buckets) if rows * widest <= _WIDE_VALUES]

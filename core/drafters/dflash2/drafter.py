@@ -16,13 +16,13 @@ from lanewise.core.messages.request import Sampling
 
 
 class SelectingDrafter(BlockDrafter):
-    """Its selector reads the whole logits, after their recording has run."""
+    """Drafts with a DFlash2. Its selector reads the whole logits, after their recording has run."""
 
     network: DFlash2
     ranks_tokens = False
 
     def warm_up(self) -> None:
-        """torch loads its kernels as they are first used."""
+        """Also run the selector once, since torch loads its kernels as they are first used."""
         super().warm_up()
         network, device = self.network, self.network.ops.device
         guessed = torch.zeros(network.block_size - 1, network.output.rows + network.selector.projection.rows)
