@@ -1,5 +1,6 @@
 """A model's ranks as one of them sees them: what they exchange, and the orders that the leader gives."""
 
+import gc
 import json
 import struct
 import weakref
@@ -125,6 +126,7 @@ class Ranks:
         """End the followers, and wait until the connections to them are gone."""
         if self._watch:
             self.forget_graphs()
+            gc.collect()  # the traceback of a round that failed may still hold one
             self._watch.end()
             self._transport.join()
 

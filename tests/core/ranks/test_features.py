@@ -185,6 +185,18 @@ def test_the_limits_are_those_that_the_poorest_rank_has_room_for(llama, monkeypa
         assert (lanes.summary.context, lanes.summary.cache_tokens) == (128, 200)
 
 
+def test_rounds_that_were_timed_on_one_machine_are_timed_again_on_two(llama, monkeypatch):
+    keys = []
+    monkeypatch.setattr("lanewise.core.startup.assembly.SHORTEST_CONTEXT", 4)
+    monkeypatch.setattr("lanewise.core.startup.assembly.cached_costs", lambda key, time_rounds: keys.append(key))
+    with socket.create_server((LOOPBACK, 0)) as unused:
+        cluster = {"master_addr": LOOPBACK, "master_port": unused.getsockname()[1]}
+    for nnodes in (1, 1, 2):
+        with in_threads(lambda options, _: FollowerThreads(replace(options, node_rank=options.nnodes - 1), [1])):
+            assemble(Options(llama, device="cpu", tensor_parallel=2, nnodes=nnodes, **cluster, **SMALL)).close()
+    assert keys[0] == keys[1] != keys[2]
+
+
 def test_a_round_that_fails_on_the_leader_ends_the_engine_rather_than_leave_the_ranks_out_of_step(llama, monkeypatch):
     with split_lanes(2, "cpu", target=llama, **SMALL) as lanes:
         monkeypatch.setattr(lanes.runner.graph_runner, "_work", lambda layout: [0] * 2**60)
@@ -199,14 +211,18 @@ def test_the_end_outwaits_a_slow_abort_that_needs_the_graphs_gone(llama, end):
     with split_lanes(2, "cpu", target=llama, **SMALL) as lanes:
         ranks, recorded, aborted = lanes.runner.ranks, lanes.runner.graph_runner._recorded, []
 
+        launches = [weakref.ref(launch) for _, launch in recorded.values()]
+        (traceback := [*recorded.values()]).append(traceback)
+
         def abort():
-            eventually(lambda: not recorded)
+            eventually(lambda: not any(launch() for launch in launches))
             time.sleep(1.5)
             aborted.append(True)
 
         ranks._transport._groups["cuda"] = SimpleNamespace(abort=abort)
         (at_exit,) = [each for each in list(weakref.finalize._registry) if (each.peek() or [None])[0] is ranks]
         assert recorded
+        del traceback
         {"close": lanes.close, "exit": at_exit}[end]()
         assert aborted
 
