@@ -7,7 +7,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lanewise.core.errors import GenerationError
-from lanewise.core.ranks.board import CONNECTING, FOR_EVER, TICK_S, Board, dist
+from lanewise.core.ranks.board import CONNECTING, FOR_EVER, TICK_S, Board, dist, on_a_thread
 from lanewise.core.weights.cuts import Rank
 
 _TICK = timedelta(seconds=TICK_S)
@@ -53,7 +53,8 @@ class Transport:
         }
         with _environment(defaults):
             self._groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", board.store), *self._rank, options)
-            self._on_a_thread(lambda: self._warm_up(card))
+            # NCCL would wait for ever for a rank that fails now, and cannot be aborted before it has connected.
+            on_a_thread(lambda: self._warm_up(card), self._check)
 
     def gather(self, piece: Tensor, pieces: Tensor) -> None:
         """Fill `pieces` with every rank's `piece`, in their order."""
@@ -109,22 +110,6 @@ class Transport:
             self.gather(torch.zeros(size, device=card), pieces)
             self.broadcast(pieces)
         torch.cuda.synchronize(card)
-
-    def _on_a_thread(self, connect: Callable[[], object]) -> None:
-        """Wait for `connect`, unless a rank is lost. NCCL would wait for it for ever, and cannot be aborted yet."""
-        outcome: Future[object] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(connect())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        (thread := threading.Thread(target=run, name="lanewise connecting", daemon=True)).start()
-        while thread.is_alive():
-            self._check()
-            thread.join(TICK_S)
-        outcome.result()
 
     def _group(self, tensor: Tensor) -> Any:
         if (group := self._groups[tensor.device.type]) is None:

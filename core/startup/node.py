@@ -22,7 +22,7 @@ def run_node(options: Options, report: Report) -> None:
     check_devices(options := options.of_followers())
     download(options)
     report(f"Waiting for the first rank on {options.master_addr}:{options.master_port}")
-    board, ranks = Board.reach(options.master_addr or "", options.master_port), options.local_ranks
+    board, ranks = Board.reach(options.master_addr or "", options.master_port, _PATIENCE_S), options.local_ranks
     try:
         _claim(board, options)
         report(f"Running {f'ranks {ranks[0]} to' if len(ranks) > 1 else 'rank'} {ranks[-1]}; the first machine serves")

@@ -249,6 +249,17 @@ def test_a_machine_that_is_cut_off_ends_its_ranks(monkeypatch):
     mended.set()
 
 
+def test_a_machine_gives_up_on_a_port_that_another_program_has(llama, monkeypatch):
+    monkeypatch.setattr(node, "_PATIENCE_S", 0.5)
+    monkeypatch.setattr(torch.distributed, "TCPStore", lambda *given, **named: released.wait(20))  # as it awaits a pong
+    released = threading.Event()
+    with socket.create_server((LOOPBACK, 0)) as other:
+        cluster = {"nnodes": 2, "node_rank": 1, "master_addr": LOOPBACK, "master_port": other.getsockname()[1]}
+        with pytest.raises(SetupError, match=r"port \d+ has not answered for 0\.5 s; check that"):
+            node.run_node(Options(llama, device="cpu", tensor_parallel=2, **cluster), lambda line: None)
+    released.set()
+
+
 def test_a_machine_that_is_stopped_tells_the_leader_even_before_its_ranks_have_come(monkeypatch):
     board, followers = Board.host(LOOPBACK, 0), FollowerThreads(None, [])
     leader = watch.Watch(board, 2, followers, linger=False)
