@@ -30,6 +30,7 @@ from lanewise.verify.checks import verify
 from lanewise.verify.one_device import unsplit_replies
 from lanewise.verify.tracing import rescheduled, solo, trace
 from tests.core.startup.test_placement import MAKERS, REQUESTS, assert_equal, assert_the_promise, guesses
+from tests.families.gemma4.models import tiny_gemma4
 from tests.families.llama.models import tiny_llama
 from tests.families.qwen35.models import seeing_qwen35, tiny_qwen35
 from tests.families.qwen35.test_images import QUESTION
@@ -151,6 +152,13 @@ def test_verify_compares_the_ranks_with_one_device_and_notices_a_difference(hybr
         assert (result.check, result.rows, result.fault) == ("ranks = one device", 8, None)
         lanes.runner.model.output_norm[0] += 1e-3
         assert "logits after" in next(verify(lanes, 8, unsplit)).fault
+
+
+def test_verify_loads_no_model_that_the_ranks_would_refuse(tmp_path):
+    options, lines = Options(str(tiny_gemma4(tmp_path)), device="cpu", tensor_parallel=2, **SMALL), []
+    with pytest.raises(SetupError, match="the gemma4 family does not declare how its tensors split"):
+        unsplit_replies(options, 8, lines.append)
+    assert not lines
 
 
 @pytest.mark.parametrize(
