@@ -40,6 +40,7 @@ def heading(lanes: Lanes, random_weights: bool, drafter_bits: int | None) -> Fig
         "model": lanes.summary.name,
         "weights": "random" if random_weights else "real",
         "device": ", ".join(stage.model.ops.hardware_in_use for stage in lanes.runner.stages),
+        "ranks": lanes.summary.ranks,
         "drafters": list(lanes.summary.drafters),
         "drafter_bits": drafter_bits,
     }
@@ -87,7 +88,7 @@ def plain_figures(lanes: Lanes, suite: Suite) -> Figures:
         "rounds": [{"rows": n, "round_ms": round(1e3 * s, 2), **share(n, s)} for n, s in rounds.items()],
         "prefill": [{"tokens": n, "tok_per_s": round(n / s), **share(n, s)} for n, s in prefill.items()],
         **({"scoring": scored} if scored else {}),
-        "memory": sizes | {"peak_bytes": peak_bytes},
+        "memory": sizes | {"peak_bytes" if summary.ranks == 1 else "first_rank_peak_bytes": peak_bytes},
         **costs,
     }
 

@@ -15,8 +15,9 @@ _SHARES = {"share_of_limit": "{:.0%}", "share_of_prefill": "{:.0%}", "error": "{
 
 def as_tables(figures: Figures) -> Group:
     bits = f" at {figures['drafter_bits']} bits" if figures["drafter_bits"] else ""
+    ranks = f" in {figures['ranks']} ranks, with the first's limits" if figures["ranks"] > 1 else ""
     parts: list[RenderableType] = [
-        f"{figures['model']} ({figures['weights']} weights) on {figures['device']}",
+        f"{figures['model']} ({figures['weights']} weights) on {figures['device']}{ranks}",
         f"Drafters: {', '.join(figures['drafters']) or 'none'}{bits}",
     ]
     for name, value in figures.items():
@@ -24,7 +25,8 @@ def as_tables(figures: Figures) -> Group:
             parts.append(f"Limits: {value['gb_per_s']:,} GB/s and {value['gflop_per_s']:,} GFLOP/s")
         elif name == "memory":
             sizes = [
-                {"part": part.removesuffix("_bytes"), "GiB": round(size / 2**30, 2)} for part, size in value.items()
+                {"part": _words(part.removesuffix("_bytes")), "GiB": round(size / 2**30, 2)}
+                for part, size in value.items()
             ]
             parts += _table(name, sizes)
         elif name == "costs":

@@ -16,6 +16,7 @@ from tests.families.qwen35.drafters import tiny_dflash
 from tests.families.qwen35.models import tiny_qwen35
 from tests.support.fakes import fake_lanes, request
 from tests.support.models import smollm2
+from tests.support.ranks import in_threads
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,14 @@ def test_the_tables_name_their_sections(bench, tiny):
     lines = bench("--target", tiny[0], "--prefill", "20", "--tokens", "2", "--repeats", "1").stdout.splitlines()
     assert {"Decode", "Rounds", "Prefill", "Memory", "Round costs in ms, as rows: time", "Untimed rounds"} <= set(lines)
     assert lines[0].startswith("target (real weights) on ")
+
+
+def test_figures_of_one_rank_are_not_passed_off_as_those_of_all(bench, tiny):
+    flags = ["--prefill", "20", "--tokens", "2", "--repeats", "1", "--streams", "1", "--rows", "1"]
+    with in_threads():
+        text = bench("--target", tiny[0], "--tensor-parallel", "2", "--device", "cpu", *flags).stdout
+    assert "in 2 ranks, with the first's limits" in " ".join(text.split())
+    assert "first rank peak" in text
 
 
 def test_simulated_drafts_are_accepted_as_often_as_they_survive(bench, tiny):
