@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lanewise import Engine
-from lanewise.core.startup import assembly, tower
+from lanewise.core.startup import loading, tower
 from lanewise.core.weights.source import open_checkpoint, open_mmproj
 from lanewise.core.weights.vectors import read_control_vector
 from tests.families.deepseek4.files import random_dspark, write_dspark
@@ -52,7 +52,7 @@ def test_a_drafter_with_odd_settings_changes_no_reply(kind, tmp_path, tmp_path_f
 
     def attempt(change):
         odd = replace(sound, metadata=changed(sound.metadata, change))
-        monkeypatch.setattr(assembly, "open_checkpoint", lambda name: odd if name == drafter else open_checkpoint(name))
+        monkeypatch.setattr(loading, "open_checkpoint", lambda name: odd if name == drafter else open_checkpoint(name))
         caplog.clear()
         assert reply(drafter=drafter) == plain
         assert [record.exc_info for record in caplog.records if record.levelname == "ERROR"] == []

@@ -9,7 +9,7 @@ import pytest
 from lanewise.core.errors import LanewiseError
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
-from lanewise.core.startup import assembly
+from lanewise.core.startup import assembly, loading
 from lanewise.core.weights.source import open_checkpoint
 from lanewise.verify.tracing import trace
 from tests.support.mutation import CASES, SIZES, mutated, odd_gguf, odd_safetensors, rewrite
@@ -45,7 +45,7 @@ def test_odd_settings(sound, monkeypatch):
         metadata = mutated(dict(checkpoint.metadata), rng, SIZES)
         print({key: value for key, value in metadata.items() if checkpoint.metadata.get(key) != value})
         monkeypatch.setattr(
-            assembly, "open_checkpoint", lambda _, metadata=metadata: replace(checkpoint, metadata=metadata)
+            loading, "open_checkpoint", lambda _, metadata=metadata: replace(checkpoint, metadata=metadata)
         )
         outcomes.add(outcome(sound))
     assert outcomes == {"served", "refused"}

@@ -13,6 +13,7 @@ from lanewise.core.lanes import prompt_scorer
 from lanewise.core.lanes.sampler import Sampler
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.pool import StatePool
+from lanewise.core.memory.storage import PAGE, Storage
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
 from lanewise.core.weights.loading import Weights
@@ -119,10 +120,10 @@ def test_a_commit_that_keeps_rows_in_window_order_is_caught_by_trees_alone(resul
 
 
 def test_a_resumed_stream_that_lacks_its_last_page_is_caught_by_the_cache_checks_alone(results, monkeypatch):
-    def faulty(self, start, sound=StatePool.tails_of):
-        return {kind: entries * 0 for kind, entries in sound(self, start).items()}
+    def faulty(self, kind, source, destination):
+        self.data[kind][:, destination : destination + PAGE] = 0
 
-    monkeypatch.setattr(StatePool, "tails_of", faulty)
+    monkeypatch.setattr(Storage, "copy_page", faulty)
     assert failed(results(parallel=2)) == {"resumed = fresh", "resumed = fresh, drafted", CHOICES}
 
 

@@ -30,7 +30,7 @@ CUDA = torch.device("cuda", 0)
 class FakeGpu(SimpleNamespace):
     has_card, name, buckets, runtime_bytes = True, "it", (1, 16, 64, 128, 256), 0
     prompt_rows, mixed_rows, draft_rows = 2048, 512, 128
-    streams = 32
+    streams, exchange = 32, None
     __hash__ = object.__hash__
 
     def padded(self, rows):
