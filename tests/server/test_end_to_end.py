@@ -26,7 +26,7 @@ REPETITIVE = "red green blue yellow, " * 6
 def server(device):
     target = os.environ.get("LANEWISE_TEST_MODEL") or str(smollm2())
     flags = ["--target", target, "--device", device, "--port", "0", "--context", "4096"]
-    command = [sys.executable, "-m", "lanewise", "serve", *flags]
+    command = [sys.executable, "-m", "tests.support.uncalibrated", "serve", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             log = [""]
