@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 
-from lanewise.core.family import family_named, open_synthetic, scorer_family_of, target_family_of, tokenizer_of
+from lanewise.core.family import family_named, scorer_family_of, target_family_of, tokenizer_of
 from lanewise.core.kernels.threads import use_threads
 from lanewise.core.model import Model
 from lanewise.core.options import Options
 from lanewise.core.startup.cache_options import Load, cache_format, loader_for
 from lanewise.core.startup.drafter import load_network
+from lanewise.core.startup.loading import open_model
 from lanewise.core.startup.placement import check_devices
 from lanewise.core.startup.steering import steering_for
 from lanewise.core.startup.steering_options import SteeringOptions
@@ -64,8 +65,7 @@ def preflight(options: Options) -> list[str]:
 def trained_context(options: Options) -> int:
     """The target's own context, without loading its weights."""
     preflight(options)
-    name = options.target
-    target = open_checkpoint(name) if name else open_synthetic(options.synthetic or "", torch.device("cpu"))
+    target = open_model(options.target, options.synthetic, torch.device("cpu"))
     return _shapes_of(target, target_family_of(target).load).max_context
 
 

@@ -15,7 +15,7 @@ from lanewise.core.drafters.training.recorder import TapRecorder
 from lanewise.core.drafters.training.samples import TAP_TYPE, SampleStore
 from lanewise.core.drafters.training.tables import choose_mask
 from lanewise.core.errors import SetupError
-from lanewise.core.family import family_of, open_synthetic, tokenizer_of
+from lanewise.core.family import family_of, tokenizer_of
 from lanewise.core.lanes.costs import FREE_ROWS, Costs
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.runner import Runner
@@ -30,13 +30,12 @@ from lanewise.core.model import Model, weight_bytes
 from lanewise.core.options import Options
 from lanewise.core.startup.drafter import load_network
 from lanewise.core.startup.fitting import Demand, fit, memory_of
-from lanewise.core.startup.loading import TargetLoader
+from lanewise.core.startup.loading import TargetLoader, open_model
 from lanewise.core.startup.placement import place
 from lanewise.core.startup.preflight import preflight
 from lanewise.core.state.limits import Limits
 from lanewise.core.weights.checkpoint import Checkpoint, Share
 from lanewise.core.weights.loading import Weights
-from lanewise.core.weights.source import open_checkpoint
 
 _STREAMS_SHARE = 0.6  # of what a step leaves, for the engine's streams and the taps of their unfinished replies
 _TAPS_SHARE = {True: 0.8, False: 0.3}  # of what is left after that, on a GPU and on the host
@@ -60,8 +59,7 @@ class TrainingTarget:
     def __init__(self, options: Options, report: Report) -> None:
         preflight(options)
         self._options, self._report, self._placement = options, report, place(options)
-        name, maker = options.target, self._placement.maker
-        self.checkpoint = open_checkpoint(name) if name else open_synthetic(options.synthetic or "", maker)
+        self.checkpoint = open_model(options.target, options.synthetic, self._placement.maker)
         self._loader = TargetLoader(self.checkpoint, options, report)
         self.tokenizer = tokenizer_of(self.checkpoint, options.chat_template)
 
