@@ -1,5 +1,6 @@
 """The errors that users meet. Each message is one line that names its cause."""
 
+import signal
 from contextvars import ContextVar
 from threading import Event
 
@@ -38,6 +39,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def described(error: BaseException) -> str:
+    """An unexpected error as one line, with its type."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def exit_cause(code: int) -> str | None:
+    """How a process ended, from its return code: a signal's name, or its status."""
+    return signal.strsignal(-code) if code < 0 else f"exit status {code}"
 
 
 def too_long(field: str, tokens: int | str, limit: int) -> RequestError:

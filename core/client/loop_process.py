@@ -16,7 +16,7 @@ from queue import SimpleQueue
 
 from lanewise.core.client.watchdog import Watchdog
 from lanewise.core.client.worker import run_worker
-from lanewise.core.errors import GenerationError
+from lanewise.core.errors import GenerationError, exit_cause
 from lanewise.core.messages.protocol import Command, Notice
 from lanewise.core.messages.stats import Stats
 from lanewise.core.messages.summary import Summary
@@ -88,8 +88,7 @@ class LoopProcess:
                         self._child.kill()
                         break
         self._child.join()
-        code = self._child.exitcode or 0
-        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        cause = exit_cause(self._child.exitcode or 0)
         self._receive(GenerationError(f"the engine's process died: {cause}"))
 
     def _hang(self) -> str | None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError
+from lanewise.core.errors import GenerationError, LanewiseError, RequestError, SetupError, described
 from lanewise.core.messages.protocol import Assemble, Cancel, Command, Loop, Notice, Submit, UpdateWeights
 from lanewise.core.messages.request import Finish, Update
 from lanewise.core.options import Options
@@ -40,7 +40,7 @@ def _load_and_serve(
         return copy.copy(error)  # without its traceback, whose frames hold the weights
     except Exception as error:
         logger.exception("The round loop failed")
-        cause = _cause(error)
+        cause = described(error)
         return SetupError(f"loading failed: {cause}") if loop is None else GenerationError(f"a round failed: {cause}")
     return None
 
@@ -80,8 +80,4 @@ def _update_weights(loop: Loop, command: UpdateWeights) -> list[Update]:
     except RequestError as error:
         return [Update(command.stream_id, error=error.message)]
     except Exception as error:
-        raise GenerationError(f"updating the weights failed, and the engine has stopped: {_cause(error)}") from None
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
+        raise GenerationError(f"updating the weights failed, and the engine has stopped: {described(error)}") from None

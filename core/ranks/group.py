@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from lanewise.core.errors import Abandoned, GenerationError, LanewiseError, SetupError, stop_if_abandoned
+from lanewise.core.errors import Abandoned, GenerationError, LanewiseError, SetupError, described, stop_if_abandoned
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.ranks.board import TICK_S, Board
 from lanewise.core.ranks.transport import Severed, Transport
@@ -162,7 +162,7 @@ def fail(watch: Watch, error: Exception) -> LanewiseError:
 
 
 def cause_of(error: BaseException) -> str:
-    return str(error) if isinstance(error, LanewiseError) else " ".join(f"{type(error).__name__}: {error}".split())
+    return str(error) if isinstance(error, LanewiseError) else described(error)
 
 
 def _tensor(data: bytes) -> Tensor:

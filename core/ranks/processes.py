@@ -2,12 +2,12 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 
+from lanewise.core.errors import exit_cause
 from lanewise.core.options import Options
 
 _FOLLOW = "from lanewise.core.startup.follower import main; main()"
@@ -23,7 +23,7 @@ class Followers:
         """How one of them has ended, if any has."""
         for number, child in self._children.items():
             if (code := child.poll()) is not None:
-                return f"rank {number} died: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}"
+                return f"rank {number} died: {exit_cause(code)}"
         return None
 
     def kill(self) -> None:
