@@ -3,6 +3,8 @@
 import gc
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -32,6 +34,19 @@ class Card:
         _fractions[key] = self._device, min(max(fraction, 0.0), 1.0)
         _enforce(self._device, not self.integrated)
         weakref.finalize(self, _lift, key, not self.integrated).atexit = False
+
+    @contextmanager
+    def beside_torch(self) -> Iterator[None]:
+        """What a library takes from the driver within this counts against the cap, as the context does."""
+
+        def others_leave() -> int:
+            return torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+
+        before = others_leave()
+        yield
+        self._context_bytes += max(before - others_leave(), 0)
+        if self._cap is not None:
+            self.cap(self._cap)
 
     def free_bytes(self) -> int:
         gc.collect()  # an engine that was dropped lingers in cycles, with all its weights

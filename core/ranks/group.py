@@ -45,7 +45,8 @@ class Ranks:
             self._watch.abort = self._transport.abort
             weakref.finalize(self, _finalise, weakref.ref(self), self._watch, self._transport)
         if own_cards:
-            self._transport.connect_cards(board, ops.device)
+            with ops.beside_torch():
+                self._transport.connect_cards(board, ops.device)
 
     def gather(self, piece: Tensor, pieces: Tensor) -> None:
         """Fill `pieces` [ranks, size] with each rank's `piece` [size]. Both are contiguous."""
