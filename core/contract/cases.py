@@ -94,6 +94,7 @@ class Rowwise(Case):
         shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(way))
         picked = (torch.arange(count) if way == count else shuffled[:way]).to(rig.ops.device)
         with lender.lend([tensor[picked] for tensor in inputs.rows], inputs.shared) as rows:
+            rig.settle()
             result = self.launch(rig.ops, inputs.shared, *rows)
         return Results(picked, values_of(result).flatten(1))
 

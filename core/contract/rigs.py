@@ -57,7 +57,7 @@ class Rig:
         return tuple(dict.fromkeys((2053, 3, 17, 65, *self.ops.warm_rows, 15, 33, 63, 129)))
 
     def settle(self) -> None:
-        """Kernels read weights ahead of the launch before them, so those must have landed."""
+        """Kernels read weights and layouts before they await the launch before them, so those must have landed."""
         if self.device == "cuda":
             torch.cuda.synchronize()
 

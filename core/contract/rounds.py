@@ -99,6 +99,7 @@ class Sequential(Case):
             batch = Batch(size + rng.randrange(3), 0, limits, reach_of(kinds), rig.ops.device)
             row_map, layout = batch.fill(list(paths)), batch.layout
             with lender.lend([x[layout.tokens] for x in inputs.rows], inputs.shared, layout, committed) as lent:
+                rig.settle()
                 out = self.launch(rig.ops, inputs.shared, state.layer_pools, kinds, layout, *lent)
             rows += [window.tokens[row] for window, path in paths.items() for row in path]
             results.append(out[[row for window, path in paths.items() for row in row_map.path(window, path[-1]).rows]])

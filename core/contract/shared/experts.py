@@ -27,7 +27,8 @@ _LOG_STEPS = 2**7  # log(1 + x) magnifies the sum's rounding by 1 / x, until a s
 
 
 def _slots(rows: Tensor) -> Tensor:
-    return torch.zeros(len(rows), dtype=torch.int32, device=rows.device)
+    """Copied from the host, as a round's are. The router reads them before it awaits the kernel before it."""
+    return torch.zeros(len(rows), dtype=torch.int32).to(rows.device)
 
 
 @dataclass(frozen=True)

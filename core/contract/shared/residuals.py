@@ -27,13 +27,14 @@ class AddNorm(Rowwise):
     def make(self, values: Values) -> Inputs:
         largest = int((2**24 / self.width) ** 0.5)
         x = values.integers(0, largest, values.count, self.width) if values.exact else values.outliers(self.width)
-        return Inputs((values.rows(self.width), x), values.normal(self.width), values.exact)
+        residual = values.rows(self.width)
+        return Inputs((residual, x), (values.normal(self.width), x.new_full((1,), _SCALE)), values.exact)
 
-    def launch(self, ops: Ops, weight: Tensor, residual: Tensor, x: Tensor) -> Tensor:
-        return ops.add_norm(residual, x, weight, EPS, x.new_full((1,), _SCALE))
+    def launch(self, ops: Ops, weights: tuple[Tensor, Tensor], residual: Tensor, x: Tensor) -> Tensor:
+        return ops.add_norm(residual, x, weights[0], EPS, weights[1])
 
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
-        residual, normed = inputs.rows[0], reference.norm(inputs.rows[1], inputs.shared, EPS)
+        residual, normed = inputs.rows[0], reference.norm(inputs.rows[1], inputs.shared[0], EPS)
         errors = normed.abs() * steps(bounds.norm_steps(0 if inputs.exact else self.width) + 2.0)
         return Expected((residual + normed) * _SCALE, errors + residual.abs() * steps(2.0) + FLUSHED, loose=True)
 
