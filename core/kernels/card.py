@@ -3,8 +3,6 @@
 import gc
 import os
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -35,16 +33,9 @@ class Card:
         _enforce(self._device, not self.integrated)
         weakref.finalize(self, _lift, key, not self.integrated).atexit = False
 
-    @contextmanager
-    def beside_torch(self) -> Iterator[None]:
-        """What a library takes from the driver within this counts against the cap, as the context does."""
-
-        def others_leave() -> int:
-            return torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
-
-        before = others_leave()
-        yield
-        self._context_bytes += max(before - others_leave(), 0)
+    def set_aside(self, nbytes: int) -> None:
+        """Count so much against the cap, like the context, for a library that takes it from the driver."""
+        self._context_bytes += nbytes
         if self._cap is not None:
             self.cap(self._cap)
 

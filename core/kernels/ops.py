@@ -250,9 +250,8 @@ class Ops(ABC):
     def cap(self, nbytes: int) -> None:  # noqa: B027
         """Take no more than this of a GPU's memory, all told."""
 
-    def beside_torch(self) -> AbstractContextManager[None]:
-        """Within this, the memory that another library takes of a GPU is counted against the cap."""
-        return nullcontext()
+    def set_aside(self, nbytes: int) -> None:  # noqa: B027
+        """Leave so much of the cap to a library that takes its memory past torch."""
 
     def _with_peaks(self, projections: Sequence[Stored], count: int = 1) -> Sequence[Stored]:
         """If any is a rank's part, all are moved to the device, and learn their peaks over all ranks."""

@@ -21,6 +21,7 @@ from lanewise.core.weights.cuts import Rank
 
 _HEAD_BYTES = 4096  # of an order, which holds all of a narrow round's; any more follows in a second broadcast
 _LENGTH = struct.Struct("<q")
+_NCCL_BYTES = 1 << 30  # allowed, not measured at a start: what is free on a shared card also follows other processes
 
 
 class Ranks:
@@ -45,8 +46,8 @@ class Ranks:
             self._watch.abort = self._transport.abort
             weakref.finalize(self, _finalise, weakref.ref(self), self._watch, self._transport)
         if own_cards:
-            with ops.beside_torch():
-                self._transport.connect_cards(board, ops.device)
+            ops.set_aside(_NCCL_BYTES)
+            self._transport.connect_cards(board, ops.device)
 
     def gather(self, piece: Tensor, pieces: Tensor) -> None:
         """Fill `pieces` [ranks, size] with each rank's `piece` [size]. Both are contiguous."""

@@ -295,8 +295,8 @@ class GpuOps(Ops):
         self._card.cap(nbytes)
         self.name = f"{self.device} under --gpu-memory {nbytes / 2**30:g}"
 
-    def beside_torch(self) -> AbstractContextManager[None]:
-        return self._card.beside_torch()
+    def set_aside(self, nbytes: int) -> None:
+        self._card.set_aside(nbytes)
 
     def free_bytes(self) -> int:
         return self._card.free_bytes()

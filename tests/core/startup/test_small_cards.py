@@ -108,14 +108,12 @@ def test_what_is_free_is_within_both_the_cap_and_what_there_is(driver, integrate
     assert own.free_bytes() == free * GIB
 
 
-def test_what_another_library_takes_comes_out_of_the_cap(driver, monkeypatch):
+def test_what_is_set_aside_for_a_library_comes_out_of_the_cap(driver):
     own = card.Card(CUDA)
     own.cap(8 * GIB + 704 * MIB)
-    with own.beside_torch():  # it takes 1 GiB, and torch 2 more
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (7 * GIB, 24 * GIB))
-        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 5 * GIB)
-    assert driver.limits == [8, 7]
-    assert own.free_bytes() == 2 * GIB + card.KERNEL_BYTES
+    free = own.free_bytes()
+    own.set_aside(GIB)
+    assert (driver.limits, own.free_bytes()) == ([8, 7], free - GIB)
 
 
 def test_the_allocator_is_held_to_the_lowest_cap_that_is_alive(driver):
