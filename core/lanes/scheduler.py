@@ -1,7 +1,7 @@
 """Chooses each round's rows. It is the policy, and has no say in their bits."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from operator import attrgetter
 from typing import NamedTuple
@@ -76,14 +76,16 @@ class Scheduler:
         self._prompt_rows = sum(window.certain for window in chunks.values())
         return windows | chunks
 
-    def may_draft_ahead(self, streams: Iterable[Stream]) -> bool:
+    def may_draft_ahead(self, streams: Collection[Stream]) -> bool:
         """Whether to start on the next round's drafts before this round's draws are known."""
-        return all(stream.backoff.gaining and stream.takes_any_draw for stream in streams) and self._has_slack()
+        return all(stream.takes_any_draw for stream in streams) and self._ahead_pays(streams)
 
-    def _has_slack(self) -> bool:
-        """Whether the device will be busy for as long as the host needs. A small model's may not be."""
+    def _ahead_pays(self, streams: Iterable[Stream]) -> bool:
+        """Whether drafts gain, and the device will be busy for as long as the host needs. A small model's may not."""
+        if self._trial is None or not all(stream.backoff.gaining for stream in streams):
+            return False
         spent_ms = 1e3 * (self._clock() - self._started) - self._draft_ms
-        return self._trial is not None and _AHEAD_EFFORT * spent_ms < self._trial.priced_ms
+        return _AHEAD_EFFORT * spent_ms < self._trial.priced_ms
 
     def stop_drafting(self) -> None:
         self.drafters = ()

@@ -1,6 +1,6 @@
 """Runs real lanes under a chosen policy and order of arrival, and notes the logits of their rows."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -34,6 +34,16 @@ class Trace:
         return (*self.request.prompt, *self.tokens)
 
 
+class _Untimed(Scheduler):
+    """Learns nothing from the clock, so that a busy machine cannot rest a drafter, and leave it unchecked."""
+
+    def _ahead_pays(self, streams: Iterable[Stream]) -> bool:
+        return True
+
+    def finish(self, windows: Mapping[Stream, Window]) -> None:
+        pass
+
+
 def rescheduled(
     lanes: Lanes, drafters: Sequence[Drafter] = (), rows: int | None = None, cached: bool = False, serving: bool = False
 ) -> Lanes:
@@ -41,7 +51,7 @@ def rescheduled(
     limits = lanes.runner.limits
     rows = min(rows or limits.rows, limits.rows)
     limits = replace(limits, rows=rows, mixed_rows=min(rows, limits.mixed_rows))
-    scheduler = Scheduler(limits, drafters, Costs(FREE_ROWS))
+    scheduler = _Untimed(limits, drafters, Costs(FREE_ROWS))
     return Lanes(lanes.runner, scheduler, lanes.tokenizer, lanes.summary, lanes.cache if cached else None, serving)
 
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import count
 from unittest.mock import patch
 
 import numpy as np
@@ -15,7 +16,6 @@ from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.errors import ModelError, SetupError
 from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.drafts import Prices
-from lanewise.core.lanes.scheduler import Scheduler
 from lanewise.core.memory.pages import pages_for
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.options import Options
@@ -86,10 +86,8 @@ def guesses(monkeypatch):
 
 
 def work_ahead(lanes, monkeypatch, ahead=True):
-    """As on a GPU, where drafts pay."""
+    """As on a GPU."""
     monkeypatch.setattr(lanes.scheduler.drafters[-1], "_works_ahead", ahead, raising=False)
-    monkeypatch.setattr(DraftBackoff, "gaining", ahead)
-    monkeypatch.setattr(Scheduler, "_has_slack", lambda _: True)
 
 
 def guesses_after(lanes, requests, rounds, guesses, drafters=(), cached=False):
@@ -126,7 +124,6 @@ def test_guesses_after_many_rounds_are_those_of_a_fresh_stream(lanes, guesses, r
 @pytest.mark.parametrize(("settings", "ahead"), [({}, True), ({"min_tokens": 90}, False)])
 def test_drafting_ahead_changes_no_reply_and_keeps_no_page_too_many(lanes, monkeypatch, settings, ahead):
     work_ahead(lanes, monkeypatch)
-    monkeypatch.setattr(DraftBackoff, "due", lambda *_: True)
     requests = [Request(tuple(random_tokens(50 + n, n)), Sampling(n), 90, **settings) for n in range(3)]
     replies, drafter = [found.tokens for found in solo(lanes, requests)], lanes.scheduler.drafters[-1]
     requests = [replace(request, stop_token_ids=(reply[70],)) for request, reply in zip(requests, replies, strict=True)]
@@ -187,6 +184,7 @@ def test_a_model_that_drafts_for_itself_is_right_and_no_tree_outgrows_the_budget
     target = tiny_qwen35(tmp_path)
     lanes, widths = load(device, target, target, budget=5), []
     served = rescheduled(lanes, lanes.scheduler.drafters[-1:])
+    served.scheduler._clock = count().__next__  # rounds seem to take seconds, as on a busy machine
     served.runner.run = lambda windows, meanwhile, run=served.runner.run: (
         widths.append(len(windows[0].draft_parents)) or run(windows, meanwhile)
     )

@@ -46,6 +46,16 @@ def test_a_round_is_filled_up_to_a_step_and_crosses_it_only_if_that_pays(rate, r
     assert mode(map(sum, lanes.runner.rounds[1:])) == rows
 
 
+@pytest.mark.parametrize(("rate", "host_ms", "ahead"), [(0.9, 0, True), (0.9, 4, False), (0.01, 0, False)])
+def test_a_drafter_works_ahead_only_while_it_gains_and_the_device_hides_the_host(rate, host_ms, ahead):
+    lanes, drafter, clock = drafting(rate, ms=1.0)
+    calls = []
+    drafter.stage_taps = lambda taps, windows: setattr(clock, "ms", clock.ms + host_ms)
+    drafter.draft_ahead = calls.append
+    serve(lanes, 1, 5)
+    assert bool(calls) == ahead
+
+
 def test_where_rows_are_dear_the_best_width_is_taken():
     lanes, _, _ = drafting(0.8, linear)
     serve(lanes, 1, 10)
