@@ -3,9 +3,9 @@
 import math
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from lanewise.core.errors import SetupError
 
@@ -33,6 +33,12 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "cache_type_v": CACHE_TYPES,
     "prefill_compression": ("off", "auto", "always"),
     "reasoning_effort": EFFORTS,
+}
+_KINDS: dict[object, tuple[tuple[type, ...], str]] = {  # by a field's type: what it takes, and that in words
+    bool: ((int,), "True or False"),
+    int: ((int,), "a whole number"),
+    float: ((int, float), "a number"),
+    str: ((str,), "text"),
 }
 
 
@@ -101,6 +107,7 @@ class Options:
         return cls(**flags, chat_template=None if chat_template_file is None else _read_template(chat_template_file))
 
     def __post_init__(self) -> None:
+        self._check_types()
         if (self.target is None) == (self.synthetic is None):
             raise SetupError("name one model, with either --target or --synthetic")
         if self.drafter and self.synthetic_drafter:
@@ -158,6 +165,13 @@ class Options:
     def of_followers(self) -> Self:
         """Without what only the first rank opens."""
         return replace(self, no_drafts=True, draft_gpu=None, prefill_compression="off", mmproj=None, kv_cache_dir=None)
+
+    def _check_types(self) -> None:
+        """A program may pass on text from its own settings, and "false" would count as true."""
+        for each in fields(self):
+            types, words = _KINDS[(*get_args(each.type), each.type)[0]]
+            if (value := getattr(self, each.name)) is not None and not isinstance(value, types):
+                raise SetupError(f"{_flag(each.name)} must be {words}, not {value!r}")
 
     def _check_ranks(self) -> None:
         ranks, nodes = self.tensor_parallel, self.nnodes

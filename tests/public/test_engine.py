@@ -145,6 +145,21 @@ def test_a_refusal_holds_no_weights_while_the_caller_tries_again(tmp_path, devic
     assert not loaded
 
 
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ({"tensor_parallel": "2"}, "--tensor-parallel must be a whole number, not '2'"),
+        ({"context": 64.5}, "--context must be a whole number, not 64.5"),
+        ({"gpu_memory": "22"}, "--gpu-memory must be a number, not '22'"),
+        ({"no_drafts": "false"}, "--no-drafts must be True or False, not 'false'"),
+        ({"target_gpus": 0}, "--target-gpus must be text, not 0"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_refused_by_name(argument, cause):
+    with pytest.raises(SetupError, match=cause):
+        Engine(synthetic="qwen35-0.8b", **argument)
+
+
 def test_running_a_model_imports_no_web_library_and_needs_no_close(tmp_path):
     program = (
         "import sys, lanewise; e = lanewise.Engine(sys.argv[1], device='cpu'); e.generate([1]); print(*sys.modules)"
