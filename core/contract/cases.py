@@ -80,7 +80,8 @@ class Rowwise(Case):
     """An operation whose rows know nothing of each other. It runs on random picks of them."""
 
     @abstractmethod
-    def launch(self, ops: Ops, shared: Any, /, *rows: Any) -> Tensor | Operand: ...
+    def launch(self, ops: Ops, shared: Any, /, *rows: Any) -> Tensor | Operand:
+        """Torch's kernels must not make anything here that a kernel reads before it awaits its inputs."""
 
     def ways(self, rig: Rig) -> Sequence[int]:
         return rig.row_counts
