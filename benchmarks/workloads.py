@@ -16,7 +16,7 @@ from lanewise.core.memory.extents import reach_of
 from lanewise.core.memory.plan import DEPTH
 from lanewise.core.memory.pool import Allocation, StatePool
 from lanewise.core.messages.request import Sampling
-from lanewise.core.state.kinds import Kind, Pages, Pools, Slot, Trail
+from lanewise.core.state.kinds import Kind, Pages, Pools
 from lanewise.core.state.limits import Limits
 from lanewise.core.weights.formats import Format
 from lanewise.core.weights.synthetic import random_matrix
@@ -59,7 +59,7 @@ def delta_net(ops: Ops, rows: int) -> Workload:
     qkv, alpha, beta = (_normal(ops, rows, width) for width in (channels, heads, heads))
     nbytes = 4 * (2 * heads * size**2 + rows * (channels + heads * size))  # the state and the rows, in and out
     layers, kernels = tuple(range(_copies(ops, nbytes))), kernels_for(ops)
-    kinds = Trail(layers, channels, taps - 1), Trail(layers, delta.step_width), Slot(layers, heads * size**2)
+    kinds = delta.state(layers, taps, kernels.lag(delta))
     pools, layout = _round(ops, kinds, depth=128, rows=rows)
 
     def launch(layer: int) -> None:

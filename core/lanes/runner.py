@@ -156,7 +156,7 @@ class Runner:
         self.buckets = sorted({rows for stage in stages for rows in limits.recorded_of(stage.model.ops.buckets)})
 
         layers = [_Layers(stage, self.pool.pools_as(stage.state), taps, limits.rows, self._images) for stage in stages]
-        reach, self._last_layers = reach_of(self.model.state), layers[-1]
+        reach, self._last_layers = reach_of(list(homes)), layers[-1]
         self._relays = [
             (GraphRunner(stage.model.ops, limits, reach, own, sees, wide_buckets(stage.model, limits)), following)
             for stage, own, following in zip(stages, layers, layers[1:], strict=False)

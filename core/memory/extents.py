@@ -29,7 +29,7 @@ class Extent:
 
 def reach_of(kinds: Sequence[Kind]) -> int:
     """How many of a window's last certain rows need a note."""
-    return max((kind.reach or 0 for kind in kinds if isinstance(kind, Trail)), default=0)
+    return max((kind.reach or kind.lag for kind in kinds if isinstance(kind, Trail)), default=0)
 
 
 def extents(kinds: Sequence[Kind], limits: Limits, cache_type: torch.dtype) -> Iterator[tuple[Kind, Extent]]:
@@ -48,7 +48,7 @@ def extents(kinds: Sequence[Kind], limits: Limits, cache_type: torch.dtype) -> I
                 entries = limits.rows + limits.streams * span
                 yield kind, Extent(limits.rows, span, entries, torch.int16 if kind.types else cache_type)
             case Trail():
-                span = kind.reach or max(limits.depth, 1)
+                span = kind.reach or max(limits.depth + kind.lag, 1)
                 yield kind, Extent(notes, span, notes + limits.streams * span, torch.float32)
             case Slot():
                 yield kind, Extent(0, 0, limits.streams, torch.float32)

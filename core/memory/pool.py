@@ -300,7 +300,7 @@ class StatePool:
             return
         extent = self.extents[kind]
         sources = kept.rows if isinstance(kind, Ring) else kept.notes
-        wanted = kept.drafts if isinstance(kind, Trail) and kind.reach is None else extent.span
+        wanted = kept.drafts + kind.lag if isinstance(kind, Trail) and kind.reach is None else extent.span
         for index in range(max(count - wanted, 0), count):
             yield (
                 sources[index],

@@ -41,12 +41,13 @@ class Trail:
     """A float32 entry for each of a stream's last `reach` tokens, for later rounds alone to read.
 
     Only rows with a note have a scratch entry, so a long prompt chunk takes no room. Without a reach, a trail keeps
-    the accepted drafts that the stream's slots have yet to absorb.
+    the accepted drafts that the stream's slots have yet to absorb, and the `lag` tokens before them.
     """
 
     layers: tuple[int, ...]
     width: int
     reach: int | None = None
+    lag: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,7 @@ class Slot:
     """`width` float32 values for each stream, zero at first: a recurrence over its tokens.
 
     A forward absorbs the drafts accepted in the stream's last round, then the window's certain rows, and no others.
+    One that absorbs whole chunks may leave the last few in a trail with a `lag`.
     """
 
     layers: tuple[int, ...]

@@ -19,6 +19,7 @@ from lanewise.families.qwen35.kernels.cases import DeltaNet, GatedNorm, HopperDe
 from lanewise.families.qwen35.shapes import DFLASH2_27B, DFLASH_35B, TOWER_08B, TOWER_27B
 
 _CPU, _GPU = "lanewise.families.qwen35.kernels.cpu", "lanewise.families.qwen35.kernels.gpu"
+_CUDA = "lanewise.families.qwen35.kernels.recurrence"
 _BEHIND = "layout.window_behind[window]"
 
 DELTA_NET = Operation(
@@ -39,35 +40,18 @@ DELTA_NET = Operation(
     ],
 )
 
+_CHUNK_FAULTS = (
+    (Gate.NON_FINITE, "masks by a product", "read : sums.reads[at]", "read : sums.reads[at] + 0 * read"),
+    (Gate.MEMORY, "leaves out a run's last row", "depth + i < route.end)\n", "depth + i < route.end - 1)\n"),
+    (Gate.BOUND, "forgets to decay its state", "old, sums.decay", "old, 1.f"),
+    (Gate.SUMS, "reads 11 bits of its state", "float_dot(second, left.rest, right.leading);", ""),
+    (Gate.ROWS, "replays one draft only", "-__ldg(job.window_behind", "-!!__ldg(job.window_behind"),
+)
+
 HOPPER_DELTA_NET = Operation(
     "hopper_delta",
     edges=[HopperDeltaNet(1, 3), HopperDeltaNet(11, 55)],  # the second has programs for one window at a time
-    gpu=[
-        Kernel(
-            "lanewise.families.qwen35.kernels.recurrence",
-            "delta_recur",
-            tuple(
-                Control(*fault, chip="sm_90")
-                for fault in (
-                    (
-                        Gate.MEMORY,
-                        "leaves out a batch's last row",
-                        "lane() / 4 < path.end",
-                        "lane() / 4 < path.end - 1",
-                    ),
-                    (Gate.BOUND, "mixes up two values", "across(change, 2)", "change"),
-                    (
-                        Gate.SUMS,
-                        "keeps 8 bits of its state",
-                        "old * step.decay",
-                        "__int_as_float(__float_as_int(old) & -65536)",
-                    ),
-                    (Gate.ROWS, "replays one draft only", "committed - window.behind", "committed - 1"),
-                )
-            ),
-            cuda=True,
-        )
-    ],
+    gpu=[Kernel(_CUDA, "delta_recur", tuple(Control(*fault, chip="sm_90") for fault in _CHUNK_FAULTS), cuda=True)],
 )
 
 GATED_NORM = Operation(

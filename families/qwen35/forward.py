@@ -65,7 +65,7 @@ class Qwen35(Model):
     kernels: Kernels
     cache: Pages | Ring  # keys and values of the attention blocks
     conv_inputs: Trail  # the rows that the convolution reaches back to
-    steps: Trail  # the steps of accepted drafts, until the recurrence replays them
+    steps: Trail  # those that the recurrence has yet to absorb
     recurrence: Slot
     head_size: int
     eps: float

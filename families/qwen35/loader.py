@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lanewise.core.kernels.ops import Attention, Ops, Router
-from lanewise.core.state.kinds import Pages, Slot, Trail
+from lanewise.core.state.kinds import Pages
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.core.weights.loading import Weights
 from lanewise.core.weights.routed import ROUTER, Routed
@@ -36,12 +36,11 @@ def load(checkpoint: Checkpoint, ops: Ops) -> Qwen35:
     delta_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if recurrent)
     attention_layers = tuple(index for index, recurrent in enumerate(config.recurrent) if not recurrent)
     cache = Pages(attention_layers, decoder.cache_width_in(checkpoint), head_size=decoder.head_size)
-    conv_inputs = Trail(delta_layers, delta.channels, reach=config.taps - 1)
-    steps = Trail(delta_layers, delta.step_width)
-    recurrence = Slot(delta_layers, delta.value_heads * delta.size * delta.size)
+    kernels = kernels_for(ops)
+    conv_inputs, steps, recurrence = delta.state(delta_layers, config.taps, kernels.lag(delta))
     return Qwen35(
         ops=ops,
-        kernels=kernels_for(ops),
+        kernels=kernels,
         embedding=embedding,
         output=output,
         blocks=blocks,

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -34,12 +35,13 @@ class HoldingOps(Ops):
 
 
 HoldingOps.__abstractmethods__ = frozenset()
+NO_KERNELS = SimpleNamespace(lag=lambda delta: 0)  # all that a loader asks of them
 
 
 def load(source: Path | Checkpoint, device: str = "cpu") -> Any:
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(str(source))
     family = family_of(checkpoint)
-    with mock.patch(f"{family.load.__module__}.kernels_for", return_value=None, create=True):
+    with mock.patch(f"{family.load.__module__}.kernels_for", return_value=NO_KERNELS, create=True):
         return family.load(checkpoint, HoldingOps(torch.device(device)))
 
 

@@ -16,11 +16,12 @@ from lanewise.core.contract.shared.rows import EPS
 from lanewise.core.contract.values import Values
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand, Ops
-from lanewise.core.state.kinds import Kind, Pools, Slot, Trail
+from lanewise.core.state.kinds import Kind, Pools
 from lanewise.families.qwen35.kernels import kernels_for, reference
 from lanewise.families.qwen35.kernels.interface import Delta
 
 _TAPS = 4
+_LAG = 7  # of the kernel in CUDA C++. The others leave those entries unread
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,7 @@ class DeltaNet(Sequential):
 
     def kinds(self) -> Sequence[Kind]:
         delta = Delta(self.key_heads, self.value_heads, self.size, *torch.zeros(3))
-        state = self.value_heads * self.size**2
-        return Trail((0,), delta.channels, _TAPS - 1), Trail((0,), delta.step_width), Slot((0,), state)
+        return delta.state((0,), _TAPS, _LAG if self.size == HopperDeltaNet.size else 0)
 
     def lengths(self, rig: Rig) -> Sequence[int]:
         return (12, 2) if rig.interpreted else (36, 12, 5) if rig.slow else (150, 60, 20)
@@ -99,7 +99,7 @@ class HopperDeltaNet(DeltaNet):
         return [self] if rig.chip == "sm_90" else []
 
     def lengths(self, rig: Rig) -> Sequence[int]:
-        """More streams than the 32 whose windows a program reads at once."""
+        """More streams than there are programs for, so that each takes several."""
         return *super().lengths(rig), *(3,) * 31
 
 

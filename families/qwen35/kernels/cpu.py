@@ -102,8 +102,7 @@ def _delta_steps(
     note = layout.notes[row]
     if note >= 0:
         copy(qkv[row], conv_inputs.data[note])
-        if layout.guesses[row]:
-            copy(step, trail.data[note])
+        copy(step, trail.data[note])
 
 
 @cache

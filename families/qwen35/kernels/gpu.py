@@ -25,16 +25,19 @@ class GpuKernels(Kernels):
         assert isinstance(ops, GpuOps)
         self._ops, self._chip = ops, ops.chip
 
+    def lag(self, delta: Delta) -> int:
+        return in_cuda.CHUNK - 1 if in_cuda.suits(self._chip, delta) else 0
+
     def delta_steps(
         self, qkv: Tensor, alpha: Tensor, beta: Tensor, delta: Delta, conv_inputs: Pool, trail: Pool, layout: Layout
     ) -> Tensor:
         steps = self._ops.empty(len(qkv), delta.step_width)
         self._chip(
-            _delta_steps, (cdiv(delta.channels // delta.size, _HEADS.value), len(qkv)),
+            _delta_steps, (len(qkv), cdiv(delta.channels // delta.size, _HEADS.value)),
             qkv, qkv.stride(0), alpha, alpha.stride(0), beta, beta.stride(0), delta.conv, delta.a, delta.dt_bias,
             steps, conv_inputs.data, conv_inputs.base, trail.data,
-            layout.slots, layout.positions, layout.depths, layout.guesses, layout.lineages, layout.notes,
-            layout.ancestors, delta.key_heads, delta.value_heads, delta.size, len(delta.conv), delta.step_width,
+            layout.slots, layout.positions, layout.depths, layout.lineages, layout.notes, layout.ancestors,
+            delta.key_heads, delta.value_heads, delta.size, len(delta.conv), delta.step_width,
             warps=4,
         )  # fmt: skip
         return steps
@@ -61,17 +64,16 @@ class GpuKernels(Kernels):
 def _delta_steps(
     qkv: Pointer, stride: Value, alphas: Pointer, alpha_stride: Value, betas: Pointer, beta_stride: Value,
     conv: Pointer, a: Pointer, dt_bias: Pointer, steps: Pointer, conv_inputs: Pointer, conv_base: Value, trail: Pointer,
-    slots: Pointer, positions: Pointer, depths: Pointer, guesses: Pointer, lineages: Pointer, notes: Pointer,
-    ancestors: Pointer,
+    slots: Pointer, positions: Pointer, depths: Pointer, lineages: Pointer, notes: Pointer, ancestors: Pointer,
     KEY_HEADS: constexpr, VALUE_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr, WIDTH: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a few heads of one row, and reads only that row's own path."""
+    """A program takes a few heads of one row, and reads only that row's own path. Neighbours share their taps."""
     channels: constexpr = (2 * KEY_HEADS + VALUE_HEADS) * SIZE
-    row, head = tl.program_id(1), tl.program_id(0) * _HEADS + tl.arange(0, _HEADS)
+    row, head = tl.program_id(0), tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)
     channel = head[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     inside = channel < channels
     slot, position, depth = tl.load(slots + row), tl.load(positions + row), tl.load(depths + row)
-    lineage, note, is_draft = tl.load(lineages + row), tl.load(notes + row), tl.load(guesses + row) > 0
+    lineage, note = tl.load(lineages + row), tl.load(notes + row)
 
     value_head = head - 2 * KEY_HEADS
     gated = (value_head >= 0) & (value_head < VALUE_HEADS)
@@ -83,7 +85,7 @@ def _delta_steps(
         ancestor = tl.load(ancestors + lineage + depth - back, depth >= back, 0)
         taps += ((tl.load(conv + (TAPS - 1 - back) * channels + channel, inside, 0.0), remembered, ancestor),)
     last_tap = tl.load(conv + (TAPS - 1) * channels + channel, inside, 0.0)
-    await_inputs(PTX, tl.num_programs(1) <= _CROWD)  # or the recurrence would pile onto the first processors to be free
+    await_inputs(PTX, tl.num_programs(0) <= _CROWD)  # or the recurrence would pile onto the first processors to be free
 
     own, total = tl.load(qkv + row * stride + channel, inside, 0.0), tl.zeros((_HEADS, SIZE), tl.float32)
     rate = tl.load(alphas + row * alpha_stride + value_head, gated, 0.0) + bias
@@ -100,7 +102,7 @@ def _delta_steps(
 
     tl.store(conv_inputs + note * channels + channel, own, inside & (note >= 0))
     for copy in tl.static_range(2):
-        step, wanted = (trail + note * WIDTH, is_draft) if copy else (steps + row * WIDTH, True)
+        step, wanted = (trail + note * WIDTH, note >= 0) if copy else (steps + row * WIDTH, True)
         tl.store(step + channel, x, inside & wanted)
         tl.store(step + channels + value_head, decay, gated & wanted)
         tl.store(step + channels + VALUE_HEADS + value_head, beta, gated & wanted)

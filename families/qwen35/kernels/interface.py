@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand
-from lanewise.core.state.kinds import Pool
+from lanewise.core.state.kinds import Pool, Slot, Trail
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +30,17 @@ class Delta:
         """A step is q, k and v, then each value head's decay, then its beta, padded to a multiple of 16."""
         return self.channels + -(-2 * self.value_heads // 16) * 16
 
+    def state(self, layers: tuple[int, ...], taps: int, lag: int) -> tuple[Trail, Trail, Slot]:
+        """What such blocks keep: the convolution's inputs, the steps that are still to be absorbed, and S."""
+        conv_inputs, steps = Trail(layers, self.channels, reach=taps - 1), Trail(layers, self.step_width, lag=lag)
+        return conv_inputs, steps, Slot(layers, self.value_heads * self.size**2)
+
 
 class Kernels(ABC):
+    def lag(self, delta: Delta) -> int:
+        """The most certain rows that `delta_recur` leaves for a later round to absorb."""
+        return 0
+
     @abstractmethod
     def delta_steps(
         self, qkv: Tensor, alpha: Tensor, beta: Tensor, delta: Delta, conv_inputs: Pool, trail: Pool, layout: Layout
@@ -43,7 +52,7 @@ class Kernels(ABC):
         too. The decay is exp(a * softplus(alpha + dt_bias)), and beta goes through a sigmoid. Columns of
         alpha and beta past the value heads are not read.
 
-        A row with a note writes its `qkv` to that entry of `conv_inputs`; a draft also writes its step to `trail`.
+        A row with a note writes its `qkv` to that entry of `conv_inputs`, and its step to that of `trail`.
         """
 
     @abstractmethod
@@ -51,8 +60,8 @@ class Kernels(ABC):
         """Run the steps along each row's path, and return what its query reads: [rows, value heads * size].
 
         For a value head with state S [key, value]: S *= decay; S += k (beta (v - S^T k))^T; read S^T q. A window
-        first replays the steps that its slot is behind by, from `trail`, and stores S after its certain rows. The
-        order of the values within a slot is the back end's own.
+        first replays the steps that its slot is behind by, from `trail`, and stores S after its certain rows, less
+        any `lag`. The order of the values within a slot is the back end's own.
         """
 
     @abstractmethod

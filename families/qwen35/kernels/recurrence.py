@@ -10,9 +10,11 @@ from lanewise.core.kernels.layout import Layout
 from lanewise.core.state.kinds import Pool
 from lanewise.families.qwen35.kernels.interface import Delta
 
-_SIZE, _VALUES = 128, 16  # of a head, and of a program
-_RESIDENT = 3  # programs on a processor. No more are launched: each takes several windows in turn
-_SHARED_BYTES = 72 << 10  # twice what it uses, so that no processor takes a fourth program and holds up the rest
+CHUNK = 8  # steps that the state absorbs at once
+_SIZE, _VALUES = 128, 16  # of a head, and of a warp
+_BUFFERS = 4  # of chunks, and of states
+_MOST_HEADS = 5  # to a key head, whose buffers fit a processor
+_SCHEDULERS = 4  # of a processor. A warp keeps one busy, so no more are launched: a program takes windows in turn
 _LAYOUT = (
     *("window_firsts", "window_sizes", "window_certain", "window_behind"),
     *("slots", "positions", "depths", "lineages", "run_ends", "ancestors"),
@@ -25,18 +27,26 @@ class _Job(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("steps", "trail", "out", "states", *_LAYOUT)),
         ("trail_base", c_int64),
-        *((name, c_int) for name in ("trail_span", "key_heads", "width", "windows")),
+        *((name, c_int) for name in ("trail_span", "width", "windows")),
     )
 
 
 def suits(chip: Chip, delta: Delta) -> bool:
-    return chip.runs_cuda and delta.size == _SIZE
+    return chip.runs_cuda and delta.size == _SIZE and delta.value_heads // delta.key_heads <= _MOST_HEADS
 
 
 def recur(chip: Chip, steps: Tensor, delta: Delta, recurrence: Pool, trail: Pool, layout: Layout, out: Tensor) -> None:
     tensors = steps, trail.data, out, recurrence.data
     pointers = [tensor.data_ptr() for tensor in (*tensors, *(getattr(layout, name) for name in _LAYOUT))]
-    job = _Job(*pointers, trail.base, trail.span, delta.key_heads, delta.step_width, len(layout.window_firsts))
-    together = _RESIDENT * chip.processors * _VALUES // (_SIZE * delta.value_heads)
-    grid = _SIZE // _VALUES, delta.value_heads, max(min(len(layout.window_firsts), together), 1)
-    chip.cuda(CudaLaunch(delta_recur, (), grid, 4, _SHARED_BYTES, (job,)))
+    windows, heads = len(layout.window_firsts), delta.value_heads // delta.key_heads
+    job = _Job(*pointers, trail.base, trail.span, delta.step_width, windows)
+    resident = max(_SCHEDULERS // (heads + 1), 1)
+    together = resident * chip.processors * _VALUES // (_SIZE * delta.key_heads)
+    grid = _SIZE // _VALUES, delta.key_heads, max(min(windows, together), 1)
+    crowding = chip.shared_bytes // (resident + 1)  # so that no processor takes another program, and holds up the rest
+    chip.cuda(CudaLaunch(delta_recur, (("HEADS", heads),), grid, heads + 1, max(_stage_bytes(heads), crowding), (job,)))
+
+
+def _stage_bytes(heads: int) -> int:
+    step = 2 * _SIZE + heads * (_VALUES + 8) + 4
+    return 4 * (_BUFFERS * (heads * _VALUES * _SIZE + CHUNK * step + 2) + 2 * CHUNK**2)

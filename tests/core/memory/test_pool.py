@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from lanewise.core.errors import SetupError
+from lanewise.core.lanes.batch import Batch
+from lanewise.core.lanes.window import Window
+from lanewise.core.memory.extents import reach_of
 from lanewise.core.memory.plan import Capacity, Memory, plan_memory
 from lanewise.core.memory.pool import AcceptedPath, StatePool
-from lanewise.core.state.kinds import PAGE, Pages, Ring, Slot
+from lanewise.core.state.kinds import PAGE, Pages, Ring, Slot, Trail
 from lanewise.core.state.limits import Limits
 
 LIMITS = Limits(streams=3, context=1000, cache_tokens=1500, rows=200, drafts=0, depth=0, outputs=0)
@@ -37,6 +40,24 @@ def test_committed_rows_land_at_their_positions(ops, kind):
             positions = range(kind.stride - 1, allocation.length, kind.stride)
             entries = [int(layer.table[allocation.slot, e // PAGE]) + e % PAGE for e in range(len(positions))]
         assert layer.data[entries, 15].tolist() == [position + 1000 * allocation.slot for position in positions]
+
+
+@pytest.mark.parametrize("lag", [0, 7])
+def test_a_trail_keeps_the_accepted_drafts_and_its_lag_before_them(ops, lag):
+    rng, kind, limits = random.Random(0), Trail((0,), 16, lag=lag), Limits(1, 2000, 2000, 32, 5, 5, 0)
+    pool = StatePool([kind], limits, ops)
+    allocation, trail = pool.open(2000), pool.layer_pools[kind, 0]
+    for _ in range(60):
+        certain, accepted = rng.choice([1, 1, 3, 20]), rng.randint(0, 5)
+        window = Window(allocation, [0] * (certain + 5), range(certain - 1, certain + 4))
+        row_map = Batch(32, 0, limits, reach_of([kind]), ops.device).fill([window])
+        for row, note in enumerate(row_map.arrangement.notes):
+            if note >= 0:
+                trail.data[note] = allocation.length + row if row < certain + accepted else -1
+        pool.commit([row_map.path(window, certain - 1 + accepted)])
+
+        positions = range(max(allocation.length - accepted - lag, 0), allocation.length)
+        assert trail.data[[trail.base + position % trail.span for position in positions], 0].tolist() == [*positions]
 
 
 def test_fresh_streams_never_share_a_page_and_give_all_back(ops):

@@ -12,12 +12,14 @@ from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.errors import SetupError
 from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.lanes.drafts import walk
+from lanewise.core.lanes.window import Window
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.model import matrices_of, weight_bytes
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
 from lanewise.core.state.kinds import Pages, Ring
 from lanewise.core.weights.checkpoint import Checkpoint
+from lanewise.families.qwen35.kernels.cpu import CpuKernels
 from lanewise.verify.scripted import ScriptedDrafter
 from lanewise.verify.tracing import difference, rescheduled, solo, trace
 from tests.core.drafters.test_networks import FREE_STEPS, PAIRS
@@ -115,6 +117,19 @@ def test_split_equals_unsplit(options_of, name, device, here):
     assert split.summary.arithmetic == whole.summary.arithmetic
     assert split.summary.state_bytes == whole.summary.state_bytes
     assert table_bytes(split) == table_bytes(whole)  # a device holds each only once
+
+
+def test_rounds_have_notes_for_the_stage_that_lags_most(options_of, monkeypatch):
+    def other(name, flag):
+        ops = CpuOps()
+        ops.device = ops.device if name == "cpu" else torch.device("cpu", 0)
+        return ops
+
+    monkeypatch.setattr("lanewise.core.startup.placement.ops_for", other)
+    monkeypatch.setattr(CpuKernels, "lag", lambda kernels, delta: 7 * (kernels._ops.device.index == 0))
+    runner = assemble(options_of("dflash", target_gpus="0,cpu", target_layer_split="1,1")).runner
+    notes = runner.run([Window(runner.pool.open(20), range(20), outputs=1)]).row_map.arrangement.notes
+    assert notes == [-1] * 13 + [*range(7)]
 
 
 def test_devices_that_pad_rounds_differently_give_the_same_bits_and_drafts(options_of, monkeypatch):

@@ -17,7 +17,7 @@ from tests.families.qwen35.drafter_reference import final_states, mtp_states, we
 from tests.families.qwen35.drafters import rewrite_gguf, rounded, tiny_qwen35_mtp
 from tests.families.qwen35.models import MOE, tiny_qwen35
 from tests.support.convert import finish
-from tests.support.files import HoldingOps, assert_same_values, edited, refused
+from tests.support.files import NO_KERNELS, HoldingOps, assert_same_values, edited, refused
 from tests.support.kernels import randn
 from tests.support.models import random_tokens, unstack_experts
 from tests.support.networks import Pair, Stage, assert_close
@@ -123,7 +123,7 @@ def as_ollama_writes(source, path, experts_apart):
 
 @pytest.mark.parametrize("form", ["dense", "stacked experts", "experts one by one"])
 def test_ollamas_blob_holds_the_same_model_and_head(path, moe_path, tmp_path, monkeypatch, form):
-    monkeypatch.setattr("lanewise.families.qwen35.loader.kernels_for", lambda ops: None)
+    monkeypatch.setattr("lanewise.families.qwen35.loader.kernels_for", lambda ops: NO_KERNELS)
     source, ops = path if form == "dense" else moe_path, HoldingOps(torch.device("cpu"))
     pairs = Pair(as_ollama_writes(source, tmp_path / "sha256-0a", form == "experts one by one"), ops), Pair(source, ops)
     assert_same_values(*((pair.target, pair.built_in()) for pair in pairs))

@@ -13,6 +13,13 @@ INLINE int lane() { return threadIdx.x % 32; }
 // The same value, of which the compiler knows nothing. So it keeps it in a register, and does not compute it again.
 INLINE unsigned opaque(unsigned value) { return __shfl_sync(~0u, value, lane()); }
 
+// Likewise, so that constant offsets from it cost no instruction.
+template <class T>
+INLINE T* opaque(T* address) {
+    asm("" : "+l"(address));
+    return address;
+}
+
 // A value that all lanes have. The compiler then knows that no branch on it parts them.
 INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
@@ -106,13 +113,18 @@ INLINE void copy_bytes(Shared to, const char* from, int bytes, Shared barrier) {
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
+// The same for bytes that the cache need not keep.
+INLINE void copy_bytes_once(Shared to, const void* from, int bytes, Shared barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(read_once_policy()) : "memory");
+}
+
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 INLINE void prefetch(const char* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
-
-INLINE void prefetch_to_processor(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 // Barriers.
 
@@ -191,6 +203,14 @@ INLINE void warp_dot(float* sums, const Word (&weights)[4], Word early, Word lat
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(early), "r"(late));
+}
+
+// The same for 8 columns of TF32, which are the upper 19 bits of each word.
+INLINE void float_dot(float* sums, const Word (&left)[4], const Word (&right)[2]) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
 }
 
 #define SUMS_4(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
