@@ -7,19 +7,23 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lanewise.core.drafters.candidates import WIDTH, Candidates, Draw, candidates
+from lanewise.core.drafters.candidates import WIDTH, Candidates, Draw, candidates, downloaded
 from lanewise.core.drafters.device_commit import can_commit, commit
+from lanewise.core.drafters.growth import Seedling, grow
 from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.drafters.models import BlockNetwork, MaskedNetwork
 from lanewise.core.drafters.network_drafter import NetworkDrafter
 from lanewise.core.kernels.layout import Layout
+from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.batch import RowMap
 from lanewise.core.lanes.drafts import Node, Prices
 from lanewise.core.lanes.graph_runner import GraphRunner
 from lanewise.core.lanes.stream import Stream
+from lanewise.core.lanes.tree_rows import MOST_NODES
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.plan import Memory
 from lanewise.core.memory.pool import AcceptedPath, Allocation
+from lanewise.core.messages.request import Sampling
 from lanewise.core.model import Model
 from lanewise.core.state.limits import Limits
 
@@ -134,14 +138,27 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
         self.guesses = network.block_size - 1
         self._guess = self._passes(self._pass, self._block_limits)
         self._ahead: _Guessed | None = None
+        self._unread: tuple[list[Stream], Download] | None = None  # the guesses that the device grew trees from
 
     def warm_up(self) -> None:
         """Record, and then draft ahead once, since torch loads its kernels as they are first used."""
         super().warm_up()
         if self._works_ahead and can_commit(self.pool, 2):
             allocation, draws = self.pool.open(2), torch.zeros(2, dtype=torch.int32, device=self.network.ops.device)
-            self._guess_after(self._remember.run([Window(allocation, [0, 0], [0])])[0], draws, self._guess.whole)
+            row_map = self._remember.run([Window(allocation, [0, 0], [0])])[0]
+            _, found = self._guess_after(row_map, draws, self._guess.whole)
             self.pool.close(allocation)
+            if self.network.ops.has_card and self._can_grow(found, 2):
+                self._grow(found, [Seedling((Sampling(0), 0), 2, self._confidences[0].trust)])
+
+    def stage_taps(self, taps: Mapping[int, Tensor], windows: Mapping[Stream, Window]) -> None:
+        """Also read the guesses that the device grew trees from, which are to be judged like any others."""
+        unread, self._unread = self._unread, None
+        if unread and unread[0] == [*windows]:  # unless their round failed
+            found = downloaded(unread[1], self._draws(windows))
+            for stream, own in zip(windows, _by_stream(found, len(windows)), strict=True):
+                self._states[stream].guessed = len(stream.tokens), own
+        super().stage_taps(taps, windows)
 
     def draft_ahead(self, draws: Tensor) -> None:
         if not self._remembered or draws.device != self._features.device:
@@ -156,13 +173,35 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
             row_map, guessed = self._pass_for(self._guess, depths).run(self._blocks(depths, guesses))
             ahead = _Guessed([*depths], row_map.layout, guessed)
         streams, layout, guessed = ahead
-        draws = [(own.request.sampling, own.allocation.length + depth) for own in streams for depth in range(guesses)]
-        found = self._candidates(guessed, layout.tokens[:: guesses + 1][: len(streams)], draws)
+        found = self._candidates(guessed, layout.tokens[:: guesses + 1][: len(streams)], self._draws(streams))
         return {
             stream: self._tree(stream, own, depths[stream])
             for stream, own in zip(streams, found, strict=True)
             if stream in depths
         }
+
+    def propose_on_device(self, depths: Mapping[Stream, int]) -> Tensor | None:
+        ahead = self._ahead
+        if not (ahead and ahead.streams == [*depths] and self._can_grow(ahead.result, min(depths.values()))):
+            return None
+        seedlings = [
+            Seedling((stream.request.sampling, stream.allocation.length), depth, self._confidence(stream).trust)
+            for stream, depth in depths.items()
+        ]
+        self._ahead, self._unread = None, (ahead.streams, Download(ahead.result))
+        return self._grow(ahead.result, seedlings)
+
+    def _can_grow(self, found: Tensor, depth: int) -> bool:
+        """Whether the device can make trees of this depth from a pass's result."""
+        paths_enough = found.shape[-1] == WIDTH and min(self.guesses, depth) > 1
+        return self.ranks_tokens and self.budget <= MOST_NODES and paths_enough
+
+    def _grow(self, found: Tensor, seedlings: Sequence[Seedling]) -> Tensor:
+        return grow(self.network.ops, found, self.guesses, seedlings, self.budget)
+
+    def _draws(self, streams: Iterable[Stream]) -> list[Draw]:
+        depths = range(self.guesses)
+        return [(stream.request.sampling, stream.allocation.length + depth) for stream in streams for depth in depths]
 
     def _record(self) -> None:
         self._guess.warm_up()  # first, so that catching up cannot overwrite guesses that are still to be read
@@ -207,8 +246,12 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
 
     def _candidates(self, guessed: Tensor, anchors: Tensor, draws: Sequence[Draw]) -> list[Candidates]:
         """Each stream's candidates. `anchors` are the tokens that their blocks start with, on the device."""
-        found, guesses = candidates(guessed, draws), len(draws) // len(anchors)
-        return [found[first : first + guesses] for first in range(0, len(draws), guesses)]
+        return _by_stream(candidates(guessed, draws), len(anchors))
+
+
+def _by_stream(found: Candidates, streams: int) -> list[Candidates]:
+    guesses = len(found.tokens) // streams
+    return [found[first : first + guesses] for first in range(0, len(found.tokens), guesses)]
 
 
 def _longest_path(row_map: RowMap) -> int:

@@ -49,6 +49,10 @@ class Download:
         self._arrays = [tensor.to("cpu", non_blocking=True).numpy() for tensor in tensors]
         self._arrival = torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
 
+    @property
+    def arrived(self) -> bool:
+        return not self._arrival or bool(self._arrival.query())
+
     def wait(self) -> list[np.ndarray]:
         if self._arrival:
             self._arrival.synchronize()

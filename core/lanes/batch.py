@@ -7,14 +7,17 @@ from typing import NamedTuple
 import torch
 
 from lanewise.core.kernels.layout import BLOCK, Count, Layout
+from lanewise.core.kernels.ops import Ops
 from lanewise.core.kernels.staging import Staging
 from lanewise.core.lanes.arrangement import Arrangement, arrange
+from lanewise.core.lanes.tree_rows import Choice, lay_out
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.pool import AcceptedPath
 from lanewise.core.state.limits import Limits
 
 _PADDING = {"slots": -1, "notes": -1}
 _LONGEST = Count.LONGEST.value
+_UNARRANGED = Arrangement({}, [], [], [])
 
 
 class RowMap(NamedTuple):
@@ -43,15 +46,16 @@ class Batch:
         ancestors = rows + min(rows, limits.drafts) * (limits.depth + 1)
         sizes |= {"block_firsts": blocks, "block_sizes": blocks, "ancestors": ancestors}
         sizes |= {"pictured": rows * images, "offsets": 3 * rows * images}
-        self._staging = Staging(sizes | {"counts": len(Count), "outputs": outputs}, device, _PADDING)
-        self._reach, self._arranged = reach, Arrangement({}, [], [], [])
+        sizes |= {"counts": len(Count), "outputs": outputs}
+        self._staging = Staging(sizes | {"roots": 3 * windows}, device, _PADDING)
+        self._limits, self._reach, self._arranged = limits, reach, _UNARRANGED
         self._images = images
-        self.layout = Layout(**self._staging.device)
+        self.layout = Layout(**{name: self._staging.device[name] for name in sizes})
         self.fill([])
 
     def fill(self, windows: Sequence[Window]) -> RowMap:
         """Write the windows into the layout, and send that to the device."""
-        host, arranged = self._staging.host, arrange(tuple([window.shape for window in windows]), self._reach)
+        host, arranged = self._staging.host, self._arrange(windows)
         if arranged is not self._arranged:
             self._arranged = arranged
             self._staging.clear()
@@ -74,6 +78,24 @@ class Batch:
         self._staging.upload()
         return RowMap(windows, arranged, self.layout)
 
+    def fill_on_device(self, ops: Ops, roots: Sequence[Window], choice: Choice) -> None:
+        """Write windows of one row, to which the device then adds the chosen drafts. Every row is an output."""
+        host, streams, rows = self._staging.host, len(roots), len(roots) + choice.drafts
+        self._arranged = _UNARRANGED
+        self._staging.clear()
+        host["counts"][[Count.ROWS, Count.OUTPUTS, Count.WINDOWS, Count.BLOCKS]] = rows, rows, streams, streams
+        host["outputs"][:rows], host["window_certain"][:streams] = range(rows), 1
+        host["window_behind"][:streams] = [root.allocation.behind for root in roots]
+        host["roots"][: 3 * streams] = [
+            value for root in roots for value in (*root.tokens, root.allocation.slot, root.allocation.length)
+        ]
+        self._staging.upload()
+        lay_out(ops, choice, self._staging.device["roots"], self.layout, self._limits, self._reach)
+
+    def row_map(self, windows: Sequence[Window]) -> RowMap:
+        """Of the windows that `fill_on_device` came to."""
+        return RowMap(windows, self._arrange(windows), self.layout)
+
     def dump(self) -> bytes:
         """What it was last filled with."""
         return self._staging.dump()
@@ -82,6 +104,9 @@ class Batch:
         """Send that to the device, in a batch of the same size that is never filled."""
         self._staging.load(dump)
         self._staging.upload()
+
+    def _arrange(self, windows: Sequence[Window]) -> Arrangement:
+        return arrange(tuple([window.shape for window in windows]), self._reach)
 
     def _place_images(self, windows: Sequence[Window], arranged: Arrangement) -> None:
         host = self._staging.host

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lanewise.core.lanes.stream import Stream
@@ -61,6 +63,31 @@ def _descend(children: Sequence[Node], parent: Node | None, branches: list[Branc
             _descend(node.children, node, branches)
 
 
+def chosen_branches(trees: NDArray[np.float32], drafts: int) -> list[list[Branch]]:
+    """The nodes that `tree_rows` gives rows to, in their rows' order: the likeliest, with ties to the earlier tree."""
+    owners = (-trees[:, 0]).argsort(None, stable=True)[:drafts] // trees.shape[2]
+    forests = []
+    for tree, share in zip(trees, np.bincount(owners, minlength=len(trees)), strict=True):
+        nodes = [Node(-1, 1.0)]
+        for chance, token, parent in tree[:, :share].T.tolist():
+            nodes.append(Node(int(token), chance))
+            nodes[int(parent)].children.append(nodes[-1])
+        forests.append(walk(nodes[0].children))
+    return forests
+
+
+def with_drafts(root: Window, branches: Iterable[Branch]) -> Window:
+    """A window of one row, then these drafts."""
+    tokens, parents = [*root.tokens], []
+    rows: dict[Node | None, int] = {None: 0}
+    for node, parent in branches:
+        if parent in rows:
+            rows[node] = len(tokens)
+            tokens.append(node.token)
+            parents.append(rows[parent])
+    return Window(root.allocation, tokens, parents, outputs=len(tokens), offsets=root.offsets)
+
+
 @dataclass(frozen=True)
 class Prices:
     """What a round and its rows cost, for a drafter that has to decide how far to go."""
@@ -106,6 +133,13 @@ class Drafter(ABC):
     def catch_up(self, lengths: Mapping[Stream, int]) -> None:
         """Commit at least so many of each stream's tokens to its allocation."""
         return
+
+    def propose_on_device(self, depths: Mapping[Stream, int]) -> Tensor | None:
+        """A tree for each of these streams, as `tree_rows` takes them, without waiting for the target's device.
+
+        None if it cannot, and `propose` is then asked.
+        """
+        return None
 
     @abstractmethod
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> Mapping[Stream, list[Node]]:

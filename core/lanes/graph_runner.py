@@ -7,8 +7,12 @@ from lanewise.core.errors import stop_if_abandoned
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops, T
 from lanewise.core.lanes.batch import Batch, RowMap
+from lanewise.core.lanes.tree_rows import Choice
 from lanewise.core.lanes.window import Window
+from lanewise.core.memory.pool import Allocation
 from lanewise.core.state.limits import WIDE_OUTPUTS, Limits
+
+Started = Callable[[Sequence[Window]], tuple[RowMap, T]]  # takes the windows of work that is already under way
 
 
 class GraphRunner(Generic[T]):
@@ -60,6 +64,24 @@ class GraphRunner(Generic[T]):
         for window in windows if last else ():
             window.allocation.behind = 0
         return row_map, result
+
+    def lay_out(self, roots: Sequence[Window], choice: Choice) -> Callable[[], Started[T]]:
+        """Have the device add drafts to windows of one row, within a bucket. Returns what launches their round."""
+        batch, launch = self._record(self._ops.padded(len(roots) + choice.drafts))
+        batch.fill_on_device(self._ops, roots, choice)
+
+        def start() -> Started[T]:
+            result = self._launch(batch, launch)
+            for root in roots:
+                root.allocation.behind = 0
+            return lambda windows: (batch.row_map(windows), result)
+
+        return start
+
+    def warm_up_lay_out(self) -> None:
+        """Compile the kernel that `lay_out` launches."""
+        trees = self._ops.empty(1, 3, 1).zero_()
+        self._batch(2, 2).fill_on_device(self._ops, [Window(Allocation(0, 0), [0])], Choice(trees, 0))
 
     def _prepare(self, rows: int, outputs: int) -> tuple[Batch, Callable[[], T]]:
         """A batch to fill, and the call that then runs the work on it."""

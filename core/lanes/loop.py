@@ -70,7 +70,11 @@ class Lanes:
             return refusals
         try:
             with allocating():
-                round_ = self.runner.run(list(windows.values()), partial(self._meanwhile, windows))
+                started = None
+                if offer := self.scheduler.offer:
+                    started = self.runner.starter.start(list(windows.values()), offer)
+                    windows = self.scheduler.chosen()
+                round_ = self.runner.run(list(windows.values()), partial(self._meanwhile, windows), started)
         except OutOfMemory as error:
             return refusals + self._shed(windows, error)
 

@@ -15,9 +15,10 @@ from lanewise.core.kernels.ops import Draws
 from lanewise.core.kernels.staging import Download
 from lanewise.core.kernels.vision import vision_kernels
 from lanewise.core.lanes.batch import RowMap
-from lanewise.core.lanes.graph_runner import GraphRunner
+from lanewise.core.lanes.graph_runner import GraphRunner, Started
 from lanewise.core.lanes.prompt_scorer import PromptScorer
 from lanewise.core.lanes.sampler import Sampler
+from lanewise.core.lanes.starter import Starter
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.extents import reach_of
 from lanewise.core.memory.pool import AcceptedPath, NewStorage, StatePool
@@ -164,6 +165,9 @@ class Runner:
         wide = wide_buckets(self.model, limits)
         self.graph_runner = GraphRunner(self.model.ops, limits, reach, self._forward, sees, wide)
         self._taps_to = taps_to if self._relays or taps_to != self.model.ops.device else None
+        chooses = bool(taps) and self.model.ops.has_card and not (self._relays or self.model.ops.exchange)
+        self.choice_rows = self.buckets[-1] if chooses else 0  # the most in a round whose drafts the device lays out
+        self.starter = Starter(self.model.ops, self.graph_runner)
 
     def warm_up(self) -> None:
         """Compile and record, in a round's order, so that no scratch lies where an earlier stage leaves its result."""
@@ -171,6 +175,8 @@ class Runner:
             graph_runner.warm_up()
             following.receive(graph_runner.run([])[1][0][:0])
         self.graph_runner.warm_up()
+        if self.choice_rows:
+            self.graph_runner.warm_up_lay_out()
 
     def record_again(self) -> None:
         """After a change to a number that the model gives its kernels. They are compiled already."""
@@ -179,7 +185,12 @@ class Runner:
         self.graph_runner.forget()
         self.warm_up()
 
-    def run(self, windows: Sequence[Window], meanwhile: Meanwhile = lambda taps, draws: None) -> Round:
+    def run(
+        self,
+        windows: Sequence[Window],
+        meanwhile: Meanwhile = lambda taps, draws: None,
+        started: Started[Forward] | None = None,
+    ) -> Round:
         """One forward over all windows, with a draw at each output. `meanwhile` is called while a GPU works on it.
 
         Without drafts, every row will be kept, so their entries are moved without waiting for the draws. The next
@@ -191,7 +202,7 @@ class Runner:
             x, tapped = graph_runner.run(windows, last=False)[1]
             following.receive(x[: _rows(windows)])
             taps |= tapped
-        row_map, forward = self.graph_runner.run(windows)
+        row_map, forward = (started or self.graph_runner.run)(windows)
         download = Download(forward.draws.tokens, forward.draws.logprobs)
         drafted = any(window.draft_parents for window in windows)
         moved = None if drafted else self._move(row_map, {window: window.certain - 1 for window in windows})

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.lanes.batch import Batch
-from lanewise.core.lanes.graph_runner import GraphRunner
+from lanewise.core.lanes.graph_runner import GraphRunner, Started
 from lanewise.core.lanes.loop import Lanes
 from lanewise.core.lanes.prompt_scorer import PromptScorer
 from lanewise.core.lanes.runner import Forward, Meanwhile, Round, Runner
@@ -79,8 +79,13 @@ class SplitRunner(Runner):
         ranks.duties |= {"round": self._repeat, "head": self._score, "images": self._share_images}
         ranks.forget_graphs = self._rounds.forget
 
-    def run(self, windows: Sequence[Window], meanwhile: Meanwhile = lambda taps, draws: None) -> Round:
-        round_ = super().run(windows, meanwhile)
+    def run(
+        self,
+        windows: Sequence[Window],
+        meanwhile: Meanwhile = lambda taps, draws: None,
+        started: Started[Forward] | None = None,
+    ) -> Round:
+        round_ = super().run(windows, meanwhile, started)
         self.ranks.check()
         return round_
 

@@ -125,7 +125,8 @@ def _lanes(loaded: _Loaded, options: Options, report: Report, file_store: FileSt
     # With experts on the host, a narrow chunk reads nearly all of them over the bus, and takes as long as a wide one.
     spilled = any(ops.spill.nbytes(moved=True)[1] for ops in backends)
     chunks = None if spilled else ChunkSizer(limits, runner.buckets)
-    scheduler = Scheduler(limits, drafters, Costs(summary.costs or FREE_ROWS), chunks=chunks)
+    costs = Costs(summary.costs or FREE_ROWS)
+    scheduler = Scheduler(limits, drafters, costs, chunks=chunks, choice_rows=runner.choice_rows)
     updated = loaded.target, options, runner, loaded.vision is not None and not loaded.vision.mmproj
     updater = SplitUpdater(loaded.ranks, *updated) if loaded.ranks else WeightUpdater(*updated)
     loop = SplitLanes if loaded.ranks else Lanes

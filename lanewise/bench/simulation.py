@@ -4,6 +4,8 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from lanewise.core.drafters.acceptance import Acceptance
@@ -53,11 +55,25 @@ class SimulatedDrafter(Drafter):
 
     def propose(self, depths: Mapping[Stream, int], prices: Prices) -> dict[Stream, list[Node]]:
         self._real.propose(depths, prices)
+        self._guess(depths, self._real.guesses)
+        return {stream: chain(guessed, self._acceptance.rate) for stream, (_, guessed) in self._guessed.items()}
+
+    def propose_on_device(self, depths: Mapping[Stream, int]) -> Tensor | None:
+        """The real trees are grown, and then written over. The nodes beyond a chain have no chance."""
+        if (trees := self._real.propose_on_device(depths)) is None:
+            return None
+        self._guess(depths, min(self._real.guesses, trees.shape[2]))
+        chains = np.zeros(trees.shape, np.float32)
+        for own, stream in zip(chains, depths, strict=True):
+            parents = np.arange(len(guessed := self._guessed[stream][1]))
+            own[:, : len(guessed)] = self._acceptance.rate ** (parents + 1), guessed, parents
+        return trees.copy_(torch.from_numpy(chains), non_blocking=True)
+
+    def _guess(self, depths: Mapping[Stream, int], most: int) -> None:
         for stream, depth in depths.items():
             truth = self._replies[stream.id][len(stream.tokens) - len(stream.request.prompt) :]
-            guessed = [self._spoil(token) for token in truth[: min(depth, self._real.guesses)]]
+            guessed = [self._spoil(token) for token in truth[: min(depth, most)]]
             self._guessed[stream] = len(stream.tokens), guessed
-        return {stream: chain(guessed, self._acceptance.rate) for stream, (_, guessed) in self._guessed.items()}
 
     def _spoil(self, token: int) -> int:
         return token if self._rng.random() < self._survival else (token + 1) % self._vocab

@@ -37,7 +37,8 @@ class _PromptsFirst(Scheduler):
 
 def prompts_first(lanes: Lanes, drafters: Sequence[Drafter]) -> Lanes:
     limits, runner = lanes.runner.limits, lanes.runner
-    scheduler = _PromptsFirst(limits, drafters, lanes.scheduler.costs, chunks=ChunkSizer(limits, runner.buckets))
+    chunks = ChunkSizer(limits, runner.buckets)
+    scheduler = _PromptsFirst(limits, drafters, lanes.scheduler.costs, chunks=chunks, choice_rows=runner.choice_rows)
     return Lanes(runner, scheduler, lanes.tokenizer, lanes.summary, lanes.cache)
 
 

@@ -51,7 +51,7 @@ def rescheduled(
     limits = lanes.runner.limits
     rows = min(rows or limits.rows, limits.rows)
     limits = replace(limits, rows=rows, mixed_rows=min(rows, limits.mixed_rows))
-    scheduler = _Untimed(limits, drafters, Costs(FREE_ROWS))
+    scheduler = _Untimed(limits, drafters, Costs(FREE_ROWS), choice_rows=lanes.runner.choice_rows)
     return Lanes(lanes.runner, scheduler, lanes.tokenizer, lanes.summary, lanes.cache if cached else None, serving)
 
 

@@ -48,14 +48,14 @@ class FakeOps:
 
 
 class FakeRunner:
-    tower = None
+    tower, choice_rows = None, 0
 
     def __init__(self, limits, clock, curve, buckets):
         self.limits, self.buckets, self.pool = limits, buckets, StatePool([Pages((0,), 1)], limits, FakeOps())
         self.sampler = SimpleNamespace(open=lambda *_: None, count=lambda *_: None)
         self.curve, self.rounds, self.histories, self._clock = curve, [], {}, clock
 
-    def run(self, windows, meanwhile):
+    def run(self, windows, meanwhile, started):
         meanwhile({}, None)
         self.rounds.append([len(window.tokens) for window in windows])
         self._clock.ms += self.curve(len(windows), sum(self.rounds[-1]))

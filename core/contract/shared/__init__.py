@@ -38,6 +38,7 @@ from lanewise.core.contract.shared.rows import (
 )
 from lanewise.core.contract.shared.streamed import NORMED_MATMUL, STREAMED_MATMUL
 from lanewise.core.contract.shared.tables import DEQUANTISE, EMBED, FLOAT_EMBED, Embed
+from lanewise.core.contract.shared.trees import GROW, LAY_OUT, Grow, LayOut
 from lanewise.core.contract.shared.variants import ATTEND_VARIANT, AttendVariant
 from lanewise.core.drafters.dflash.sizes import Sizes
 from lanewise.core.drafters.dflash2 import Sizes as Sizes2
@@ -62,7 +63,7 @@ SHARED = (
     *(MATMUL, EMBED, DEQUANTISE, OPERAND, NORM, SWIGLU, CLAMPED_SWIGLU, SIGMOID_GATE, ROUTE, EXPERT_MATMUL, COMBINE),
     *(ATTEND, ATTEND_PACKED, ATTEND_BLOCK, REMEMBER, CONVOLVE, DRAW, TAKE, MOVE, STREAMED_MATMUL, NORMED_MATMUL),
     *(FLOAT_MATMUL, FLOAT_EMBED, GEGLU, ADD, ADD_NORM, DEFLECT, SOFT_CAP, BIASED_COMBINE, ATTEND_VARIANT),
-    *(NARROW_EXPERTS, NARROW_MATMUL, LIKELIEST, UNROUNDED, GATHERED),
+    *(NARROW_EXPERTS, NARROW_MATMUL, LIKELIEST, UNROUNDED, GATHERED, GROW, LAY_OUT),
 )
 
 
@@ -112,6 +113,8 @@ def dflash(sizes: Sizes, *, window: int, formats: Sequence[Format]) -> list[Case
         AttendBlock(*heads, normed=True),
         AttendBlock(*heads, normed=True, window=window),
         Attend(*heads, normed=True, window=window),
+        Grow(15),
+        LayOut(32, 128),
     ]
 
 

@@ -92,7 +92,7 @@ def _hash(key: Value, counter: Value) -> Value:
 
 
 @jit
-def _noise(seed: Value, position: Value, token: Value) -> Value:
+def noise(seed: Value, position: Value, token: Value) -> Value:
     """`reference.noise` in float32. A small uniform makes a large noise, so it goes through a series."""
     bits = _hash(_hash(_hash(seed.to(tl.uint64, bitcast=True), 0 * position), position), token)
     uniform = tl.minimum(((bits >> 12).to(tl.int64).to(tl.float32) + 0.5) * 2.0**-52, 1 - 2.0**-24)
@@ -112,7 +112,7 @@ def _race(
     slot = tl.maximum(tl.load(slots + row), 0)
     x = tl.load(scores + chunk * _CHUNK + tl.arange(0, _CHUNK))
     if tl.load(temperatures + slot) > 0:
-        noisy = x + _noise(tl.load(seeds + slot), tl.load(positions + row), token)
+        noisy = x + noise(tl.load(seeds + slot), tl.load(positions + row), token)
         x = tl.where(x >= tl.load(bars + tl.program_id(0)), noisy, -_INF)
     best = tl.max(x)
     tl.store(bests + chunk, best)

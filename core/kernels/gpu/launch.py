@@ -124,7 +124,7 @@ def await_inputs(PTX: constexpr, release: Value = True) -> None:
     """Every kernel calls this before it writes anything, or reads what the kernel before it wrote.
 
     From Hopper on, the next kernel may then start, unless `release` is false. So its launch is hidden, and when a
-    kernel starts, all but the one before it have ended. No kernel writes a round's layout, so that can be read sooner.
+    kernel starts, all but the one before it have ended. No round writes its own layout, so that can be read sooner.
     """
     if PTX >= 90:
         tl.extra.cuda.gdc_wait()

@@ -185,8 +185,8 @@ def test_a_model_that_drafts_for_itself_is_right_and_no_tree_outgrows_the_budget
     lanes, widths = load(device, target, target, budget=5), []
     served = rescheduled(lanes, lanes.scheduler.drafters[-1:])
     served.scheduler._clock = count().__next__  # rounds seem to take seconds, as on a busy machine
-    served.runner.run = lambda windows, meanwhile, run=served.runner.run: (
-        widths.append(len(windows[0].draft_parents)) or run(windows, meanwhile)
+    served.runner.run = lambda windows, *others, run=served.runner.run: (
+        widths.append(len(windows[0].draft_parents)) or run(windows, *others)
     )
     (found,) = trace(served, [Request((1, 2, 3), Sampling(0, 0), 60)])
     assert max(widths) == 5

@@ -43,8 +43,8 @@ def fail_once(lanes, monkeypatch, fail):
     """In the first round that reads much of a prompt, and only once that has changed every slot."""
     run = lanes.runner.run
 
-    def failing(windows, meanwhile):
-        outcomes = run(windows, meanwhile)
+    def failing(windows, *others):
+        outcomes = run(windows, *others)
         if max(window.certain for window in windows) > 20:
             monkeypatch.setattr(lanes.runner, "run", run)
             fail()
