@@ -40,6 +40,8 @@ def _claim(board: Board, options: Options) -> None:
         raise SetupError("the first machine has --tensor-parallel {} --nnodes {}; give all the same".format(*shape))
     if board.store.add(f"node/{options.node_rank}", 1) > 1:
         raise SetupError(f"another machine has joined with --node-rank {options.node_rank}")
+    for number in options.local_ranks:  # from now on the leader misses them, even if they never start
+        board.post(f"beat/{number}", [0, 0])
 
 
 def _supervise(board: Board, followers: Followers, node_rank: int) -> str:

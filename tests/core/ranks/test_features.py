@@ -21,10 +21,11 @@ from lanewise.core.errors import GenerationError, SetupError
 from lanewise.core.kernels.cpu import CpuOps
 from lanewise.core.model import weight_bytes
 from lanewise.core.options import Options
-from lanewise.core.ranks import watch
+from lanewise.core.ranks import group, watch
 from lanewise.core.ranks.board import LOOPBACK, Board
 from lanewise.core.startup import follower, meeting, node, placement
 from lanewise.core.startup.assembly import assemble
+from lanewise.core.weights.cuts import Rank
 from lanewise.core.weights.stacks import Place
 from lanewise.verify.checks import verify
 from lanewise.verify.one_device import unsplit_replies
@@ -276,6 +277,26 @@ def test_a_machine_that_is_stopped_tells_the_leader_even_before_its_ranks_have_c
         node._supervise(Board.reach(LOOPBACK, board.store.port), followers, 1)
     eventually(leader.ended.is_set)
     assert leader.failure == "the machine with --node-rank 1 was stopped"
+
+
+def test_a_machine_that_is_killed_before_its_ranks_have_come_is_missed(llama, monkeypatch):
+    monkeypatch.setattr(watch, "_LOADING_PATIENCE_S", 0.5)
+    board = Board.host(LOOPBACK, 0)
+    board.post(meeting.SHAPE, [2, 2])
+    leader = watch.Watch(board, 2, FollowerThreads(None, []), linger=False)
+    cluster = {"nnodes": 2, "node_rank": 1, "master_addr": LOOPBACK, "master_port": board.store.port}
+    node._claim(Board.reach(LOOPBACK, board.store.port), Options(llama, tensor_parallel=2, **cluster))
+    eventually(leader.ended.is_set)
+    assert leader.failure == "rank 1 has not been heard from for 0.5 s"
+
+
+@pytest.mark.parametrize(("homes", "set_aside"), [(["a", "b"], [1 << 30]), (["a", "a"], [])])
+def test_a_rank_leaves_room_for_nccl_only_where_each_has_a_card(homes, set_aside, monkeypatch):
+    monkeypatch.setattr(group, "Transport", Mock())
+    left = []
+    ops = SimpleNamespace(has_card=True, device=None, set_aside=left.append)
+    group.Ranks(None, Rank(1, 2), homes, ops, watch.Progress())
+    assert left == set_aside
 
 
 def test_ctrl_c_during_the_start_is_no_failure_for_other_machines_to_report(llama):
