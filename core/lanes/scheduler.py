@@ -3,14 +3,13 @@
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
-from operator import attrgetter
 from typing import NamedTuple
 
 from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.chunks import ChunkSizer
 from lanewise.core.lanes.costs import Costs
+from lanewise.core.lanes.draft_count import Awaited, choose, could_pay
 from lanewise.core.lanes.drafts import Branch, Drafter, Node, Prices, chosen_branches, merge, walk, with_drafts
 from lanewise.core.lanes.starter import Offer
 from lanewise.core.lanes.stream import Stream
@@ -37,24 +36,6 @@ class _Trial(NamedTuple):
     draft_ms: float
 
 
-@dataclass
-class _Awaited:
-    """A round whose trees come from the device."""
-
-    streams: Sequence[Stream]
-    trees: Download
-    ms: Sequence[float]
-    draft_ms: float
-    since: float
-    drafts: int = 0
-
-    def count(self) -> int:
-        """Wait for the trees, and settle how many drafts get rows. The device is idle from then until the launch."""
-        chances = sorted(self.trees.wait()[0][:, 0].ravel().tolist(), reverse=True)
-        self.drafts = _best_count(chances, len(self.streams), self.ms, self.draft_ms)
-        return self.drafts
-
-
 class Scheduler:
     """Shares a round's rows between decoding, drafts and prompts, by what each costs and is likely to give."""
 
@@ -70,11 +51,11 @@ class Scheduler:
         """Without `chunks`, prompts take all the rows that the limits allow. `choice_rows` is the runner's."""
         self.drafters, self.costs, self.choice_rows = drafters, costs, choice_rows
         self.offer: Offer | None = None  # if the trees of the round under way are on the device
-        self._awaited: _Awaited | None = None
+        self._awaited: Awaited | None = None
+        self._suits_device = False  # the round under way
         self._limits, self._clock, self._chunks = limits, clock, chunks
         self._round = self._passed_over = self._decoding_rows = self._prompt_rows = 0
         self._started = self._draft_ms = 0.0
-        self._only_decoding = False
         self._unlearned: tuple[int, int, float] | None = None  # a round's streams, rows and milliseconds
         self._trial: _Trial | None = None  # of the round under way
         self._backoff, self._losses = DraftBackoff(), 0  # of the stream that drafted last; drafts in a row that lost
@@ -96,9 +77,8 @@ class Scheduler:
         """
         self._round += 1
         self._started, self._draft_ms, self._trial, self.offer = self._clock(), 0.0, None, None
-        decoding = [stream for stream in streams if stream.decoding]
-        self._only_decoding = len(decoding) == len(streams)
-        windows = self._draft(decoding)
+        self._suits_device = self._device_can_lay_out(streams)
+        windows = self._draft([stream for stream in streams if stream.decoding])
         self._decoding_rows = sum(len(window.tokens) for window in windows.values())
         drafts = self._decoding_rows - len(windows)
         prompts = [stream for stream in streams if not stream.decoding and stream.readable]
@@ -193,26 +173,26 @@ class Scheduler:
 
         ms = self.costs.by_drafts_ms(len(streams), self._limits.drafts)
         draft_ms = self.costs.draft_ms(len(due))
-        if due and not _could_pay(len(streams), ms[: 1 + sum(due.values())], draft_ms):
+        if due and not could_pay(len(streams), ms[: 1 + sum(due.values())], draft_ms):
             due, draft_ms = {}, 0.0
-        if len(due) == len(streams) and len(costly) == 1 and not any_free and self._suits_device(streams):
+        if len(due) == len(streams) and len(costly) == 1 and not any_free and self._suits_device:
             start, trees = self._clock(), costly[0].propose_on_device(due)
             if trees is not None:
-                self._awaited = _Awaited(streams, Download(trees), ms, draft_ms, start)
+                self._awaited = Awaited(streams, Download(trees), ms, draft_ms, start)
                 self.offer = Offer(trees, self._awaited.trees, self._awaited.count)
                 return {stream: _pending(stream) for stream in streams}
         few = min(4 * len(streams), self._limits.drafts)
         paid = self._timed(costly, due, Prices(ms[0], max(ms[few] - ms[0], 0) / few)) if due else []
         offered = {stream: None for proposal in (*free, *paid) for stream, forest in proposal.items() if forest}
         forests = {each: walk(merge([proposal.get(each, []) for proposal in (*free, *paid)])) for each in offered}
-        chosen = _choose(forests.values(), len(streams), ms, draft_ms)
+        chosen = choose(forests.values(), len(streams), ms, draft_ms)
         kept = {stream: [branch for branch in forests.get(stream, ()) if branch[0] in chosen] for stream in streams}
         return self._try(kept, due, draft_ms)
 
-    def _suits_device(self, streams: Sequence[Stream]) -> bool:
+    def _device_can_lay_out(self, streams: Sequence[Stream]) -> bool:
         """Whether the device could lay out a round of these streams, however many drafts it takes."""
         recorded = len(streams) + self._limits.drafts <= self.choice_rows
-        return recorded and self._only_decoding and all(stream.offsets is None for stream in streams)
+        return recorded and all(stream.decoding and stream.offsets is None for stream in streams)
 
     def _try(self, kept: Mapping[Stream, list[Branch]], due: Iterable[Stream], draft_ms: float) -> dict[Stream, Window]:
         """Windows with these drafts, whose trial begins. The streams that were `due` asked a costly drafter."""
@@ -246,33 +226,6 @@ class Scheduler:
         self._draft_ms = 1e3 * (self._clock() - start)
         if not any(stream.backoff.resting for stream in due):  # a probe also pays for catching up
             self.costs.learn_draft(len(due), self._draft_ms)
-
-
-def _could_pay(streams: int, ms: Sequence[float], draft_ms: float) -> bool:
-    """Whether any count of drafts would beat a plain round, if all were right."""
-    return any(tokens * ms[0] > streams * (own_ms + draft_ms) for tokens, own_ms in enumerate(ms, streams))
-
-
-def _choose(forests: Iterable[list[Branch]], streams: int, ms: Sequence[float], draft_ms: float) -> set[Node]:
-    """The drafts that get rows: the likeliest of any stream, up to the best count."""
-    nodes = [node for forest in forests for node, _ in forest]
-    nodes.sort(key=attrgetter("chance"), reverse=True)  # stable, so a parent stays ahead of a child with its chance
-    return set(nodes[: _best_count([node.chance for node in nodes], streams, ms, draft_ms)])
-
-
-def _best_count(chances: Sequence[float], streams: int, ms: Sequence[float], draft_ms: float) -> int:
-    """How many of the drafts with these falling chances give the most expected tokens for their time.
-
-    `ms` prices each count of drafts. It rises in steps, so all counts are tried.
-    """
-    tokens, round_ms, best, best_speed = float(streams), ms[0], 0, streams / (ms[0] + draft_ms)
-    for count, chance in enumerate(chances[: len(ms) - 1], 1):
-        tokens += chance
-        if ms[count] > round_ms:
-            round_ms = ms[count]
-        if (speed := tokens / (round_ms + draft_ms)) > best_speed:
-            best, best_speed = count, speed
-    return best
 
 
 def window_of(stream: Stream, branches: Iterable[Branch]) -> Window:
