@@ -177,7 +177,8 @@ class GpuOps(Ops):
     def _expert_matmul(self, x: Operand, weights: Packed, routes: Routes, out: Tensor) -> None:
         if self._lookahead:
             self._lookahead.interrupt()
-        if plan := narrow.plan_for_experts(self.chip, Matrix((weights,), (weights.rows,)), routes):
+        on_card = weights.tensors[0].device == out.device  # over the bus, Triton's kernel is twice as fast
+        if on_card and (plan := narrow.plan_for_experts(self.chip, Matrix((weights,), (weights.rows,)), routes)):
             narrow.expert_matmul(self.chip, plan, x, routes, out)
         else:
             experts.matmul(self.chip, x, weights, routes, out)

@@ -1,5 +1,6 @@
 """Hopper's narrow matmul: how it is cut up, and which launches it spares."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -59,6 +60,19 @@ def test_no_round_that_it_takes_has_tiles_of_more_than_16_pairs(h100):
         routes = h100.route(torch.zeros(rows, 4), Router(2), torch.zeros(rows, dtype=torch.int32))
         h100.expert_matmul(h100.operand(torch.zeros(rows, 256)), weights, routes)
         assert (h100.chip.names[-1] == "narrow_matmul") == (pairs_in_a_tile(h100.chip, rows) == 16)
+
+
+@pytest.mark.parametrize("form", readers.READERS, ids=lambda form: form.name)
+def test_experts_in_host_memory_are_left_to_triton(h100, form, monkeypatch):
+    offered = []
+    monkeypatch.setattr(h100.spill, "offer", lambda owner, planes, traffic: offered.extend(map(id, planes)))
+    weights = h100.pack_experts(4, 2, drawn(form, 4 * 16, 256))
+    (part,) = weights.parts
+    moved = replace(part, tensors=tuple(each.to("meta") if id(each) in offered else each for each in part.tensors))
+    routes = h100.route(torch.zeros(1, 4), Router(2), torch.zeros(1, dtype=torch.int32))
+    for experts in (weights, replace(weights, parts=(moved,))):
+        h100.expert_matmul(h100.operand(torch.zeros(1, 256)), experts, routes)
+    assert [name for name in h100.chip.names if "matmul" in name] == ["narrow_matmul", "_matmul"]
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(8, ["narrow_matmul"]), (9, ["stream_matmul", "_add"])])
