@@ -23,8 +23,8 @@ def wide_buckets(model: Model, limits: Limits) -> list[int]:
     return [rows for rows in limits.recorded_of(model.ops.wide_buckets) if rows * widest <= _WIDE_VALUES]
 
 
-def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
-    """The memory of one of the target's stages.
+def stage_memory(stage: Stage, taps: Collection[int], limits: Limits, stages: Sequence[Stage] = ()) -> Memory:
+    """The memory of one of the target's `stages`. Its trails have room for as many notes as any of them needs.
 
     Beside its network: what it takes in and hands on, and in the last the sampler's tables, copies of the logits,
     and the rows that each recording keeps for scoring. Scored rows take turns in the room for a round's logits.
@@ -32,6 +32,7 @@ def stage_memory(stage: Stage, taps: Collection[int], limits: Limits) -> Memory:
     `taps` are those of a drafter on another device. No layer passes on more than its widest matrix takes in.
     """
     model, ops, state = stage.model, stage.model.ops, [*stage.state.values()]
+    state += [replace(kind, layers=()) for other in stages for kind in other.state.values()]
     recorded, matrices = sum(limits.recorded_of(ops.buckets)), matrices_of(stage.blocks)
     handed = (not stage.first) + (not stage.last) + sum(layer in stage.layers for layer in taps)
     wide, row_bytes = wide_buckets(model, limits), 4 * max(matrix.columns for matrix in matrices)

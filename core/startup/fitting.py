@@ -48,7 +48,7 @@ def demands_of(
     demands: list[Demand] = []
     for stage in stages:
         taps = network.taps if network and network.ops is not stage.model.ops else ()
-        demands.append((stage.model.ops, partial(stage_memory, stage, taps)))
+        demands.append((stage.model.ops, partial(stage_memory, stage, taps, stages=stages)))
     if network:
         demands.append((network.ops, partial(drafter_type(network).memory, network, stages[-1].model)))
     if scorer:

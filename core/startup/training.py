@@ -86,7 +86,9 @@ class TrainingTarget:
         def of_taps(limits: Limits) -> Memory:
             return Memory(row_bytes * least_rows(limits), 3 * 4 * recipe.feature_width * limits.rows)
 
-        demands: list[Demand] = [(stage.model.ops, partial(stage_memory, stage, taps)) for stage in stages]
+        demands: list[Demand] = [
+            (stage.model.ops, partial(stage_memory, stage, taps, stages=stages)) for stage in stages
+        ]
         demands.append((ops, of_taps))
         streams = options.parallel or self._streams(demands, context, step_bytes)
         demands.append((ops, lambda limits: Memory(step_bytes, 0)))

@@ -17,6 +17,7 @@ from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.model import matrices_of, weight_bytes
 from lanewise.core.options import Options
 from lanewise.core.startup.assembly import assemble
+from lanewise.core.startup.fitting import demands_of
 from lanewise.core.state.kinds import Pages, Ring
 from lanewise.core.weights.checkpoint import Checkpoint
 from lanewise.families.qwen35.kernels.cpu import CpuKernels
@@ -119,7 +120,7 @@ def test_split_equals_unsplit(options_of, name, device, here):
     assert table_bytes(split) == table_bytes(whole)  # a device holds each only once
 
 
-def test_rounds_have_notes_for_the_stage_that_lags_most(options_of, monkeypatch):
+def test_rounds_and_plans_have_notes_for_the_stage_that_lags_most(options_of, monkeypatch):
     def other(name, flag):
         ops = CpuOps()
         ops.device = ops.device if name == "cpu" else torch.device("cpu", 0)
@@ -130,6 +131,9 @@ def test_rounds_have_notes_for_the_stage_that_lags_most(options_of, monkeypatch)
     runner = assemble(options_of("dflash", target_gpus="0,cpu", target_layer_split="1,1")).runner
     notes = runner.run([Window(runner.pool.open(20), range(20), outputs=1)]).row_map.arrangement.notes
     assert notes == [-1] * 13 + [*range(7)]
+    planned = sum(demand(runner.limits).state_bytes for _, demand in demands_of(runner.stages, None))
+    tables = 8 * runner.limits.streams * VOCAB  # the sampler's
+    assert planned - tables == sum(runner.pool.data_of(kind).nbytes for kind in runner.pool.extents)
 
 
 def test_devices_that_pad_rounds_differently_give_the_same_bits_and_drafts(options_of, monkeypatch):
