@@ -52,7 +52,7 @@ class Layout:
     window_firsts: Tensor
     window_sizes: Tensor
     window_certain: Tensor  # may be 0
-    window_behind: Tensor  # how many of the last committed tokens its slots have yet to absorb, from a trail
+    window_behind: Tensor  # the drafts accepted in its last round, which its slots have yet to absorb from a trail
 
     # Windows cut into blocks of at most BLOCK rows.
     block_firsts: Tensor

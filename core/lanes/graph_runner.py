@@ -53,7 +53,7 @@ class GraphRunner(Generic[T]):
     ) -> tuple[RowMap, T]:
         """Run the work over these windows. The result may be overwritten by whatever is run next.
 
-        After a round's `last` work, no slot is behind. `amend` may change the layout on the device first.
+        After a round's `last` work, no window is behind. `amend` may change the layout on the device first.
         """
         rows = self._ops.padded(sum(len(window.tokens) for window in windows))
         batch, launch = self._prepare(rows, max(sum(window.outputs for window in windows), 1))

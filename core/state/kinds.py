@@ -55,7 +55,7 @@ class Slot:
     """`width` float32 values for each stream, zero at first: a recurrence over its tokens.
 
     A forward absorbs the drafts accepted in the stream's last round, then the window's certain rows, and no others.
-    One that absorbs whole chunks may leave the last few in a trail with a `lag`.
+    It may stop a few tokens short of those, if a trail's `lag` keeps them for the next forward.
     """
 
     layers: tuple[int, ...]

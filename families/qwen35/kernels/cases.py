@@ -1,7 +1,8 @@
 """The cases that this family's own kernels are judged by."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,17 +12,17 @@ from lanewise.core.contract import bounds
 from lanewise.core.contract.bounds import CALL, Expected, steps
 from lanewise.core.contract.cases import Case, Inputs, Rowwise
 from lanewise.core.contract.rigs import Rig
-from lanewise.core.contract.rounds import Sequential
+from lanewise.core.contract.rounds import Paths, Sequential
 from lanewise.core.contract.shared.rows import EPS
 from lanewise.core.contract.values import Values
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand, Ops
+from lanewise.core.memory.pool import Allocation
 from lanewise.core.state.kinds import Kind, Pools
 from lanewise.families.qwen35.kernels import kernels_for, reference
-from lanewise.families.qwen35.kernels.interface import Delta
+from lanewise.families.qwen35.kernels.interface import CHUNK, Delta
 
 _TAPS = 4
-_LAG = 7  # of the kernel in CUDA C++. The others leave those entries unread
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,17 @@ class DeltaNet(Sequential):
 
     def kinds(self) -> Sequence[Kind]:
         delta = Delta(self.key_heads, self.value_heads, self.size, *torch.zeros(3))
-        return delta.state((0,), _TAPS, _LAG if self.size == HopperDeltaNet.size else 0)
+        return delta.state((0,), _TAPS, lag=CHUNK - 1 if self.size == HopperDeltaNet.size else 0)
 
     def lengths(self, rig: Rig) -> Sequence[int]:
         return (12, 2) if rig.interpreted else (36, 12, 5) if rig.slow else (150, 60, 20)
+
+    def windows(self, rig: Rig, rng: random.Random, live: Mapping[Allocation, range], way: int, total: int) -> Paths:
+        """Small trees have no certain row, as when the model drafts for another."""
+        paths = super().windows(rig, rng, live, way, total)
+        for window in [window for window in paths if 0 < len(window.draft_parents) < 8]:
+            paths[replace(window, draft_parents=(-1, *window.draft_parents))] = paths.pop(window)
+        return paths
 
     def make(self, values: Values) -> Inputs:
         heads, channels = self.value_heads, (2 * self.key_heads + self.value_heads) * self.size

@@ -11,7 +11,7 @@ from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand, Ops
 from lanewise.core.state.kinds import Pool
 from lanewise.families.qwen35.kernels import recurrence as in_cuda
-from lanewise.families.qwen35.kernels.interface import Delta, Kernels
+from lanewise.families.qwen35.kernels.interface import CHUNK, Delta, Kernels
 
 _HEADS = constexpr(4)  # that one program convolves
 # A block of the state: four threads to a value, and four keys to a thread. More threads to a value are no faster.
@@ -26,7 +26,7 @@ class GpuKernels(Kernels):
         self._ops, self._chip = ops, ops.chip
 
     def lag(self, delta: Delta) -> int:
-        return in_cuda.CHUNK - 1 if in_cuda.suits(self._chip, delta) else 0
+        return CHUNK - 1 if in_cuda.suits(self._chip, delta) else 0
 
     def delta_steps(
         self, qkv: Tensor, alpha: Tensor, beta: Tensor, delta: Delta, conv_inputs: Pool, trail: Pool, layout: Layout

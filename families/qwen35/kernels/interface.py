@@ -9,6 +9,8 @@ from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Operand
 from lanewise.core.state.kinds import Pool, Slot, Trail
 
+CHUNK = 8  # steps that the kernel in CUDA C++ absorbs at once
+
 
 @dataclass(frozen=True, eq=False)
 class Delta:
@@ -60,8 +62,8 @@ class Kernels(ABC):
         """Run the steps along each row's path, and return what its query reads: [rows, value heads * size].
 
         For a value head with state S [key, value]: S *= decay; S += k (beta (v - S^T k))^T; read S^T q. A window
-        first replays the steps that its slot is behind by, from `trail`, and stores S after its certain rows, less
-        any `lag`. The order of the values within a slot is the back end's own.
+        first replays the steps that its slot is behind by, from `trail`, and stores S after its certain rows. With a
+        `lag`, it may store S up to so many steps sooner, and replay those too. The order within a slot is its own.
         """
 
     @abstractmethod

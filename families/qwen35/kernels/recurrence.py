@@ -8,9 +8,8 @@ from lanewise.core.kernels.gpu.launch import Chip
 from lanewise.core.kernels.gpu.nvrtc import CudaKernel, CudaLaunch
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.state.kinds import Pool
-from lanewise.families.qwen35.kernels.interface import Delta
+from lanewise.families.qwen35.kernels.interface import CHUNK, Delta
 
-CHUNK = 8  # steps that the state absorbs at once
 _SIZE, _VALUES = 128, 16  # of a head, and of a warp
 _BUFFERS = 4  # of chunks, and of states
 _MOST_HEADS = 5  # to a key head, whose buffers fit a processor
@@ -48,5 +47,6 @@ def recur(chip: Chip, steps: Tensor, delta: Delta, recurrence: Pool, trail: Pool
 
 
 def _stage_bytes(heads: int) -> int:
+    """The size of the kernel's `Stage`: states, steps and a barrier for each buffer, and the overlaps."""
     step = 2 * _SIZE + heads * (_VALUES + 8) + 4
     return 4 * (_BUFFERS * (heads * _VALUES * _SIZE + CHUNK * step + 2) + 2 * CHUNK**2)
