@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lanewise.core.drafters.candidates import WIDTH, Candidates, Draw, candidates, downloaded
 from lanewise.core.drafters.device_commit import can_commit, commit
-from lanewise.core.drafters.growth import Seedling, grow
+from lanewise.core.drafters.growth import TreeSettings, grow
 from lanewise.core.drafters.likeliest import likeliest
 from lanewise.core.drafters.models import BlockNetwork, MaskedNetwork
 from lanewise.core.drafters.network_drafter import NetworkDrafter
@@ -149,7 +149,7 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
             _, found = self._guess_after(row_map, draws, self._guess.whole)
             self.pool.close(allocation)
             if self.network.ops.has_card and self._can_grow(found, 2):
-                self._grow(found, [Seedling((Sampling(0), 0), 2, self._confidences[0].trust)])
+                self._grow(found, [TreeSettings((Sampling(0), 0), 2, self._confidences[0].trust)])
 
     def stage_taps(self, taps: Mapping[int, Tensor], windows: Mapping[Stream, Window]) -> None:
         """Also read the guesses that the device grew trees from, which are to be judged like any others."""
@@ -184,20 +184,20 @@ class BlockDrafter(MaskedDrafter[BlockNetwork]):
         ahead = self._ahead
         if not (ahead and ahead.streams == [*depths] and self._can_grow(ahead.result, min(depths.values()))):
             return None
-        seedlings = [
-            Seedling((stream.request.sampling, stream.allocation.length), depth, self._confidence(stream).trust)
+        settings = [
+            TreeSettings((stream.request.sampling, stream.allocation.length), depth, self._confidence(stream).trust)
             for stream, depth in depths.items()
         ]
         self._ahead, self._unread = None, (ahead.streams, Download(ahead.result))
-        return self._grow(ahead.result, seedlings)
+        return self._grow(ahead.result, settings)
 
     def _can_grow(self, found: Tensor, depth: int) -> bool:
         """Whether the device can make trees of this depth from a pass's result."""
         paths_enough = found.shape[-1] == WIDTH and min(self.guesses, depth) > 1
         return self.ranks_tokens and self.budget <= MOST_NODES and paths_enough
 
-    def _grow(self, found: Tensor, seedlings: Sequence[Seedling]) -> Tensor:
-        return grow(self.network.ops, found, self.guesses, seedlings, self.budget)
+    def _grow(self, found: Tensor, settings: Sequence[TreeSettings]) -> Tensor:
+        return grow(self.network.ops, found, self.guesses, settings, self.budget)
 
     def _draws(self, streams: Iterable[Stream]) -> list[Draw]:
         depths = range(self.guesses)

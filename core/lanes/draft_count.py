@@ -1,12 +1,12 @@
 """How many of a round's drafts get rows, from their chances and the price of each count."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
+from torch import Tensor
+
 from lanewise.core.kernels.staging import Download
-from lanewise.core.lanes.drafts import Branch, Node
-from lanewise.core.lanes.stream import Stream
+from lanewise.core.lanes.drafts import Branch, Node, chosen_branches
 
 
 def could_pay(streams: int, ms: Sequence[float], draft_ms: float) -> bool:
@@ -36,19 +36,21 @@ def _best_count(chances: Sequence[float], streams: int, ms: Sequence[float], dra
     return best
 
 
-@dataclass
-class Awaited:
-    """A round whose trees come from the device."""
+class DeviceTrees:
+    """A round's trees, which the device may still be growing. The host has only to count the drafts that get rows."""
 
-    streams: Sequence[Stream]
-    trees: Download
-    ms: Sequence[float]
-    draft_ms: float
-    since: float
-    drafts: int = 0
+    def __init__(self, trees: Tensor, ms: Sequence[float], draft_ms: float, clock: Callable[[], float]) -> None:
+        self.trees, self.download, self.draft_ms = trees, Download(trees), draft_ms
+        self._ms, self._clock, self._drafts = ms, clock, 0
+        self.counted_at = 0.0
 
-    def count(self) -> int:
-        """Wait for the trees, and settle how many drafts get rows. The device is idle from then until the launch."""
-        chances = sorted(self.trees.wait()[0][:, 0].ravel().tolist(), reverse=True)
-        self.drafts = _best_count(chances, len(self.streams), self.ms, self.draft_ms)
-        return self.drafts
+    def wait_for_count(self) -> int:
+        """The device is idle from the trees' arrival until their round is launched."""
+        chances = sorted(self.download.wait()[0][:, 0].ravel().tolist(), reverse=True)
+        self._drafts = _best_count(chances, len(self.trees), self._ms, self.draft_ms)
+        self.counted_at = self._clock()
+        return self._drafts
+
+    def branches(self) -> list[list[Branch]]:
+        """Of each stream, the drafts that were counted."""
+        return chosen_branches(self.download.wait()[0], self._drafts)

@@ -17,6 +17,7 @@ from lanewise.core.lanes.encoder import Encoder
 from lanewise.core.lanes.guide import Guide
 from lanewise.core.lanes.runner import Outcome, Runner
 from lanewise.core.lanes.scheduler import Scheduler
+from lanewise.core.lanes.starter import Starter
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.pool import AcceptedPath
@@ -55,7 +56,7 @@ class Lanes:
         self._compilers = ThreadPoolExecutor(4, "lanewise grammars")  # several, so that a large one holds up no other
         self._encoder = Encoder(runner.tower, runner.limits, bool(cache)) if runner.tower else None
         self._streams: dict[int, Stream] = {}
-        self._totals = Totals()
+        self._starter, self._totals = Starter(runner), Totals()
         self._garbage: Download | None = None  # the last round's, which is freed while the device is busy
 
     def advance(self, observer: Observer | None = None) -> list[Update]:
@@ -71,9 +72,9 @@ class Lanes:
         try:
             with allocating():
                 started = None
-                if offer := self.scheduler.offer:
-                    started = self.runner.starter.start(list(windows.values()), offer)
-                    windows = self.scheduler.chosen()
+                if trees := self.scheduler.device_trees:
+                    started = self._starter.start(list(windows.values()), trees)
+                    windows = self.scheduler.chosen(list(windows))
                 round_ = self.runner.run(list(windows.values()), partial(self._meanwhile, windows), started)
         except OutOfMemory as error:
             return refusals + self._shed(windows, error)

@@ -18,7 +18,6 @@ from lanewise.core.lanes.batch import RowMap
 from lanewise.core.lanes.graph_runner import GraphRunner, Started
 from lanewise.core.lanes.prompt_scorer import PromptScorer
 from lanewise.core.lanes.sampler import Sampler
-from lanewise.core.lanes.starter import Starter
 from lanewise.core.lanes.window import Window
 from lanewise.core.memory.extents import reach_of
 from lanewise.core.memory.pool import AcceptedPath, NewStorage, StatePool
@@ -167,7 +166,6 @@ class Runner:
         self._taps_to = taps_to if self._relays or taps_to != self.model.ops.device else None
         chooses = bool(taps) and self.model.ops.has_card and not (self._relays or self.model.ops.exchange)
         self.choice_rows = self.buckets[-1] if chooses else 0  # the most in a round whose drafts the device lays out
-        self.starter = Starter(self.model.ops, self.graph_runner)
 
     def warm_up(self) -> None:
         """Compile and record, in a round's order, so that no scratch lies where an earlier stage leaves its result."""

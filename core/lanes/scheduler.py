@@ -5,13 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
 
-from lanewise.core.kernels.staging import Download
 from lanewise.core.lanes.backoff import DraftBackoff
 from lanewise.core.lanes.chunks import ChunkSizer
 from lanewise.core.lanes.costs import Costs
-from lanewise.core.lanes.draft_count import Awaited, choose, could_pay
-from lanewise.core.lanes.drafts import Branch, Drafter, Node, Prices, chosen_branches, merge, walk, with_drafts
-from lanewise.core.lanes.starter import Offer
+from lanewise.core.lanes.draft_count import DeviceTrees, choose, could_pay
+from lanewise.core.lanes.drafts import Branch, Drafter, Node, Prices, merge, walk, with_drafts
 from lanewise.core.lanes.stream import Stream
 from lanewise.core.lanes.window import Window
 from lanewise.core.state.limits import Limits
@@ -48,14 +46,16 @@ class Scheduler:
         chunks: ChunkSizer | None = None,
         choice_rows: int = 0,
     ) -> None:
-        """Without `chunks`, prompts take all the rows that the limits allow. `choice_rows` is the runner's."""
+        """Without `chunks`, prompts take all the rows that the limits allow.
+
+        The runner's device can lay out the drafts of a round that has at most `choice_rows`.
+        """
         self.drafters, self.costs, self.choice_rows = drafters, costs, choice_rows
-        self.offer: Offer | None = None  # if the trees of the round under way are on the device
-        self._awaited: Awaited | None = None
+        self.device_trees: DeviceTrees | None = None  # of the round under way
         self._suits_device = False  # the round under way
         self._limits, self._clock, self._chunks = limits, clock, chunks
         self._round = self._passed_over = self._decoding_rows = self._prompt_rows = 0
-        self._started = self._draft_ms = 0.0
+        self._started = self._asked = self._draft_ms = 0.0
         self._unlearned: tuple[int, int, float] | None = None  # a round's streams, rows and milliseconds
         self._trial: _Trial | None = None  # of the round under way
         self._backoff, self._losses = DraftBackoff(), 0  # of the stream that drafted last; drafts in a row that lost
@@ -73,10 +73,10 @@ class Scheduler:
     def plan(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
         """A row for every decoding stream, the drafts that pay, and a share for prompts.
 
-        If this leaves an `offer`, the windows still lack their drafts, and `chosen` gives them whole.
+        If this leaves `device_trees`, the windows still lack their drafts, and `chosen` gives them whole.
         """
         self._round += 1
-        self._started, self._draft_ms, self._trial, self.offer = self._clock(), 0.0, None, None
+        self._started, self._draft_ms, self._trial, self.device_trees = self._clock(), 0.0, None, None
         self._suits_device = self._device_can_lay_out(streams)
         windows = self._draft([stream for stream in streams if stream.decoding])
         self._decoding_rows = sum(len(window.tokens) for window in windows.values())
@@ -86,14 +86,13 @@ class Scheduler:
         self._prompt_rows = sum(window.certain for window in chunks.values())
         return windows | chunks
 
-    def chosen(self) -> dict[Stream, Window]:
-        """The windows that the device has made of the `offer`, once its drafts have been counted."""
-        awaited, self._awaited = self._awaited, None
-        assert awaited
-        streams, kept = awaited.streams, chosen_branches(awaited.trees.wait()[0], awaited.drafts)
-        self._note_drafting(streams, awaited.since)
-        self._decoding_rows += awaited.drafts
-        return self._try(dict(zip(streams, kept, strict=True)), streams, awaited.draft_ms)
+    def chosen(self, streams: Sequence[Stream]) -> dict[Stream, Window]:
+        """The windows that the device has made of its trees, once their drafts have been counted."""
+        assert self.device_trees
+        kept = dict(zip(streams, self.device_trees.branches(), strict=True))
+        self._note_drafting(streams, self.device_trees.counted_at)
+        self._decoding_rows += sum(map(len, kept.values()))
+        return self._try(kept, streams, self.device_trees.draft_ms)
 
     def may_draft_ahead(self, streams: Collection[Stream]) -> bool:
         """Whether to start on the next round's drafts before this round's draws are known."""
@@ -175,12 +174,11 @@ class Scheduler:
         draft_ms = self.costs.draft_ms(len(due))
         if due and not could_pay(len(streams), ms[: 1 + sum(due.values())], draft_ms):
             due, draft_ms = {}, 0.0
-        if len(due) == len(streams) and len(costly) == 1 and not any_free and self._suits_device:
-            start, trees = self._clock(), costly[0].propose_on_device(due)
-            if trees is not None:
-                self._awaited = Awaited(streams, Download(trees), ms, draft_ms, start)
-                self.offer = Offer(trees, self._awaited.trees, self._awaited.count)
-                return {stream: _pending(stream) for stream in streams}
+        self._asked = self._clock()
+        on_device = self._suits_device and len(due) == len(streams) and len(costly) == 1 and not any_free
+        if on_device and (trees := costly[0].propose_on_device(due)) is not None:
+            self.device_trees = DeviceTrees(trees, ms, draft_ms, self._clock)
+            return {stream: _pending(stream) for stream in streams}
         few = min(4 * len(streams), self._limits.drafts)
         paid = self._timed(costly, due, Prices(ms[0], max(ms[few] - ms[0], 0) / few)) if due else []
         offered = {stream: None for proposal in (*free, *paid) for stream, forest in proposal.items() if forest}
@@ -217,13 +215,12 @@ class Scheduler:
             self._backoff, self._losses = stream.backoff, 0 if profit > 0 else self._losses + 1
 
     def _timed(self, drafters: Sequence[Drafter], due: Mapping[Stream, int], prices: Prices) -> list[Forests]:
-        start = self._clock()
         proposals = [drafter.propose(due, prices) for drafter in drafters]
-        self._note_drafting(due, start)
+        self._note_drafting(due, self._clock())
         return proposals
 
-    def _note_drafting(self, due: Collection[Stream], start: float) -> None:
-        self._draft_ms = 1e3 * (self._clock() - start)
+    def _note_drafting(self, due: Collection[Stream], end: float) -> None:
+        self._draft_ms = 1e3 * (end - self._asked)
         if not any(stream.backoff.resting for stream in due):  # a probe also pays for catching up
             self.costs.learn_draft(len(due), self._draft_ms)
 

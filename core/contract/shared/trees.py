@@ -16,7 +16,7 @@ from lanewise.core.contract.rigs import Rig
 from lanewise.core.contract.values import Values
 from lanewise.core.contract.verdicts import Gate
 from lanewise.core.drafters.candidates import EDGES, WIDTH, candidates, chances_of, likeliest_paths
-from lanewise.core.drafters.growth import Seedling, grow
+from lanewise.core.drafters.growth import TreeSettings, grow
 from lanewise.core.kernels.layout import Layout
 from lanewise.core.kernels.ops import Ops
 from lanewise.core.lanes.batch import Batch
@@ -30,10 +30,10 @@ from lanewise.core.state.limits import Limits
 _LEVEL_STEPS = 128  # of one factor of a chance: nearly all for the exp of scores and noise that reach about 20
 
 
-def grown_on_host(found: Tensor, guesses: int, seedlings: Sequence[Seedling], budget: int) -> Tensor:
+def grown_on_host(found: Tensor, guesses: int, settings: Sequence[TreeSettings], budget: int) -> Tensor:
     """What `grow` gives, in float64."""
     trees = []
-    for index, ((sampling, position), deepest, trust) in enumerate(seedlings):
+    for index, ((sampling, position), deepest, trust) in enumerate(settings):
         ranked = candidates(found[index * guesses :], [(sampling, position + depth) for depth in range(guesses)])
         nodes = likeliest_paths(ranked, chances_of(ranked, trust), budget, deepest)
         parents = {child: number for number, node in enumerate(nodes) for child in node.children}
@@ -66,20 +66,20 @@ class Grow(Rowwise):
         return Inputs((found.to(values.device), torch.arange(values.count, device=values.device)))
 
     def launch(self, ops: Ops, shared: None, found: Tensor, streams: Tensor) -> Tensor:
-        return grow(ops, found.flatten(0, 1).contiguous(), self.guesses, _seedlings(streams), self.budget)
+        return grow(ops, found.flatten(0, 1).contiguous(), self.guesses, _settings(streams), self.budget)
 
     def expected(self, rig: Rig, inputs: Inputs) -> Expected:
         found, streams = inputs.rows
-        trees = grown_on_host(found.flatten(0, 1), self.guesses, _seedlings(streams), self.budget).to(found.device)
+        trees = grown_on_host(found.flatten(0, 1), self.guesses, _settings(streams), self.budget).to(found.device)
         errors = torch.zeros_like(trees)
         errors[:, 0] = trees[:, 0] * bounds.steps(float(_LEVEL_STEPS * min(self.guesses, self.budget))) + bounds.FLUSHED
         return Expected(trees.flatten(1), errors.flatten(1))
 
 
-def _seedlings(streams: Tensor) -> list[Seedling]:
+def _settings(streams: Tensor) -> list[TreeSettings]:
     """Greedy and sampled, shallow and deep. Their trust falls in places, which gives siblings equal chances."""
     return [
-        Seedling(
+        TreeSettings(
             (Sampling(-(7**stream), stream % 2 * 0.9), 1000 * stream),
             2 if stream % 3 == 2 else MOST_NODES,
             np.random.default_rng(stream).uniform(0.3, 1.7, len(EDGES) + 1),

@@ -12,7 +12,7 @@ from lanewise.core.drafters.candidates import NOISE_WEIGHT, Draw
 from lanewise.core.kernels.ops import Ops
 
 
-class Seedling(NamedTuple):
+class TreeSettings(NamedTuple):
     """What a stream's tree follows from, beside its likeliest tokens."""
 
     draw: Draw  # that the block's first row guesses
@@ -20,12 +20,12 @@ class Seedling(NamedTuple):
     trust: NDArray[np.float64]
 
 
-def grow(ops: Ops, found: Tensor, guesses: int, seedlings: Sequence[Seedling], budget: int) -> Tensor:
+def grow(ops: Ops, found: Tensor, guesses: int, settings: Sequence[TreeSettings], budget: int) -> Tensor:
     """The trees, as `tree_rows` takes them. Each stream has so many `guesses` among the rows of `likeliest` tokens."""
-    table = np.empty((len(seedlings), 4 + len(seedlings[0].trust)))
-    for row, ((sampling, position), deepest, trust) in zip(table, seedlings, strict=True):
+    table = np.empty((len(settings), 4 + len(settings[0].trust)))
+    for row, ((sampling, position), deepest, trust) in zip(table, settings, strict=True):
         row.view(np.uint64)[0] = sampling.seed % 2**64
         row[1:4], row[4:] = (position, NOISE_WEIGHT * sampling.temperature, min(deepest, guesses)), trust
-    settings, trees = torch.from_numpy(table).to(ops.device, non_blocking=True), ops.empty(len(table), 3, budget)
-    ops.own_kernels(__name__).grow(ops, found, guesses, settings, trees)
+    uploaded, trees = torch.from_numpy(table).to(ops.device, non_blocking=True), ops.empty(len(table), 3, budget)
+    ops.own_kernels(__name__).grow(ops, found, guesses, uploaded, trees)
     return trees

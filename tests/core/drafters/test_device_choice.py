@@ -10,7 +10,7 @@ from lanewise.core.drafters.candidates import Confidence
 from lanewise.core.drafters.copies import CopyDrafter
 from lanewise.core.lanes.costs import Costs
 from lanewise.core.lanes.drafts import Prices, chosen_branches, walk
-from lanewise.core.lanes.starter import Offer, Starter
+from lanewise.core.lanes.starter import Starter
 from lanewise.core.messages.request import Request, Sampling
 from lanewise.core.messages.summary import CostTable
 from lanewise.core.options import Options
@@ -129,12 +129,14 @@ def test_rounds_get_drafts_as_many_and_as_likely_as_the_host_would_choose(lanes,
     [(False, [[7], [7, 15], [15, 7], [7, 15, 14], [14, 7]]), (True, [[7], [15], [7], [14], [14]])],
 )
 def test_recent_counts_are_laid_out_while_the_trees_are_awaited(arrived, laid_out):
-    graph_runner, calls = Mock(), []
-    graph_runner.lay_out = lambda roots, choice: calls[-1].append(choice.drafts) or (lambda: choice.drafts)
-    starter = Starter(Mock(padded=lambda rows: rows + -rows % 8), graph_runner)
+    runner, calls = Mock(), []
+    runner.graph_runner.lay_out = lambda roots, choice: calls[-1].append(choice.drafts) or (lambda: choice.drafts)
+    runner.model.ops.padded = lambda rows: rows + -rows % 8
+    starter = Starter(runner)
     for drafts in (7, 15, 7, 14, 14):
         calls.append([])
-        assert starter.start([Mock()], Offer(Mock(), Mock(arrived=arrived), Mock(return_value=drafts))) == drafts
+        trees = Mock(download=Mock(arrived=arrived), wait_for_count=Mock(return_value=drafts))
+        assert starter.start([Mock()], trees) == drafts
     assert calls == laid_out
 
 
@@ -145,9 +147,9 @@ def test_rounds_that_do_not_suit_are_left_to_the_host(lanes, drafter, monkeypatc
     plain = solo(lanes, requests)
     free = ScriptedDrafter([found.tokens for found in plain], VOCAB, 0)
     served, offers = priced(lanes, [free, drafter] if cause == "free drafts" else [drafter]), []
-    propose, start = free.propose, Mock(wraps=lanes.runner.starter.start)
+    propose, start = free.propose, Mock(wraps=served._starter.start)
     monkeypatch.setattr(free, "propose", lambda *given: offers.append(propose(*given)) or offers[-1])
-    monkeypatch.setattr(lanes.runner.starter, "start", start)
+    monkeypatch.setattr(served._starter, "start", start)
     monkeypatch.setattr(drafter, "budget", 32 if cause == "budget" else 15)
     served.scheduler.choice_rows = 8 if cause == "unrecorded" else lanes.runner.choice_rows
     assert [difference(*pair) for pair in zip(trace(served, requests), plain, strict=True)] == [None] * 2
