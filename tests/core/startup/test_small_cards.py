@@ -153,7 +153,7 @@ def test_experts_on_the_host_give_the_same_bits(tiny, tmp_path, device, monkeypa
     pinned = spill.pinned if device == "cuda" else torch.clone
     monkeypatch.setattr(spill, "pinned", lambda tensor: moves.append(tensor) or pinned(tensor))
     monkeypatch.setattr("lanewise.core.startup.placement.ops_for", lambda name, flag: ops)
-    monkeypatch.setattr("lanewise.core.startup.fitting.stage_memory", lambda stage, taps, limits: Memory(0, GIB))
+    monkeypatch.setattr("lanewise.core.startup.fitting.stage_memory", lambda *given, stages: Memory(0, GIB))
     ops.in_host_memory, ops.runtime_bytes = False, 0
     ops.free_bytes = lambda: GIB - 1 + (len(moves) > 2)
 
