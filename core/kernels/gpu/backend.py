@@ -69,11 +69,11 @@ class GpuOps(Ops):
         self._hardware = "no card"  # as when kernels are only compiled, or interpreted
         if device.type == "cuda":
             self._hardware = torch.cuda.get_device_name(device)
-            if self.chip.ptx == 90 and not self.chip.runs_cuda:  # other kernels then run, with other bits and state
-                self._hardware += " without NVRTC"
             self._graph_pool, self._capture_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
             self._card = Card(device)
             self.in_host_memory = self._card.integrated
+        if self.chip.ptx == 90 and not self.chip.runs_cuda:  # other kernels then run, with other bits and state
+            self._hardware += " without NVRTC"
 
     @classmethod
     def on(cls, device: torch.device) -> "GpuOps":

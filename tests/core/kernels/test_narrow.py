@@ -38,6 +38,11 @@ def h100():
         yield GpuOps(torch.device("cpu"), ListingChip())
 
 
+def test_an_h100_without_nvrtc_is_other_hardware_to_prefix_files_and_ranks(h100):
+    with patch.object(nvrtc, "available", return_value=False):
+        assert GpuOps(torch.device("cpu"), ListingChip()).hardware == f"{h100.hardware} without NVRTC"
+
+
 def drawn(form, rows, columns):
     return random_matrix(form, rows, columns, torch.Generator().manual_seed(0))
 
